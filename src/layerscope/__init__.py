@@ -1,0 +1,42 @@
+"""A flight recorder for neural-network training."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from layerscope._errors import LayerscopeError, LayerscopeWarning, NonFiniteError
+
+if TYPE_CHECKING:
+    from layerscope._api.run import Run, open_run
+    from layerscope._api.watch import watch
+    from layerscope._record.recorder import Recorder
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LayerscopeError",
+    "LayerscopeWarning",
+    "NonFiniteError",
+    "Recorder",
+    "Run",
+    "open_run",
+    "watch",
+]
+
+# Loaded on first use, so that importing layerscope stays instant.
+_HOMES = {
+    "Recorder": "_record.recorder",
+    "Run": "_api.run",
+    "open_run": "_api.run",
+    "watch": "_api.watch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'layerscope' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"layerscope.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

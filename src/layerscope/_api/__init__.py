@@ -1,0 +1,1 @@
+"""The public verbs, and the choice of framework."""

@@ -1,0 +1,54 @@
+"""Errors and warnings. Each error is also the built-in that fits its cause."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LayerscopeError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class LayerscopeWarning(UserWarning):
+    """Something could not be recorded or read; the rest goes on."""
+
+
+class UsageError(LayerscopeError, ValueError):
+    """An option or argument has a value that cannot work."""
+
+
+class UnsupportedError(LayerscopeError, TypeError):
+    """An object is not of a type that layerscope can handle."""
+
+
+class NotRecordedError(LayerscopeError, KeyError):
+    """The run does not hold what was asked for."""
+
+    def __str__(self) -> str:
+        # KeyError would wrap the message in quotes.
+        return str(self.args[0])
+
+
+class NotFoundError(LayerscopeError, FileNotFoundError):
+    """There is no run or file at the path."""
+
+
+class RunExistsError(LayerscopeError, FileExistsError):
+    """The path already holds a run, or other files."""
+
+
+class StorageError(LayerscopeError, OSError):
+    """The path cannot be read or written."""
+
+
+class FormatError(LayerscopeError, ValueError):
+    """Stored data is damaged, or in a format that this version cannot read."""
+
+
+class NonFiniteError(LayerscopeError, FloatingPointError):
+    """A NaN or infinity was about to reach the weights."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence naming the closest choice, with a leading space, or nothing."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

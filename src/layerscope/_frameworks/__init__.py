@@ -1,0 +1,1 @@
+"""All code that hooks or runs a model."""

@@ -1,0 +1,1 @@
+"""The recorder: options, the step clock and the background writer."""

@@ -1,0 +1,1 @@
+"""The run format: its writer and its one reader."""

@@ -1,0 +1,1 @@
+"""Turns a tensor into a small, mergeable summary."""
