@@ -1,0 +1,198 @@
+"""Opens a recorded run and answers questions about it."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from layerscope._errors import NotRecordedError, UsageError, did_you_mean
+from layerscope._store import frames
+from layerscope._store.events import Catalog, read_catalog
+from layerscope._store.names import as_strings, match_names, parse_kinds
+from layerscope._store.reader import RunReader
+from layerscope._store.segments import Segment
+from layerscope._store.selection import Steps
+from layerscope._summary import histogram
+from layerscope._summary.schema import LAST_CALL
+
+
+class Histogram(NamedTuple):
+    """``counts[i]`` finite elements lie from ``edges[i]`` up to ``edges[i + 1]``."""
+
+    edges: NDArray[np.float64]
+    counts: NDArray[np.int64]
+
+
+def open_run(
+    path: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    version: str | None = None,
+) -> "Run":
+    """Open a run, live or finished. Each query sees all that has been written by then."""
+    reader = RunReader(path)
+    if storage_options:
+        raise UsageError(f"{reader.path} is a local folder, which takes no storage_options.")
+    if version is not None:
+        raise UsageError(f"The run at {reader.path} has no versions. Leave `version` out.")
+    return Run(reader)
+
+
+class Run:
+    """A recorded run. Get one from ``open_run``."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self._reader = reader
+        self._events: tuple[list[Segment], Catalog] = ([], Catalog())
+
+    @property
+    def path(self) -> str:
+        return self._reader.path
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """How the run was recorded, its status, and whatever it lacks."""
+        reader, catalog = self._reader, self._catalog()
+        reader.check_footers()
+        return {
+            **reader.manifest["meta"],
+            "format_version": reader.manifest["format_version"],
+            "created": reader.manifest.get("created"),
+            "status": reader.status(),
+            "gaps": [dict(gap) for gap in catalog.gaps],
+            "unobserved": [dict(item) for item in catalog.unobserved],
+            "thinned": reader.thinned(),
+            "damaged": [{"file": name, "reason": why} for name, why in reader.damaged.items()],
+        }
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """One row for each layer, with its place in the order of execution."""
+        return frames.layer_frame(self._catalog())
+
+    @property
+    def tensors(self) -> pd.DataFrame:
+        """One row for each tensor, with each parameter's latest state."""
+        return frames.tensor_frame(self._catalog())
+
+    def stats(
+        self,
+        kind: str | Iterable[str] | None = None,
+        name: str | Iterable[str] | None = None,
+        steps: Steps = None,
+    ) -> pd.DataFrame:
+        """Return one row for each tensor, step and call, in the order observed.
+
+        ``name`` is an exact name, an alias or a glob, or a list of them. ``steps`` is a number,
+        a range, a slice or a list.
+        """
+        columns = [column for column in self._reader.schema("stats").names if column != "histogram"]
+        names = None if name is None else as_strings(name, "name")
+        rows = self._rows(parse_kinds(kind), names, steps, columns)
+        frame = frames.to_frame(rows, ["step", "order"])
+        frame["sampled"] = frame["sample"] < frame["count"]
+        return frames.with_tags(frame, self._catalog().tags)
+
+    def scalars(self) -> pd.DataFrame:
+        """Return what was logged, as ``step``, ``name`` and ``value``."""
+        frame = self._scalars("user")
+        # The order between names would otherwise change as files are merged.
+        return frame.sort_values(["step", "name"], kind="stable", ignore_index=True)
+
+    def steps(self) -> pd.DataFrame:
+        """Return one row for each step: when it ended, its learning rate, its tags and so on."""
+        return frames.with_tags(frames.step_frame(self._scalars("recorder")), self._catalog().tags)
+
+    def histogram(self, name: str, *, kind: str, step: int, call: int = 0) -> Histogram:
+        """Return a tensor's histogram, from its first to its last non-empty bin."""
+        if not (isinstance(name, str) and isinstance(kind, str)):
+            raise UsageError("A histogram is of one name and one kind, each a string.")
+        if not (isinstance(step, int | np.integer) and isinstance(call, int | np.integer)):
+            raise UsageError(f"step and call must be whole numbers; got {step!r} and {call!r}.")
+        columns = ["kind", "name", "call", "min", "max", "histogram"]
+        rows = self._rows(parse_kinds(kind), [name], step, columns)
+        if len(names := set(rows["name"].to_pylist())) > 1:
+            raise UsageError(f"{name!r} matches {len(names)} tensors. Name one, as {min(names)!r}.")
+        if len(rows) == 0:
+            self._explain_absence(name, kind, step)
+        calls = rows["call"].to_pylist()
+        if call not in calls:
+            raise NotRecordedError(
+                f"At step {step}, {kind} {name!r} has calls {sorted(set(calls))}, not {call}. "
+                f"Calls from {LAST_CALL} on share one row."
+            )
+        row = rows.slice(calls.index(call), 1)
+        _, bins, counts = histogram.decode(row["histogram"])
+        if len(bins) == 0:
+            return Histogram(np.zeros(1), np.zeros(0, np.int64))
+        low, high = bins.min(), bins.max()
+        dense = np.zeros(high - low + 1, np.int64)
+        dense[bins - low] = counts
+        edges = histogram.EDGES[low : high + 2].copy()
+        # `min` and `max` are stored rounded, so the stretched edges need a margin.
+        if low == 0:
+            edges[0] = min(edges[0], _widen(row["min"][0].as_py()))
+        if high == histogram.BINS - 1:
+            edges[-1] = max(edges[-1], _widen(row["max"][0].as_py()))
+        return Histogram(edges, dense)
+
+    def sql(self, query: str) -> pd.DataFrame:
+        """Run a DuckDB query over the tables ``stats``, ``scalars`` and ``events``."""
+        from layerscope._store.sql import run_query  # Only this method needs DuckDB loaded.
+
+        return run_query(self._reader, query)
+
+    def __repr__(self) -> str:
+        found = self._reader.segments("scalars") + self._reader.segments("stats")
+        span = "no steps"
+        if found:
+            span = f"steps {min(s.first_step for s in found)}-{max(s.last_step for s in found)}"
+        layers = len(self._catalog().layers)
+        return f"<Run {self.path!r}: {self._reader.status()}, {span}, {layers} layers>"
+
+    def _catalog(self) -> Catalog:
+        segments = self._reader.segments("events")
+        if segments != self._events[0]:
+            self._events = (segments, read_catalog(self._reader))
+        return self._events[1]
+
+    def _scalars(self, source: str) -> pd.DataFrame:
+        rows = self._reader.read("scalars", columns=["step", "name", "value"], kinds=[source])
+        return frames.to_frame(rows, ["step"])
+
+    def _rows(
+        self, kinds: list[str], names: list[str] | None, steps: Steps, columns: list[str]
+    ) -> pa.Table:
+        if names is None:
+            return self._reader.read(columns=columns, kinds=kinds, steps=steps)
+        matches = match_names(self._reader, self._catalog(), kinds, names)
+        stored = {name for _, name in matches}
+        batches = self._reader.batches(columns=columns, kinds=kinds, names=stored, steps=steps)
+        return pa.Table.from_batches(
+            [frames.under_asked_names(batch, matches) for batch in batches],
+            self._reader.schema("stats", columns),
+        )
+
+    def _explain_absence(self, name: str, kind: str, step: int) -> NoReturn:
+        steps = np.unique(self._rows([kind], [name], None, ["kind", "name", "step"])["step"])
+        if len(steps):
+            after = np.searchsorted(steps, step)
+            nearest = " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))
+            raise NotRecordedError(
+                f"{kind} {name!r} was not recorded at step {step}. Nearest recorded: {nearest}."
+            )
+        recorded = self._reader.names()
+        if kinds := sorted(other for other, known in recorded if known == name):
+            hint = f" That name has the kinds {', '.join(kinds)}."
+        else:
+            hint = did_you_mean(name, [known for other, known in recorded if other == kind])
+        raise NotRecordedError(f"The run has no {kind} named {name!r}.{hint}")
+
+
+def _widen(extreme: float) -> float:
+    largest = float(np.finfo(np.float64).max)
+    return min(max(extreme * (1 + 2.0**-22), -largest), largest)

@@ -1,0 +1,71 @@
+"""Moves columns between Arrow and NumPy, and sorts rows.
+
+``pa.array`` and ``pa.scalar`` import pandas, which a training process should not have to wait
+for. Nothing on the write path calls them, or passes Arrow a bare Python or NumPy value.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+
+def to_arrow(numbers: NDArray[Any]) -> pa.Array:
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(numbers))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
+
+
+def to_numpy(column: pa.Array) -> NDArray[Any]:
+    numbers: NDArray[Any] = np.from_dlpack(column)
+    return numbers
+
+
+def concatenate(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """Join batches, of which at least one has rows."""
+    if len(batches) == 1:
+        return batches[0]
+    columns = [
+        pa.concat_arrays(chunks)
+        for chunks in zip(*(batch.columns for batch in batches), strict=True)
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=batches[0].schema)
+
+
+def tidy_labels(column: pa.DictionaryArray) -> pa.DictionaryArray:
+    """Return the same labels over a dictionary that is sorted, and has no value to spare."""
+    if column.null_count or len(column) == 0:
+        return column
+    indices = to_numpy(column.indices)
+    used = np.zeros(len(column.dictionary), np.bool_)
+    used[indices] = True
+    values = pc.unique(column.dictionary.take(to_arrow(np.flatnonzero(used))))
+    values = values.take(pc.sort_indices(values))
+    ranks = pc.index_in(column.dictionary, value_set=values)
+    return pa.DictionaryArray.from_arrays(ranks.take(column.indices), values, safe=False)
+
+
+def label_ranks(batch: pa.RecordBatch, labels: Sequence[str]) -> NDArray[np.int64]:
+    """Return one number a row that sorts as these tidy label columns do."""
+    ranks = np.zeros(len(batch), np.int64)
+    for label in labels:
+        column = batch[label]
+        ranks = ranks * len(column.dictionary) + to_numpy(column.indices)
+    return ranks
+
+
+def sort_rows(batch: pa.RecordBatch, labels: Sequence[str]) -> pa.RecordBatch:
+    """Tidy every label column, and sort stably by ``labels`` and step, if there are any."""
+    columns = [
+        tidy_labels(column) if pa.types.is_dictionary(column.type) else column
+        for column in batch.columns
+    ]
+    batch = pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+    if not labels:
+        return batch
+    ranks = label_ranks(batch, labels)
+    # NumPy sorts 16-bit integers by radix, several times faster.
+    narrow = ranks.astype(np.min_scalar_type(ranks.max()))
+    return batch.take(to_arrow(np.lexsort((to_numpy(batch["step"]), narrow))))

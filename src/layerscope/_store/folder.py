@@ -1,0 +1,101 @@
+"""Every access to a run's files, behind an interface that an object store can also offer."""
+
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Protocol
+
+import pyarrow as pa
+
+from layerscope._errors import UnsupportedError, UsageError
+
+
+class Folder(Protocol):
+    """Immutable files under one root. Names are relative, with ``/``. Failures are OSError."""
+
+    path: str
+
+    def list(self, directory: str = "") -> dict[str, int]:
+        """Return the size of each entry, by its own name; nothing if there is no directory."""
+
+    def open(self, name: str) -> pa.NativeFile:
+        """Open a file for random access."""
+
+    def create(
+        self, name: str, *, exclusive: bool = False, durable: bool = False
+    ) -> AbstractContextManager[pa.NativeFile]:
+        """Write a file that appears whole, or not at all.
+
+        With ``exclusive``, an existing file is a FileExistsError. With ``durable``, the file
+        outlasts a power cut, so that what it replaces may be deleted.
+        """
+
+    def delete(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+
+def open_folder(path: str | os.PathLike[str]) -> Folder:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise UnsupportedError(f"A run's path must be a str or a Path, not {type(path).__name__}.")
+    if url := re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
+        raise UsageError(f"{url[0]} URLs are not supported yet. Give the path of a local folder.")
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a path. Give the path of a folder.")
+    return LocalFolder(text)
+
+
+class LocalFolder:
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+
+    def list(self, directory: str = "") -> dict[str, int]:
+        sizes = {}
+        with suppress(FileNotFoundError), os.scandir(os.path.join(self.path, directory)) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    sizes[entry.name] = entry.stat().st_size
+        return sizes
+
+    def open(self, name: str) -> pa.NativeFile:
+        return pa.OSFile(os.fsencode(os.path.join(self.path, name)))
+
+    @contextmanager
+    def create(
+        self, name: str, *, exclusive: bool = False, durable: bool = False
+    ) -> Iterator[pa.NativeFile]:
+        target = os.path.join(self.path, name)
+        directory = os.path.dirname(target)
+        os.makedirs(directory, exist_ok=True)
+        # The dot and the suffix hide it from tools that read a whole folder of Parquet files.
+        temporary = os.path.join(directory, f".{uuid.uuid4().hex}.tmp")
+        try:
+            with (
+                pa.OSFile(os.fsencode(temporary), "wb") as file,
+                pa.BufferedOutputStream(file, 1 << 18) as sink,
+            ):
+                yield sink
+                sink.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            (_publish_once if exclusive else os.replace)(temporary, target)
+        finally:
+            with suppress(OSError):
+                os.unlink(temporary)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.path, name))
+
+
+def _publish_once(temporary: str, target: str) -> None:
+    try:
+        os.link(temporary, target)
+    except FileExistsError:
+        raise
+    except OSError:
+        # Some mounts have no hard links. There, claim the name first and fill it after.
+        os.close(os.open(target, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+        os.replace(temporary, target)

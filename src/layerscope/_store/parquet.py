@@ -1,0 +1,76 @@
+"""How a table's rows lie in a Parquet file."""
+
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from layerscope._store.tables import SCHEMAS, TableName
+
+ROW_GROUP_ROWS = 32_768
+
+# A file is sorted by these, then by step. With none, it is in order of arrival.
+SORT_LABELS: dict[TableName, tuple[str, ...]] = {
+    "stats": ("kind", "name"),
+    "scalars": ("source", "name"),
+    "events": (),
+}
+
+# What reading a damaged file can raise.
+READ_ERRORS = (OSError, ValueError, pa.ArrowException)
+
+
+def _stored(schema: pa.Schema) -> pa.Schema:
+    # `flush` lets a scan whose file was merged away pick the same rows from its successor.
+    added = [pa.field(name, pa.int32()) for name in ("attempt", "rank", "flush")]
+    # Required columns are quicker to write and to read.
+    return pa.schema(field.with_nullable(field.name == "layer") for field in [*schema, *added])
+
+
+STORED: dict[TableName, pa.Schema] = {table: _stored(schema) for table, schema in SCHEMAS.items()}
+
+
+def labels_of(table: TableName) -> list[str]:
+    return [field.name for field in STORED[table] if pa.types.is_dictionary(field.type)]
+
+
+def open_writer(sink: pa.NativeFile, table: TableName) -> pq.ParquetWriter:
+    encodings = {}
+    for field in STORED[table]:
+        if pa.types.is_floating(field.type):
+            encodings[field.name] = "BYTE_STREAM_SPLIT"
+        elif pa.types.is_integer(field.type):
+            encodings[field.name] = "DELTA_BINARY_PACKED"
+        elif pa.types.is_binary(field.type):
+            encodings[field.name] = "DELTA_LENGTH_BYTE_ARRAY"
+    return pq.ParquetWriter(
+        sink,
+        STORED[table],
+        compression="zstd",
+        compression_level=1,
+        use_dictionary=labels_of(table),
+        column_encoding=encodings,
+        # A float column's min and max leave NaN out, and DuckDB then skips rows that hold one.
+        write_statistics=["step", *SORT_LABELS[table]],
+        write_page_checksum=True,
+        # A merge holds a page of every column of every input.
+        data_page_size=1 << 15,
+        store_schema=False,
+    )
+
+
+def open_reader(file: pa.NativeFile, table: TableName, **options: Any) -> pq.ParquetFile:
+    """Open a segment. Raises one of READ_ERRORS unless it has the table's columns."""
+    try:
+        reader = pq.ParquetFile(
+            file,
+            read_dictionary=labels_of(table),
+            page_checksum_verification=True,
+            pre_buffer=False,
+            **options,
+        )
+    except KeyError as error:
+        raise ValueError(f"it has no column {error}") from None
+    if not reader.schema_arrow.equals(STORED[table]):
+        raise ValueError(f"its columns are not those of the {table} table")
+    return reader

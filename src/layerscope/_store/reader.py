@@ -1,0 +1,255 @@
+"""The one reader of a run's tables, live or finished, in Arrow."""
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from layerscope._errors import LayerscopeWarning, StorageError
+from layerscope._store import manifest, parquet, segments
+from layerscope._store.columns import to_arrow, to_numpy
+from layerscope._store.folder import open_folder
+from layerscope._store.segments import Segment
+from layerscope._store.selection import Selection, Steps, parse_steps
+from layerscope._store.tables import SCHEMAS, TableName
+
+
+class _Footer(NamedTuple):
+    size: int
+    metadata: pq.FileMetaData
+    # For each row group, the lowest and highest value of each key column.
+    bounds: list[dict[str, tuple[Any, Any]]]
+
+
+class RunReader:
+    """Each query sees every row that was flushed before it began, exactly once."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = open_folder(path)
+        self.path = self._folder.path
+        self.manifest = manifest.read_manifest(self._folder)
+        # What queries so far could not read, and why.
+        self.damaged: dict[str, str] = {}
+        self._footers: dict[Segment, _Footer] = {}
+
+    def schema(self, table: TableName, columns: Sequence[str] | None = None) -> pa.Schema:
+        stored = parquet.STORED[table]
+        names = [name for name in stored.names if name != "flush"] if columns is None else columns
+        return pa.schema(stored.field(name) for name in names)
+
+    def read(
+        self,
+        table: TableName = "stats",
+        *,
+        columns: Sequence[str] | None = None,
+        kinds: Collection[str] | None = None,
+        names: Collection[str] | None = None,
+        steps: Steps = None,
+    ) -> pa.Table:
+        """Return all that ``batches`` yields."""
+        batches = self.batches(table, columns=columns, kinds=kinds, names=names, steps=steps)
+        return pa.Table.from_batches(list(batches), self.schema(table, columns))
+
+    def batches(
+        self,
+        table: TableName = "stats",
+        *,
+        columns: Sequence[str] | None = None,
+        kinds: Collection[str] | None = None,
+        names: Collection[str] | None = None,
+        steps: Steps = None,
+    ) -> Iterator[pa.RecordBatch]:
+        """Yield the matching rows, a row group at a time, oldest file first.
+
+        Names are exact. ``kinds`` means the source of scalars and the type of events. A batch
+        is sorted by kind, name and step (events by arrival), and has dictionaries of its own.
+        """
+        labels = zip(parquet.labels_of(table), (kinds, names), strict=False)
+        selection = Selection(
+            {label: frozenset(values) for label, values in labels if values is not None},
+            parse_steps(steps),
+        )
+        return self._scan(table, self.schema(table, columns).names, selection)
+
+    def names(self, kinds: Collection[str] | None = None) -> set[tuple[str, str]]:
+        """Return each kind and name that has statistics."""
+        found: set[tuple[str, str]] = set()
+        for batch in self.batches(columns=["kind", "name"], kinds=kinds):
+            changes = [np.diff(to_numpy(column.indices), prepend=-1) for column in batch.columns]
+            firsts = batch.take(to_arrow(np.flatnonzero(changes[0] | changes[1])))
+            labels = (column.dictionary_decode().to_pylist() for column in firsts.columns)
+            found.update(zip(*labels, strict=True))
+        return found
+
+    def segments(self, table: TableName) -> list[Segment]:
+        """Return the files that make up the table now."""
+        try:
+            # Read first: a writer that had closed by then has no files still to come.
+            flushes = {
+                origin: status.get("flushes", {}).get(table, 0)
+                for origin, status in manifest.read_statuses(self._folder).items()
+            }
+            # A listing taken during a merge can miss both the inputs and the output.
+            seen = self._list(table)
+            for _ in range(3):
+                seen |= self._list(table)
+                found = segments.current(seen)
+                if not (holes := segments.holes(found, flushes)):
+                    break
+        except OSError as error:
+            raise StorageError(f"Cannot list the run at {self.path}: {error}") from error
+        for origin, first, last in holes:
+            name = f"{table}/a{origin.attempt:03d}-r{origin.rank:05d}-f{first:08d}_{last:08d}-*"
+            self._report(name, "it is missing")
+        kept = set(found)
+        for segment in list(self._footers):
+            if segment.table == table and segment not in kept:
+                self._footers.pop(segment, None)
+        return found
+
+    def status(self) -> str:
+        """Return "running" until the run is closed, then "finished" or "failed"."""
+        statuses = manifest.read_statuses(self._folder)
+        latest = max((origin.attempt for origin in statuses), default=0)
+        words = {s.get("status", "unknown") for o, s in statuses.items() if o.attempt == latest}
+        return "failed" if "failed" in words else str(min(words, default="running"))
+
+    def thinned(self) -> list[dict[str, int]]:
+        """Return the stretches of steps that the size cap thinned, each with its stride."""
+        stretches = []
+        for (_, stride), group in groupby(self.segments("stats"), lambda s: (s.origin, s.stride)):
+            if stride > 1:
+                whole = segments.joined(list(group), stride)
+                stretches.append(
+                    {"first_step": whole.first_step, "last_step": whole.last_step, "every": stride}
+                )
+        return stretches
+
+    def check_footers(self) -> None:
+        """Find missing and truncated files without reading their rows."""
+        for table in SCHEMAS:
+            nothing = Selection({parquet.labels_of(table)[0]: ()})
+            deque(self._scan(table, ["step"], nothing), maxlen=0)
+
+    def _list(self, table: TableName) -> set[Segment]:
+        parsed = (segments.parse(table, name) for name in self._folder.list(table))
+        return {segment for segment in parsed if segment}
+
+    def _scan(
+        self, table: TableName, columns: list[str], selection: Selection
+    ) -> Iterator[pa.RecordBatch]:
+        # Each item is a file, and the flushes that are wanted from it.
+        pending = deque((s, s.first_flush, s.last_flush) for s in self.segments(table))
+        while pending:
+            segment, first, last = pending.popleft()
+            if not selection.has_step_in(segment.first_step, segment.last_step):
+                continue
+            try:
+                with self._folder.open(segment.name) as file:
+                    yield from self._read(file, segment, range(first, last + 1), columns, selection)
+            except FileNotFoundError:
+                successor = self._successor(segment)
+                if successor is None:
+                    self._report(segment.name, "it is missing")
+                    continue
+                while pending and _covers(successor, pending[0][0]):
+                    last = pending.popleft()[2]
+                pending.appendleft((successor, first, last))
+            except parquet.READ_ERRORS as error:
+                self._report(segment.name, error)
+
+    def _successor(self, gone: Segment) -> Segment | None:
+        return next((s for s in self.segments(gone.table) if s != gone and _covers(s, gone)), None)
+
+    def _read(
+        self,
+        file: pa.NativeFile,
+        segment: Segment,
+        flushes: range,
+        columns: list[str],
+        selection: Selection,
+    ) -> Iterator[pa.RecordBatch]:
+        footer = self._footer(file, segment)
+        groups = [i for i, bounds in enumerate(footer.bounds) if selection.may_match(bounds)]
+        if not groups:
+            return
+        reader = parquet.open_reader(file, segment.table, metadata=footer.metadata)
+        whole = flushes == range(segment.first_flush, segment.last_flush + 1)
+        keys = selection.columns + ([] if whole else ["flush"])
+        others = [name for name in dict.fromkeys(columns) if name not in keys]
+        for group in groups:
+            try:
+                arrays, rows = {}, None
+                # Keys come first, since bounds let through groups that hold no wanted row.
+                if keys:
+                    arrays = _read_group(reader, group, keys)
+                    mask = selection.mask(pa.RecordBatch.from_pydict(arrays))
+                    if not whole:
+                        flush = to_numpy(arrays["flush"])
+                        mask &= (flush >= flushes.start) & (flush < flushes.stop)
+                    if not mask.any():
+                        continue
+                    rows = None if mask.all() else to_arrow(np.flatnonzero(mask))
+                arrays |= _read_group(reader, group, others)
+            except parquet.READ_ERRORS as error:
+                self._report(segment.name, error)
+                continue
+            schema = self.schema(segment.table, columns)
+            batch = pa.RecordBatch.from_arrays([arrays[name] for name in columns], schema=schema)
+            yield batch if rows is None else batch.take(rows)
+
+    def _footer(self, file: pa.NativeFile, segment: Segment) -> _Footer:
+        footer = self._footers.get(segment)
+        if footer is None or footer.size != file.size():
+            metadata = parquet.open_reader(file, segment.table).metadata
+            bounds = [
+                _bounds(metadata.row_group(i), segment) for i in range(metadata.num_row_groups)
+            ]
+            footer = self._footers[segment] = _Footer(file.size(), metadata, bounds)
+        return footer
+
+    def _report(self, name: str, cause: Exception | str) -> None:
+        if isinstance(cause, MemoryError):
+            raise cause
+        self.damaged[name] = reason = " ".join(str(cause).split()).rstrip(".")
+        warnings.warn(
+            f"Cannot read all of {self.path}/{name}: {reason!r}. The rest of the run was read.",
+            LayerscopeWarning,
+            stacklevel=2,
+        )
+
+
+def _covers(outer: Segment, inner: Segment) -> bool:
+    return (
+        outer.origin == inner.origin
+        and outer.first_flush <= inner.first_flush
+        and inner.last_flush <= outer.last_flush
+    )
+
+
+def _bounds(group: pq.RowGroupMetaData, segment: Segment) -> dict[str, tuple[Any, Any]]:
+    bounds = {}
+    for name in ("step", *parquet.SORT_LABELS[segment.table]):
+        statistics = group.column(parquet.STORED[segment.table].get_field_index(name)).statistics
+        if statistics is not None and statistics.has_min_max:
+            bounds[name] = (statistics.min, statistics.max)
+    return bounds
+
+
+def _read_group(reader: pq.ParquetFile, group: int, columns: list[str]) -> dict[str, pa.Array]:
+    if not columns:
+        return {}
+    table = reader.read_row_group(group, columns, use_threads=len(columns) > 3)
+    # Checksums cover a page's values but not its header.
+    if len(table) != reader.metadata.row_group(group).num_rows:
+        raise ValueError("rows are missing")
+    return {
+        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }

@@ -1,0 +1,87 @@
+"""Which rows a query wants."""
+
+import operator
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from layerscope._errors import UsageError
+from layerscope._store.columns import to_numpy
+
+Steps = int | range | slice | Iterable[int] | None
+
+_END = 2**63 - 1
+
+
+def parse_steps(steps: Steps) -> range | NDArray[np.int64] | None:
+    """Return the steps in ascending order, or None for all."""
+    if steps is None:
+        return None
+    try:
+        if isinstance(steps, slice):
+            stop = _END if steps.stop is None else _step(steps.stop)
+            stride = 1 if steps.step is None else _step(steps.step)
+            steps = range(_step(steps.start or 0), stop, stride)
+        if isinstance(steps, range):
+            steps = steps if steps.step > 0 else steps[::-1]
+            return range(steps.start, min(steps.stop, _END), min(steps.step, _END))
+        if isinstance(steps, Iterable) and getattr(steps, "ndim", 1):
+            return np.unique(np.fromiter(map(_step, steps), np.int64))
+        return np.array([_step(steps)])
+    except (TypeError, ValueError):
+        raise UsageError(
+            "Steps are whole numbers counted from 0, given as one number, a range, a slice or a "
+            f"list; got {steps!r:.80}."
+        ) from None
+
+
+def _step(value: Any) -> int:
+    if isinstance(value, bool) or (step := operator.index(value)) < 0:
+        raise ValueError(value)
+    return min(step, _END)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The allowed values of some label columns, and of the step."""
+
+    labels: Mapping[str, Collection[str]] = field(default_factory=dict)
+    steps: range | NDArray[np.int64] | None = None
+
+    def has_step_in(self, first: int, last: int) -> bool:
+        if self.steps is None:
+            return True
+        if isinstance(self.steps, range):
+            start, stride = self.steps.start, self.steps.step
+            lowest = max(start, first + (start - first) % stride)
+            return lowest <= last and lowest < self.steps.stop
+        return bool(np.searchsorted(self.steps, first) < np.searchsorted(self.steps, last, "right"))
+
+    def may_match(self, bounds: Mapping[str, tuple[Any, Any]]) -> bool:
+        """Tell whether rows whose columns lie within these bounds could be wanted."""
+        return ("step" not in bounds or self.has_step_in(*bounds["step"])) and all(
+            any(bounds[label][0] <= value <= bounds[label][1] for value in values)
+            for label, values in self.labels.items()
+            if label in bounds
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.labels, *(["step"] if self.steps is not None else [])]
+
+    def mask(self, batch: pa.RecordBatch) -> NDArray[np.bool_]:
+        mask = np.ones(len(batch), np.bool_)
+        for label, values in self.labels.items():
+            wanted = [value in values for value in batch[label].dictionary.to_pylist()]
+            mask &= np.array(wanted, np.bool_)[to_numpy(batch[label].indices)]
+        if isinstance(self.steps, range):
+            steps = to_numpy(batch["step"])
+            mask &= (steps >= self.steps.start) & (steps < self.steps.stop)
+            mask &= (steps - self.steps.start) % self.steps.step == 0
+        elif self.steps is not None:
+            mask &= np.isin(to_numpy(batch["step"]), self.steps)
+        return mask

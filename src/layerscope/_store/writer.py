@@ -1,0 +1,174 @@
+"""Writes a run: one segment for each flush, merged and thinned in the background."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from layerscope._errors import StorageError
+from layerscope._store import manifest, parquet, planning
+from layerscope._store.columns import concatenate, sort_rows, to_arrow, to_numpy
+from layerscope._store.compaction import rewrite
+from layerscope._store.folder import open_folder
+from layerscope._store.planning import Written
+from layerscope._store.segments import Origin, Segment
+from layerscope._store.tables import SCHEMAS, TableName
+
+_RETRY_SECONDS = 5.0
+
+
+class RunWriter:
+    """Creates a run and appends to its tables.
+
+    ``on_error`` hears of failures in compaction and in ``close``, possibly on another thread.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        *,
+        meta: dict[str, Any],
+        max_bytes: int,
+        on_error: Callable[[Exception], None],
+        rank: int = 0,
+    ) -> None:
+        self._folder = open_folder(path)
+        self.path = self._folder.path
+        manifest.create_run(self._folder, meta)
+        self._origin = Origin(attempt=0, rank=rank)
+        self._max_bytes = max_bytes
+        self._on_error = on_error
+        self._process = os.getpid()
+        self._flushes = dict.fromkeys(SCHEMAS, 0)
+        # `append` only adds at the end, and compaction only replaces earlier items.
+        self._files: dict[TableName, list[Written]] = {table: [] for table in SCHEMAS}
+        self._replaced: list[Segment] = []
+        self._thin_above = max_bytes
+        self._appending = threading.Lock()
+        self._appended = threading.Event()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(
+            target=self._compact_until_closed, name="layerscope-compaction", daemon=True
+        )
+        self._thread.start()
+
+    def append(self, table: TableName, rows: pa.Table) -> None:
+        """Write rows as one segment. After an OSError, the run is as it was."""
+        if len(rows) == 0:
+            return
+        with self._appending:
+            if self._closing.is_set():
+                raise StorageError(f"The run at {self.path} is closed.")
+            flush = self._flushes[table]
+            batch = self._complete(table, rows, flush)
+            steps = to_numpy(batch["step"])
+            segment = Segment(table, self._origin, flush, flush, int(steps.min()), int(steps.max()))
+            with self._folder.create(segment.name) as sink:
+                with parquet.open_writer(sink, table) as writer:
+                    writer.write_batch(batch, parquet.ROW_GROUP_ROWS)
+                size = sink.tell()
+            self._flushes[table] += 1
+            self._files[table].append(Written(segment, len(batch), size))
+        self._appended.set()
+
+    def close(self, status: str = "finished") -> None:
+        """Compact what is left and record the status. Starts no thread, so it works at exit."""
+        if os.getpid() != self._process:
+            return
+        with self._appending:
+            if self._closing.is_set():
+                return
+            self._closing.set()
+        self._appended.set()
+        self._thread.join()
+        # Before merging too, while recent steps are apart and can be spared.
+        self._attempt(self._apply_cap)
+        self._attempt(self._merge_tails)
+        self._attempt(self._apply_cap)
+        flushes: dict[str, int] = dict(self._flushes.items())
+        self._attempt(lambda: manifest.write_status(self._folder, self._origin, status, flushes))
+
+    def _complete(self, table: TableName, rows: pa.Table, flush: int) -> pa.RecordBatch:
+        """Return the rows as they are stored."""
+        schema = SCHEMAS[table]
+        if not rows.schema.equals(schema):
+            rows = rows.select(schema.names).cast(schema)
+        batch = sort_rows(concatenate(rows.to_batches()), parquet.SORT_LABELS[table])
+        added = [to_arrow(np.full(len(rows), value, np.int32)) for value in (*self._origin, flush)]
+        return pa.RecordBatch.from_arrays([*batch.columns, *added], schema=parquet.STORED[table])
+
+    def _compact_until_closed(self) -> None:
+        while self._appended.wait():
+            self._appended.clear()
+            if self._closing.is_set():
+                return
+            if not self._attempt(self._compact):
+                self._closing.wait(_RETRY_SECONDS)
+                self._appended.set()
+
+    def _attempt(self, work: Callable[[], None]) -> bool:
+        try:
+            work()
+        except (OSError, MemoryError, pa.ArrowException) as error:
+            self._on_error(error)
+            return False
+        return True
+
+    def _compact(self) -> None:
+        self._delete_replaced()
+        if self._stats_bytes() > self._thin_above:
+            self._apply_cap()
+        for files in self._files.values():
+            if (group := planning.next_merge(files[:])) and not self._closing.is_set():
+                self._replace(group)
+                self._appended.set()
+
+    def _merge_tails(self) -> None:
+        self._delete_replaced()
+        for files in self._files.values():
+            while group := planning.closing_merge(files):
+                self._replace(group)
+
+    def _stats_bytes(self) -> int:
+        return sum(file.size for file in self._files["stats"][:])
+
+    def _apply_cap(self) -> None:
+        while (size := self._stats_bytes()) > self._max_bytes:
+            plan = planning.thinning(self._files["stats"][:], self._max_bytes)
+            for group, stride in plan:
+                self._replace(group, stride)
+            if not plan:
+                self._report_over_cap(size)
+                return
+
+    def _report_over_cap(self, size: int) -> None:
+        first_time = self._thin_above == self._max_bytes
+        # Trying again at every flush would rewrite the same rows for nothing.
+        self._thin_above = size + size // 4
+        if first_time:
+            self._on_error(
+                StorageError(
+                    f"The statistics take {size:,} bytes, over max_bytes={self._max_bytes:,}, "
+                    "and only extremes and non-finite rows are left, which are never dropped. "
+                    "Raise max_bytes, or record fewer layers."
+                )
+            )
+
+    def _replace(self, group: list[Written], stride: int = 1) -> None:
+        try:
+            successor = rewrite(self._folder, group, stride)
+        finally:
+            pa.default_memory_pool().release_unused()
+        files = self._files[successor.segment.table]
+        start = files.index(group[0])
+        files[start : start + len(group)] = [successor]
+        self._replaced += [file.segment for file in group]
+        self._delete_replaced()
+
+    def _delete_replaced(self) -> None:
+        while self._replaced:
+            self._folder.delete(self._replaced[-1].name)
+            self._replaced.pop()
