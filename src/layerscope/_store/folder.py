@@ -17,6 +17,9 @@ class Folder(Protocol):
 
     path: str
 
+    def is_file(self) -> bool:
+        """Tell whether a file stands where the root should be."""
+
     def list(self, directory: str = "") -> dict[str, int]:
         """Return the size of each entry, by its own name; nothing if there is no directory."""
 
@@ -50,6 +53,9 @@ def open_folder(path: str | os.PathLike[str]) -> Folder:
 class LocalFolder:
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)
 
     def list(self, directory: str = "") -> dict[str, int]:
         sizes = {}

@@ -17,7 +17,7 @@ def create_run(folder: Folder, meta: dict[str, Any]) -> None:
     """Claim an empty or absent folder for a new run."""
     advice = "Choose a new or empty folder; nothing is ever overwritten."
     taken = RunExistsError(f"{folder.path} already holds a run. {advice}")
-    if _is_file(folder):
+    if folder.is_file():
         raise RunExistsError(f"{folder.path} is a file. {advice}")
     manifest = {"format": "layerscope", "format_version": FORMAT_VERSION, "created": _now()}
     try:
@@ -80,9 +80,12 @@ def read_statuses(folder: Folder) -> dict[Origin, dict[str, Any]]:
 
 def _explain_absence(folder: Folder) -> str:
     start = f"There is no run at {folder.path}"
-    if _is_file(folder):
+    if folder.is_file():
         return f"{start}: it is a file. Give the folder that holds {MANIFEST}."
-    entries = sorted(folder.list())
+    try:
+        entries = sorted(folder.list())
+    except OSError as error:
+        return f"{start}: {error}"
     if not entries:
         return f"{start}: the folder is empty or does not exist."
     runs = [name for name in entries[:200] if _holds_run(folder, name)]
@@ -97,14 +100,6 @@ def _holds_run(folder: Folder, directory: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def _is_file(folder: Folder) -> bool:
-    try:
-        folder.list()
-    except OSError as error:
-        return isinstance(error, NotADirectoryError)
-    return False
 
 
 def _now() -> str:

@@ -29,7 +29,7 @@ def parse_steps(steps: Steps) -> range | NDArray[np.int64] | None:
         if isinstance(steps, range):
             steps = steps if steps.step > 0 else steps[::-1]
             return range(steps.start, min(steps.stop, _END), min(steps.step, _END))
-        if isinstance(steps, Iterable) and getattr(steps, "ndim", 1):
+        if isinstance(steps, Iterable) and getattr(steps, "shape", None) != ():
             return np.unique(np.fromiter(map(_step, steps), np.int64))
         return np.array([_step(steps)])
     except (TypeError, ValueError):
