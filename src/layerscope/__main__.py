@@ -1,0 +1,6 @@
+"""Makes ``python -m layerscope`` the same program as ``layerscope``."""
+
+from layerscope._cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The ``layerscope`` program. Commands import what they need when run, so --help is quick."""
+
+from typing import Annotated
+
+import typer
+
+import layerscope
+from layerscope._cli.demo import demo
+from layerscope._cli.export import export
+from layerscope._cli.output import reporting_errors
+from layerscope._cli.show import show
+
+app = typer.Typer(
+    help="A flight recorder for neural-network training. New here? Try: layerscope demo",
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo, show, export):
+    app.command()(reporting_errors(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"layerscope {layerscope.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+def main() -> None:
+    app(prog_name="layerscope", windows_expand_args=False)

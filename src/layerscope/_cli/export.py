@@ -1,0 +1,108 @@
+"""``layerscope export``"""
+
+import sys
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from layerscope._cli.options import Kind, Name, RunPath
+from layerscope._cli.output import tell
+from layerscope._errors import LayerscopeError, StorageError, UsageError
+from layerscope._view.text import counted
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from layerscope._api.run import Run
+
+
+class Format(StrEnum):
+    csv = "csv"
+    parquet = "parquet"
+    jsonl = "jsonl"
+
+
+class Table(StrEnum):
+    stats = "stats"
+    scalars = "scalars"
+    histograms = "histograms"
+    steps = "steps"
+
+
+_EXTENSIONS = {f".{format}": format for format in Format} | {".ndjson": Format.jsonl}
+
+
+def export(
+    path: RunPath,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: standard output."),
+    ] = None,
+    format: Annotated[
+        Format | None, typer.Option(help="Default: what the file's extension says, or csv.")
+    ] = None,
+    table: Annotated[Table, typer.Option(help="Which table to write.")] = Table.stats,
+    kind: Kind = None,
+    name: Name = None,
+) -> None:
+    """Write one of a run's tables as CSV, Parquet or JSON Lines."""
+    from layerscope._api.run import open_run
+    from layerscope._view import table_files
+
+    target = None if output is None or output == "-" else Path(output).expanduser()
+    format = _choose_format(target, format)
+    run = open_run(path)
+    tables = _rows(run, table, kind, name)
+    if target is None:
+        if format is Format.parquet and sys.stdout.isatty():
+            raise UsageError("Parquet is not text. Name a file with -o, or use a pipe.")
+        table_files.write(tables, sys.stdout.buffer, format)
+        return
+    _protect(Path(run.path), target)
+    try:
+        with table_files.replacing(target) as sink:
+            count = table_files.write(tables, sink, format)
+    except OSError as error:
+        if isinstance(error, LayerscopeError | BrokenPipeError):
+            raise
+        raise StorageError(f"Cannot write {target}: {error.strerror or error}.") from error
+    tell(f"Wrote {counted(count, 'row')} to {target}")
+
+
+def _choose_format(target: Path | None, asked: Format | None) -> Format:
+    if target is None:
+        return asked or Format.csv
+    implied = _EXTENSIONS.get(target.suffix.lower())
+    if asked and implied and asked is not implied:
+        raise UsageError(f"--format is {asked}, but {target} is named like a {implied} file.")
+    if format := asked or implied:
+        return format
+    raise UsageError(
+        f"Cannot tell the format of {target}. End it in .csv, .parquet or .jsonl, or add --format."
+    )
+
+
+def _protect(run: Path, target: Path) -> None:
+    run, target = run.resolve(), target.resolve()
+    beside_manifest = target.parent == run and target.suffix.lower() in _EXTENSIONS
+    if target.is_relative_to(run) and not beside_manifest:
+        raise UsageError(f"{target} is among the run's own files. Export to another place.")
+
+
+def _rows(run: "Run", table: Table, kind: str | None, name: str | None) -> "Iterable[pa.Table]":
+    from layerscope._view import rows
+
+    if table is Table.stats:
+        return rows.stats(run._reader, run._catalog(), kind, name)
+    if table is Table.histograms:
+        return rows.histograms(run._reader, run._catalog(), kind, name)
+    if kind is not None:
+        raise UsageError(f"The {table} table has no kinds. Leave out --kind.")
+    if table is Table.scalars:
+        return rows.scalars(run._reader, name)
+    if name is not None:
+        raise UsageError("The steps table has no names. Leave out --name.")
+    return [rows.from_frame(run.steps())]

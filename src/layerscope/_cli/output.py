@@ -1,0 +1,84 @@
+"""How every command prints results, warnings and errors."""
+
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from layerscope._errors import LayerscopeError
+from layerscope._view import strict_json
+from layerscope._view.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+# Files and pipes have no width of their own.
+PIPED_COLUMNS = 120
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Make each warning, and any error that a user can cause, one line on stderr."""
+
+    @functools.wraps(command)
+    def run(*args: Any, **kwargs: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                command(*args, **kwargs)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # The reader, `head` for instance, has all that it wants.
+            _discard_output()
+        except KeyboardInterrupt:
+            raise typer.Exit(INTERRUPTED) from None
+        except (LayerscopeError, OSError) as error:
+            tell(f"error: {error}")
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _discard_output()
+            raise typer.Exit(BAD_INPUT) from None
+
+    return run
+
+
+def tell(message: str) -> None:
+    """Print one line on stderr."""
+    print(printable(" ".join(message.splitlines())), file=sys.stderr)
+
+
+def console(*, stderr: bool = False) -> "Console":
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    sized = stream.isatty() or "COLUMNS" in os.environ
+    width = None if sized else PIPED_COLUMNS
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def print_view(view: "RenderableType") -> None:
+    # Rich would answer a closed pipe with exit status 1, which here means findings.
+    screen = console()
+    with screen.capture() as capture:
+        screen.print(view)
+    text = "".join(line.rstrip(" ") + "\n" for line in capture.get().splitlines())
+    sys.stdout.write(text.encode(screen.encoding, "replace").decode(screen.encoding))
+
+
+def print_json(value: Any) -> None:
+    print(strict_json.dumps(value, indent=2))
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    tell(f"warning: {message}")
+
+
+def _discard_output() -> None:
+    """Keep Python's own flush at exit from failing again, and loudly."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,34 @@
+"""``layerscope show``"""
+
+from typing import Annotated
+
+import typer
+
+from layerscope._cli.options import AsJson, Kind, Name, RunPath
+from layerscope._cli.output import console, print_json, print_view
+
+Stat = Annotated[
+    str | None,
+    typer.Option("--stat", metavar="STAT", help="The statistic: mean, std, max, norm, zeros..."),
+]
+
+
+def show(
+    path: RunPath, kind: Kind = None, stat: Stat = None, name: Name = None, as_json: AsJson = False
+) -> None:
+    """Show every layer of a run, live or finished.
+
+    With --kind, --stat or --name, show one statistic of each chosen tensor instead.
+    """
+    from layerscope._api.run import open_run
+    from layerscope._view import overview, overview_json, overview_terminal
+
+    run = open_run(path)
+    found = overview.gather(
+        run._reader, run._catalog(), lambda: run.meta, kind=kind, stat=stat, name=name
+    )
+    if as_json:
+        print_json(overview_json.as_data(found))
+    else:
+        screen = console().options
+        print_view(overview_terminal.render(found, screen.max_width, ascii_only=screen.ascii_only))
