@@ -1,0 +1,209 @@
+"""What recording every step costs, as a multiple of the bare training step.
+
+Each contender trains its own copy of the model, in blocks of about a second that take turns in
+rotating order. A recorder's block ends with a flush. It is also charged for closing, and for any
+CPU time that its threads take during the others' blocks.
+
+Identical copies of a model can differ in speed by where their memory lies. So all copies are
+built afresh several times, in rotating order, the interval covers the spread between builds, and
+a second bare copy is the control: unless it reads 1.00, the run proves nothing.
+"""
+
+import argparse
+import ctypes
+import gc
+import resource
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+import layerscope
+from benchmarks import _baselines, workloads
+
+TARGETS = {"gpt": 1.06, "tiny_layers": 1.9}
+CONTROL_TOLERANCE = 0.01
+RECORDERS = {
+    "bare": None,
+    "control": None,
+    "layerscope": lambda model, optimizer, path: layerscope.watch(model, optimizer, path=path),
+    "tensorboard": _baselines.TensorBoard,
+    "reductions": _baselines.Reductions,
+}
+SLOW = ("tensorboard", "reductions")
+WARM_UP_STEPS = 3
+
+
+class Contender:
+    def __init__(self, name, workload, folder):
+        self.name, self.path = name, Path(folder) / name
+        model, optimizer, self.step = getattr(workloads, workload)()
+        self.recorder = RECORDERS[name] and RECORDERS[name](model, optimizer, self.path)
+        self.seconds, self.page_faults = [], 0
+        self.train(WARM_UP_STEPS)
+
+    def train(self, steps):
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.loss = self.step()
+            if self.recorder:
+                self.recorder.log(loss=self.loss)
+        if self.recorder:
+            self.recorder.flush()
+        return time.perf_counter() - start
+
+    def close(self):
+        start = time.perf_counter()
+        if self.recorder:
+            self.recorder.close()
+        return time.perf_counter() - start
+
+
+def background_seconds():
+    """CPU time so far of each Python thread but the main one."""
+    ids = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}
+    return {t.id: t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ids}
+
+
+def page_faults():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def race(names, workload, rounds, steps, folder):
+    """Time one build of the contenders. Return them, and each one's seconds outside its blocks."""
+    contenders = [Contender(name, workload, folder) for name in names]
+    stray = 0.0
+    for turn in range(rounds):
+        # Reversing every other lap keeps a contender from always following the same one.
+        for contender in rotated(contenders[:: -1 if turn // len(names) % 2 else 1], turn):
+            threads, faults = background_seconds(), page_faults()
+            contender.seconds.append(contender.train(steps))
+            contender.page_faults += page_faults() - faults
+            if not contender.recorder:
+                stray += sum(t - threads.get(i, 0) for i, t in background_seconds().items())
+    extra = {c.name: c.close() + (stray if c.recorder else 0) for c in contenders}
+    if len({contender.loss for contender in contenders}) != 1:
+        sys.exit("The contenders' losses differ, so they did not do the same work.")
+    for contender in contenders:
+        if contender.name == "layerscope":
+            check_complete(contender.path, WARM_UP_STEPS + rounds * steps)
+    return contenders, extra
+
+
+def check_complete(path, steps):
+    """A recorder that gave up would look fast."""
+    run = layerscope.open_run(path)
+    recorded = int(run.steps()["recorded"].sum())
+    if recorded != steps or run.meta["gaps"]:
+        sys.exit(f"layerscope recorded {recorded} of {steps} steps; gaps: {run.meta['gaps']}")
+
+
+def rotated(items, turn):
+    turn %= len(items)
+    return items[turn:] + items[:turn]
+
+
+def interval(seconds, bare):
+    """The 95% interval of the ratio, resampling builds and then paired rounds within them."""
+    random = np.random.default_rng(0)
+    builds, rounds = bare.shape
+    build = random.integers(builds, size=(4000, builds, 1))
+    turn = random.integers(rounds, size=(4000, builds, rounds))
+    ratios = seconds[build, turn].sum((1, 2)) / bare[build, turn].sum((1, 2))
+    return np.percentile(ratios, [2.5, 97.5])
+
+
+def measure(names, workload, builds, rounds, steps):
+    """Print a line for each contender, and return their ratios to the bare step."""
+    seconds, extras, faults = defaultdict(list), defaultdict(float), defaultdict(int)
+    for build in range(builds):
+        with tempfile.TemporaryDirectory() as folder:
+            contenders, extra = race(rotated(names, build), workload, rounds, steps, folder)
+        for contender in contenders:
+            name = contender.name
+            seconds[name].append(np.array(contender.seconds) + extra[name] / rounds)
+            extras[name] += extra[name]
+            faults[name] += contender.page_faults
+        del contenders, contender
+        gc.collect()
+
+    bare, total_steps, ratios = np.array(seconds["bare"]), builds * rounds * steps, {}
+    for name in names:
+        own = np.array(seconds[name])
+        ratios[name] = own.sum() / bare.sum()
+        low, high = interval(own, bare)
+        by_build = " ".join(f"{ratio:.3f}" for ratio in own.sum(1) / bare.sum(1))
+        print(
+            f"  {name:12}{1e3 * own.sum() / total_steps:8.2f}{ratios[name]:8.3f}"
+            f"{f'{low:.3f}-{high:.3f}':>15}{extras[name] / bare.sum():9.3f}"
+            f"{faults[name] / total_steps:8.0f}{builds * rounds:8}  {by_build}",
+            flush=True,
+        )
+    return ratios
+
+
+def benchmark(workload, options):
+    probe = Contender("bare", workload, "")
+    steps = max(1, round(options.block_seconds * 10 / probe.train(10)))
+    del probe
+    print(f"{workload}: {torch.get_num_threads()} threads, {steps} steps a block")
+    print(f"  {'':12} ms/step   ratio   95% interval  outside  faults  rounds  ratio by build")
+    ratios = {}
+    if fast := [name for name in options.only if name not in (*SLOW, "bare")]:
+        builds = min(options.builds, options.rounds)
+        ratios = measure(["bare", *fast], workload, builds, options.rounds // builds, steps)
+    for name in options.only:
+        if name in SLOW:
+            measure(["bare", name], workload, 1, max(2, options.rounds // 16), min(steps, 8))
+
+    steady = abs(ratios.get("control", 1) - 1) <= CONTROL_TOLERANCE
+    met = ratios.get("layerscope", 0) <= TARGETS[workload]
+    if "control" in ratios:
+        verdict = "met" if steady else "MISSED: use more rounds or a quieter machine"
+        print(f"  control {ratios['control']:.3f}x, target 1.00 +- {CONTROL_TOLERANCE}: {verdict}")
+    if "layerscope" in ratios:
+        verdict = ("met" if met else "MISSED") + ("" if steady else ", but the control is off")
+        print(f"  layerscope {ratios['layerscope']:.3f}x, target {TARGETS[workload]}x: {verdict}")
+    return steady and met
+
+
+def fix_heap():
+    """Stop glibc from handing memory back, which costs whoever next faults it in."""
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="'outside' is the part of the ratio due to closing and stray background work.\n"
+        "'faults' are page faults a step: if they differ much, try --fixed-heap.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--workload", choices=TARGETS, help="default: both")
+    parser.add_argument("--rounds", type=int, default=96, help="over all builds")
+    parser.add_argument("--builds", type=int, default=4)
+    parser.add_argument("--block-seconds", type=float, default=1.0)
+    parser.add_argument("--only", nargs="+", default=[*RECORDERS], metavar="NAMES")
+    parser.add_argument("--fixed-heap", action="store_true", help=fix_heap.__doc__)
+    options = parser.parse_args()
+    options.only = [name for names in options.only for name in names.split(",")]
+    if not set(options.only) <= set(RECORDERS):
+        parser.error(f"--only takes: {', '.join(RECORDERS)}")
+    if options.fixed_heap:
+        fix_heap()
+    chosen = [options.workload] if options.workload else TARGETS
+    verdicts = [benchmark(workload, options) for workload in chosen]
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()
