@@ -3,7 +3,7 @@
 python -m benchmarks.store [--rows 10000000]
 
 Rows are synthetic: 1,000 tensors a step, with full-entropy 24-bit figures and histograms of
-2,048 normal samples, appended 70,000 at a time.
+normal samples (as many as the kernel takes), appended 70,000 at a time.
 """
 
 import argparse
@@ -19,12 +19,12 @@ import pyarrow as pa
 import layerscope
 from layerscope._store.writer import RunWriter
 from layerscope._summary import histogram
+from layerscope._summary.kernel.sampled import SAMPLE
 from layerscope._summary.schema import SUMMARY_SCHEMA
 
 TENSORS = 1_000
 STEPS_PER_APPEND = 70
 KINDS = ["weight", "grad", "update", "activation", "activation_grad"]
-SAMPLE = 2_048
 
 
 def labels(codes, values):

@@ -225,7 +225,9 @@ def test_compaction_goes_around_a_damaged_segment(tmp_path, monkeypatch):
 
 
 ROW = st.tuples(
-    st.sampled_from("ab"), st.sampled_from(["", "a", "a.b", "é", "\U0001f600", "Z"]), st.integers(0, 3)
+    st.sampled_from("ab"),
+    st.sampled_from(["", "a", "a.b", "é", "\U0001f600", "Z"]),
+    st.integers(0, 3),
 )
 
 

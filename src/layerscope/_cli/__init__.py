@@ -11,7 +11,7 @@ from layerscope._cli.output import reporting_errors
 from layerscope._cli.show import show
 
 app = typer.Typer(
-    help="A flight recorder for neural-network training. New here? Try: layerscope demo",
+    help="A flight recorder for neural-network training.\n\nNew here? Try: layerscope demo",
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,

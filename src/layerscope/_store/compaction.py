@@ -26,7 +26,7 @@ def rewrite(folder: Folder, files: Sequence[Written], stride: int) -> Written:
         sink = stack.enter_context(folder.create(segment.name, durable=True))
         batch_rows = _HELD_ROWS // len(files)
         inputs = [stack.enter_context(closing(_read(folder, f, batch_rows))) for f in files]
-        with parquet.open_writer(sink, segment.table) as writer:
+        with parquet.open_writer(sink, segment.table, lasting=True) as writer:
             pending: list[pa.RecordBatch] = []
             enough = parquet.ROW_GROUP_ROWS - _HELD_ROWS // 2
             for batch in merge_sorted(inputs, labels, enough):

@@ -34,7 +34,9 @@ def labels_of(table: TableName) -> list[str]:
     return [field.name for field in STORED[table] if pa.types.is_dictionary(field.type)]
 
 
-def open_writer(sink: pa.NativeFile, table: TableName) -> pq.ParquetWriter:
+def open_writer(
+    sink: pa.NativeFile, table: TableName, *, lasting: bool = False
+) -> pq.ParquetWriter:
     encodings = {}
     for field in STORED[table]:
         if pa.types.is_floating(field.type):
@@ -47,7 +49,8 @@ def open_writer(sink: pa.NativeFile, table: TableName) -> pq.ParquetWriter:
         sink,
         STORED[table],
         compression="zstd",
-        compression_level=1,
+        # The higher level saves about a byte a row, which only a file that stays is worth.
+        compression_level=3 if lasting else 1,
         use_dictionary=labels_of(table),
         column_encoding=encodings,
         # A float column's min and max leave NaN out, and DuckDB then skips rows that hold one.

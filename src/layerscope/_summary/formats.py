@@ -1,0 +1,38 @@
+"""The element types that the kernel reads, by their NumPy or ml_dtypes name."""
+
+import ml_dtypes
+import numpy as np
+
+# Ordered by width, so that the kernel can tell a format's size from its code.
+ONE_BYTE = (
+    "bool",
+    "int8",
+    "uint8",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+)
+NAMES = (
+    *ONE_BYTE,
+    *("float16", "bfloat16", "int16", "uint16"),
+    *("float32", "int32", "uint32"),
+    *("float64", "int64", "uint64"),
+)
+CODES = {name: code for code, name in enumerate(NAMES)}
+
+(FLOAT16, BFLOAT16, INT16, UINT16, FLOAT32, INT32, UINT32, FLOAT64, INT64, UINT64) = range(
+    len(ONE_BYTE), len(NAMES)
+)
+
+
+def numpy_dtype(name: str) -> np.dtype[np.generic]:
+    dtype: np.dtype[np.generic] = np.dtype(getattr(ml_dtypes, name, name))
+    return dtype
+
+
+def byte_values() -> np.ndarray[tuple[int, ...], np.dtype[np.float32]]:
+    """Return the value of every byte in each one-byte format."""
+    patterns = np.arange(256, dtype=np.uint8)
+    return np.stack([patterns.view(numpy_dtype(name)).astype(np.float32) for name in ONE_BYTE])

@@ -1,0 +1,1 @@
+"""The compiled CPU kernel. Importing its modules loads Numba, which readers never need."""

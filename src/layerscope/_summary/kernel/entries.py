@@ -1,0 +1,194 @@
+"""The functions that Python calls. Each but `remember` writes row ``index`` of a page."""
+
+import math
+
+import numpy as np
+
+from layerscope._summary import layout as at
+from layerscope._summary.formats import FLOAT32, FLOAT64
+from layerscope._summary.kernel.elements import (
+    as_doubles,
+    as_singles,
+    copy_bytes,
+    item_size,
+    scattered,
+)
+from layerscope._summary.kernel.machine import (
+    Pointer,
+    c_callback,
+    compiled,
+    entry_point,
+    on_stack,
+    pointer,
+)
+from layerscope._summary.kernel.moments import Moments, merged, tensor_moments, work
+from layerscope._summary.kernel.sampled import (
+    MOST_UNITS,
+    WHOLE,
+    count_pinned,
+    sample_length,
+    sample_values,
+    track_units,
+    write_histogram,
+)
+
+# An update is sampled in runs of neighbours, so that few cache lines are touched.
+_RUN = 32
+
+
+@compiled
+def _new_row(header: Pointer, index: int, step: int, series: int, call: int) -> Pointer:
+    row = pointer(header[at.ROWS] + 8 * at.ROW_FIELDS * index, np.float64)
+    row[at.HISTOGRAM_END] = row[at.HISTOGRAM_END - at.ROW_FIELDS] if index else 0
+    row[at.STEP], row[at.SERIES], row[at.CALL] = step, series, call
+    return row
+
+
+@compiled
+def _fill(
+    header: Pointer,
+    row: Pointer,
+    address: int,
+    code: int,
+    stored: int,
+    count: int,
+    scale: float,
+    with_pinned: bool,
+) -> None:
+    threads = header[at.THREADS] if stored >= header[at.THREADED_FROM] else 1
+    found = tensor_moments(address, code, stored, header[at.LAUNCHER], header[at.WORKER], threads)
+    if count > stored:
+        implied = float(count - stored)
+        found = merged(found, Moments(implied, 0.0, 0.0, 0.0, 0.0, 0.0, implied, 0.0, 0.0))
+    factor = scale if found.finite else math.nan
+    row[at.CODE], row[at.COUNT] = code, count
+    row[at.MEAN], row[at.STD] = found.mean * factor, found.std * factor
+    row[at.MIN], row[at.MAX] = found.low * factor, found.high * factor
+    row[at.ABS_MEAN] = found.abs_mean * factor
+    row[at.NORM] = math.hypot(found.mean, found.std) * scale * math.sqrt(found.finite)
+    row[at.ZEROS], row[at.NANS], row[at.INFS] = found.zeros, found.nans, found.infs
+    row[at.ESTIMATED] = row[at.UNITS] = row[at.IDLE_UNITS] = row[at.DEAD_UNITS] = 0
+
+    picks = sample_length(stored)
+    more_zeros = count - stored if picks == stored else int((count - stored) * (picks / stored))
+    values = sample_values(address, code, stored, scale, on_stack(WHOLE, np.float32))
+    target = pointer(header[at.HISTOGRAMS] + int(row[at.HISTOGRAM_END]), np.uint8)
+    row[at.HISTOGRAM_END] += write_histogram(values, picks, more_zeros, target)
+    row[at.SAMPLE] = picks + more_zeros
+    row[at.PINNED] = count_pinned(values, picks, row[at.MIN], row[at.MAX]) if with_pinned else 0
+
+
+def _summarize(
+    page: int,
+    index: int,
+    step: int,
+    series: int,
+    call: int,
+    address: int,
+    code: int,
+    stored: int,
+    count: int,
+    scale: float,
+    units: int,
+    unit_stride: int,
+    streaks: int,
+    with_pinned: bool,
+) -> bool:
+    """Summarise ``stored`` elements and ``count - stored`` zeros. Return whether all are finite."""
+    header = pointer(page, np.int64)
+    row = _new_row(header, index, step, series, call)
+    _fill(header, row, address, code, stored, count, scale, with_pinned)
+    if units:
+        row[at.UNITS] = min(units, MOST_UNITS)
+        row[at.IDLE_UNITS], row[at.DEAD_UNITS] = track_units(
+            address, code, count, int(row[at.ZEROS]), units, unit_stride, pointer(streaks, np.uint8)
+        )
+    return bool(row[at.NANS] + row[at.INFS] == 0)
+
+
+def _repeat(page: int, index: int, step: int, series: int, call: int, original: int) -> None:
+    """Copy the page's row ``original`` under another identity."""
+    header = pointer(page, np.int64)
+    source = pointer(header[at.ROWS] + 8 * at.ROW_FIELDS * original, np.float64)
+    row = _new_row(header, index, step, series, call)
+    for field in range(at.CODE, at.HISTOGRAM_END):
+        row[field] = source[field]
+    start = int(source[at.HISTOGRAM_END - at.ROW_FIELDS]) if original else 0
+    length = int(source[at.HISTOGRAM_END]) - start
+    histograms = header[at.HISTOGRAMS]
+    copy_bytes(histograms + start, histograms + int(row[at.HISTOGRAM_END]), length)
+    row[at.HISTOGRAM_END] += length
+
+
+@compiled
+def _copy_update_sample(address: int, code: int, count: int, target: int) -> None:
+    size = item_size(code)
+    if count <= at.UPDATE_SAMPLE:
+        copy_bytes(address, target, count * size)
+        return
+    runs = at.UPDATE_SAMPLE // _RUN
+    for run in range(runs):
+        source = address + scattered(run, count // _RUN / runs) * _RUN * size
+        copy_bytes(source, target + run * _RUN * size, _RUN * size)
+
+
+def _remember(address: int, code: int, count: int, memory: int) -> None:
+    """Keep the sample of a weight from which `summarize_update` will measure."""
+    _copy_update_sample(address, code, count, memory)
+
+
+def _summarize_update(
+    page: int,
+    index: int,
+    step: int,
+    series: int,
+    call: int,
+    address: int,
+    code: int,
+    count: int,
+    memory: int,
+) -> bool:
+    """Summarise the change since `remember`, leave it in the scratch, and remember anew."""
+    header = pointer(page, np.int64)
+    picks, scratch = min(count, at.UPDATE_SAMPLE), header[at.SCRATCH]
+    spare = scratch + 8 * at.UPDATE_SAMPLE
+    if code <= FLOAT32:
+        change = pointer(scratch, np.float32)
+        before = as_singles(memory, code, picks, change)
+        for i in range(picks):
+            change[i] = before[i]
+        _copy_update_sample(address, code, count, memory)
+        after = as_singles(memory, code, picks, pointer(spare, np.float32))
+        for i in range(picks):
+            change[i] = after[i] - change[i]
+    else:
+        wide_change = pointer(scratch, np.float64)
+        wide_before = as_doubles(memory, code, picks, wide_change)
+        for i in range(picks):
+            wide_change[i] = wide_before[i]
+        _copy_update_sample(address, code, count, memory)
+        wide_after = as_doubles(memory, code, picks, pointer(spare, np.float64))
+        for i in range(picks):
+            wide_change[i] = wide_after[i] - wide_change[i]
+
+    row = _new_row(header, index, step, series, call)
+    change_code = FLOAT32 if code <= FLOAT32 else FLOAT64
+    _fill(header, row, scratch, change_code, picks, picks, 1.0, np.bool_(False))
+    row[at.CODE] = code
+    if picks < count:
+        row[at.COUNT], row[at.ESTIMATED] = count, 1
+        row[at.NORM] *= math.sqrt(count / picks)
+        for field in (at.ZEROS, at.NANS, at.INFS):
+            row[field] = math.floor(row[field] * count / picks)
+    return bool(row[at.NANS] + row[at.INFS] == 0)
+
+
+def _work(job: int) -> None:
+    work(job)
+
+
+summarize = entry_point(_summarize, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8, f8, i8, i8, i8, b1)")
+repeat = entry_point(_repeat, "void(i8, i8, i8, i8, i8, i8)")
+remember = entry_point(_remember, "void(i8, i8, i8, i8)")
+summarize_update = entry_point(_summarize_update, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8)")
+worker = c_callback(_work)

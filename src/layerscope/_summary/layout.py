@@ -1,0 +1,42 @@
+"""The memory that the kernel and its Python side share."""
+
+# A row is this many float64 fields. HISTOGRAM_END is an offset into the page's histograms.
+(
+    STEP,
+    SERIES,
+    CALL,
+    CODE,
+    COUNT,
+    MEAN,
+    STD,
+    MIN,
+    MAX,
+    ABS_MEAN,
+    NORM,
+    ZEROS,
+    NANS,
+    INFS,
+    ESTIMATED,
+    SAMPLE,
+    PINNED,
+    UNITS,
+    IDLE_UNITS,
+    DEAD_UNITS,
+    HISTOGRAM_END,
+    ROW_FIELDS,
+) = range(22)
+
+# A page's header is this many int64 fields.
+(
+    ROWS,
+    HISTOGRAMS,
+    SCRATCH,
+    LAUNCHER,
+    WORKER,
+    THREADS,
+    THREADED_FROM,
+    HEADER_FIELDS,
+) = range(8)
+
+# A weight's update is exact up to this many elements, and sampled through this many beyond.
+UPDATE_SAMPLE = 16384

@@ -1,0 +1,141 @@
+"""Turns the kernel's raw rows into a table of summaries."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from layerscope._summary import layout as at
+from layerscope._summary.formats import FLOAT32, NAMES
+from layerscope._summary.merge import merge_rows
+from layerscope._summary.schema import LAST_CALL, SUMMARY_SCHEMA
+
+_COPIED = {
+    "step": at.STEP,
+    "count": at.COUNT,
+    "mean": at.MEAN,
+    "std": at.STD,
+    "min": at.MIN,
+    "max": at.MAX,
+    "abs_mean": at.ABS_MEAN,
+    "norm": at.NORM,
+    "zeros": at.ZEROS,
+    "nans": at.NANS,
+    "infs": at.INFS,
+    "estimated": at.ESTIMATED,
+    "sample": at.SAMPLE,
+    "pinned": at.PINNED,
+    "units": at.UNITS,
+    "idle_units": at.IDLE_UNITS,
+    "dead_units": at.DEAD_UNITS,
+}
+_REMEMBERED_STEPS = 64
+
+
+class Series(NamedTuple):
+    """One kind of one tensor, through the steps. ``index`` is its place in the run's list."""
+
+    index: int  # type: ignore[assignment]
+    kind: str
+    name: str
+    layer: str
+    shard: bool = False
+
+
+class RawRows(NamedTuple):
+    fields: NDArray[np.float64]
+    histogram_sizes: NDArray[np.int64]
+    histograms: NDArray[np.uint8]
+
+
+class Tabulator:
+    """Builds tables from successive batches of raw rows, numbering each step's rows across them."""
+
+    def __init__(self, series: Sequence[Series]) -> None:
+        self._series = series
+        self._labels: dict[str, pa.Array] = {}
+        self._labelled = 0
+        self._rows_in_step: dict[int, int] = {}
+
+    def table(self, batches: Sequence[RawRows]) -> pa.Table:
+        # Transposing a page at a time keeps it in the cache.
+        fields = np.concatenate([batch.fields.T for batch in batches], axis=1)
+        step, series, call, code = (
+            fields[field].astype(np.int64) for field in (at.STEP, at.SERIES, at.CALL, at.CODE)
+        )
+        _drop_noise(fields, code <= FLOAT32)
+        columns = {name: fields[field] for name, field in _COPIED.items()}
+        columns["call"] = np.minimum(call, LAST_CALL)
+        columns["order"] = self._orders(step)
+        columns["calls"] = np.ones(len(step))
+
+        arrays = {
+            name: pa.array(values.astype(SUMMARY_SCHEMA.field(name).type.to_pandas_dtype()))
+            for name, values in columns.items()
+        }
+        arrays |= {name: labels.take(series) for name, labels in self._current_labels().items()}
+        arrays["dtype"] = pa.DictionaryArray.from_arrays(code.astype(np.int32), NAMES)
+        arrays["histogram"] = _histogram_column(batches)
+        table = pa.table([arrays[name] for name in SUMMARY_SCHEMA.names], schema=SUMMARY_SCHEMA)
+        return _one_row_per_call(table, step, series, call)
+
+    def _current_labels(self) -> dict[str, pa.Array]:
+        if self._labelled != len(self._series):
+            known = list(self._series)
+            self._labels = {
+                name: pa.array([getattr(series, name) for series in known]).dictionary_encode()
+                for name in ("kind", "name", "layer")
+            }
+            self._labels["shard"] = pa.array([series.shard for series in known])
+            self._labelled = len(known)
+        return self._labels
+
+    def _orders(self, step: NDArray[np.int64]) -> NDArray[np.int64]:
+        starts = np.flatnonzero(np.diff(step, prepend=-1))
+        lengths = np.diff(starts, append=len(step))
+        earlier = []
+        for number, length in zip(step[starts].tolist(), lengths.tolist(), strict=True):
+            earlier.append(self._rows_in_step.pop(number, 0))
+            self._rows_in_step[number] = earlier[-1] + length
+        self._rows_in_step = dict(list(self._rows_in_step.items())[-_REMEMBERED_STEPS:])
+        return np.arange(len(step)) + np.repeat(np.array(earlier) - starts, lengths)
+
+
+def _drop_noise(fields: NDArray[np.float64], single: NDArray[np.bool_]) -> None:
+    """Round figures summed in float32 to its 24 bits; the rest is noise that will not compress."""
+    # Beside a small spread, the mean's further bits are real, and merging rows needs them.
+    plain_mean = single & (np.abs(fields[at.MEAN]) / 16 < fields[at.STD])
+    for field in (at.MEAN, at.STD, at.ABS_MEAN, at.NORM):
+        bits = fields[field].view(np.int64)
+        chosen = plain_mean if field == at.MEAN else single
+        np.copyto(bits, bits + (1 << 28) >> 29 << 29, where=chosen)
+
+
+def _histogram_column(batches: Sequence[RawRows]) -> pa.Array:
+    sizes = np.concatenate([[0], *(batch.histogram_sizes for batch in batches)])
+    data = np.concatenate([batch.histograms for batch in batches])
+    buffers = [None, pa.py_buffer(np.cumsum(sizes, dtype=np.int32)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.binary(), len(sizes) - 1, buffers)
+
+
+def _one_row_per_call(
+    table: pa.Table, step: NDArray[np.int64], series: NDArray[np.int64], call: NDArray[np.int64]
+) -> pa.Table:
+    """Keep the last row of a call that was observed again, and merge the calls from LAST_CALL on.
+
+    A second backward pass through the same graph observes its gradients again.
+    """
+    tensor = (step - step.min()) * (series.max() + 1) + series
+    key = tensor * (call.max() + 1) + call
+    ranked = np.argsort(key, kind="stable")
+    kept = ranked[np.append(np.diff(key[ranked]) != 0, True)]
+    late = kept[call[kept] >= LAST_CALL]
+    if len(kept) == len(table) and not len(late):
+        return table
+    table_of_early = table.take(np.sort(kept[call[kept] < LAST_CALL]))
+    if not len(late):
+        return table_of_early
+    starts = np.flatnonzero(np.diff(tensor[late], prepend=-1))
+    return pa.concat_tables([table_of_early, merge_rows(table.take(late), starts)])

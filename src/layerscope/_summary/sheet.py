@@ -1,0 +1,180 @@
+"""Where summaries are written as they are taken, until another thread collects them."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope._summary import layout as at
+from layerscope._summary.formats import CODES, FLOAT32
+from layerscope._summary.kernel import entries
+from layerscope._summary.kernel.sampled import MOST_HISTOGRAM_BYTES, MOST_UNITS
+from layerscope._summary.rows import RawRows, Series
+from layerscope._summary.team import Team, team_of
+
+_PAGE_ROWS = 2048
+
+
+class _Page:
+    """Rows are only ever appended, so those already written can be read without a lock."""
+
+    def __init__(self, first: int) -> None:
+        self.first = first
+        self.rows = np.empty((_PAGE_ROWS, at.ROW_FIELDS))
+        # Sized for the worst case; the part that is never touched takes no memory.
+        self.histograms = np.empty(_PAGE_ROWS * MOST_HISTOGRAM_BYTES, np.uint8)
+
+    def between(self, start: int, stop: int) -> RawRows:
+        low, high = max(start - self.first, 0), min(stop - self.first, _PAGE_ROWS)
+        ends = self.rows[max(low - 1, 0) : high, at.HISTOGRAM_END].astype(np.int64)
+        ends = ends if low else np.concatenate([[0], ends])
+        return RawRows(self.rows[low:high], np.diff(ends), self.histograms[ends[0] : ends[-1]])
+
+
+@dataclass(slots=True)
+class UnitHistory:
+    """How long each watched unit of one tensor has been idle."""
+
+    streaks: NDArray[np.uint8] = field(default_factory=lambda: np.zeros(MOST_UNITS, np.uint8))
+    address: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.address = self.streaks.ctypes.data
+
+
+class Baseline:
+    """The remembered sample of one weight, against which its update is measured."""
+
+    __slots__ = ("_memory", "address", "code", "count")
+
+    def __init__(self, code: int, count: int, item_size: int) -> None:
+        self.code, self.count = code, count
+        self._memory = np.empty(min(count, at.UPDATE_SAMPLE) * item_size, np.uint8)
+        self.address: int = self._memory.ctypes.data
+
+    def remember(self, address: int) -> None:
+        entries.remember(address, self.code, self.count, self.address)
+
+
+class Sheet:
+    """Takes summaries of tensors in host memory, from any thread.
+
+    Callers pass the address of densely packed elements, and keep them alive during the call.
+    """
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.collected = 0
+        self._lock = threading.Lock()
+        self._pages: deque[_Page] = deque()
+        self._page_end = 0
+        self._scratch = np.empty(2 * at.UPDATE_SAMPLE)
+        self._header = np.zeros(at.HEADER_FIELDS, np.int64)
+        self._header[at.SCRATCH] = self._scratch.ctypes.data
+        self._header[at.WORKER] = entries.worker.address
+        self._address: int = self._header.ctypes.data
+        self.use_threads(team_of(None), 1)
+
+    def use_threads(self, team: Team, threads: int) -> None:
+        self._header[at.LAUNCHER] = team.launcher
+        self._header[at.THREADED_FROM] = team.worthwhile_from
+        self._header[at.THREADS] = threads
+
+    def add(
+        self,
+        step: int,
+        series: Series,
+        call: int,
+        address: int,
+        code: int,
+        count: int,
+        scale: float = 1.0,
+        history: UnitHistory | None = None,
+        units: int = 0,
+        unit_stride: int = 0,
+        implied_zeros: int = 0,
+    ) -> bool:
+        """Add the row for ``count`` elements times ``scale``. Return whether all were finite."""
+        with self._lock:
+            if self.length == self._page_end:
+                self._turn_page()
+            finite: bool = entries.summarize(
+                self._address,
+                self.length % _PAGE_ROWS,
+                step,
+                series.index,
+                call,
+                address,
+                code,
+                count,
+                count + implied_zeros,
+                scale,
+                units if history else 0,
+                unit_stride,
+                history.address if history else 0,
+                series.kind == "activation",
+            )
+            self.length += 1
+        return finite
+
+    def add_array(self, step: int, series: Series, call: int, array: NDArray[np.generic]) -> bool:
+        """Add the row for a NumPy array. Complex elements count as their magnitudes."""
+        array = np.abs(array) if array.dtype.kind == "c" else array
+        if array.dtype.name not in CODES:
+            array = array.astype(np.float64)
+        array = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+        return self.add(step, series, call, array.ctypes.data, CODES[array.dtype.name], array.size)
+
+    def add_update(
+        self, step: int, series: Series, call: int, address: int, baseline: Baseline
+    ) -> bool:
+        """Add the row for a weight's change since its baseline, which moves up to date."""
+        with self._lock:
+            if self.length == self._page_end:
+                self._turn_page()
+            finite: bool = entries.summarize_update(
+                self._address,
+                self.length % _PAGE_ROWS,
+                step,
+                series.index,
+                call,
+                address,
+                baseline.code,
+                baseline.count,
+                baseline.address,
+            )
+            self.length += 1
+        return finite
+
+    def last_update(self, baseline: Baseline) -> NDArray[np.floating]:
+        """Return the sampled change that the latest `add_update` summarised."""
+        change = self._scratch.view(np.float32 if baseline.code <= FLOAT32 else np.float64)
+        return change[: min(baseline.count, at.UPDATE_SAMPLE)].copy()
+
+    def repeat(self, step: int, series: Series, call: int, row: int) -> bool:
+        """Add row number ``row`` again for another series, if it is recent enough."""
+        with self._lock:
+            index = row - (self._page_end - _PAGE_ROWS)
+            if index < 0 or self.length == self._page_end:
+                return False
+            entries.repeat(self._address, self.length % _PAGE_ROWS, step, series.index, call, index)
+            self.length += 1
+        return True
+
+    def collect(self, stop: int) -> list[RawRows]:
+        """Hand over the rows before number ``stop`` that have not been collected yet."""
+        with self._lock:
+            start, self.collected = self.collected, max(stop, self.collected)
+            pages = [page for page in self._pages if page.first < stop] if start < stop else []
+            while self._pages and self._pages[0].first + _PAGE_ROWS <= stop:
+                self._pages.popleft()
+        return [page.between(start, stop) for page in pages]
+
+    def _turn_page(self) -> None:
+        page = _Page(self.length)
+        self._header[at.ROWS] = page.rows.ctypes.data
+        self._header[at.HISTOGRAMS] = page.histograms.ctypes.data
+        self._pages.append(page)
+        self._page_end = self.length + _PAGE_ROWS
