@@ -55,9 +55,19 @@ class Catalog:
             case "dataflow":
                 self.dataflow.update(data["outputs"])
             case "gap":
-                self.gaps.append({"first_step": step, **data})
+                self._add_gap({"first_step": step, **data})
             case "unobserved" if data not in self.unobserved:
                 self.unobserved.append(data)
+
+    def _add_gap(self, gap: Record) -> None:
+        """A gap that is still growing is written again at each flush."""
+        for known in reversed(self.gaps):
+            if known["first_step"] != gap["first_step"]:
+                break
+            if known["what"] == gap["what"]:
+                known["last_step"] = max(known["last_step"], gap["last_step"])
+                return
+        self.gaps.append(gap)
 
     def aliases(self, role: str, name: str) -> list[str]:
         """Return a tensor's other names: its own, and those that a shared layer gives it."""

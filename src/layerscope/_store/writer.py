@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from layerscope._store.segments import Origin, Segment
 from layerscope._store.tables import SCHEMAS, TableName
 
 _RETRY_SECONDS = 5.0
+# Space held back, so that a run on a full disk can still say what it lost.
+_RESERVE = ".reserve"
+_RESERVE_BYTES = 1 << 18
 
 
 class RunWriter:
@@ -38,6 +42,8 @@ class RunWriter:
         self._folder = open_folder(path)
         self.path = self._folder.path
         manifest.create_run(self._folder, meta)
+        with suppress(OSError), self._folder.create(_RESERVE) as sink:
+            sink.write(os.urandom(_RESERVE_BYTES))
         self._origin = Origin(attempt=0, rank=rank)
         self._max_bytes = max_bytes
         self._on_error = on_error
@@ -74,6 +80,9 @@ class RunWriter:
             self._files[table].append(Written(segment, len(batch), size))
         self._appended.set()
 
+    def release_reserve(self) -> None:
+        self._attempt(lambda: self._folder.delete(_RESERVE))
+
     def close(self, status: str = "finished") -> None:
         """Compact what is left and record the status. Starts no thread, so it works at exit."""
         if os.getpid() != self._process:
@@ -84,6 +93,7 @@ class RunWriter:
             self._closing.set()
         self._appended.set()
         self._thread.join()
+        self.release_reserve()
         # Before merging too, while recent steps are apart and can be spared.
         self._attempt(self._apply_cap)
         self._attempt(self._merge_tails)

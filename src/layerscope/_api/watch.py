@@ -1,0 +1,79 @@
+"""Starts a recording, with the adapter for the model's framework."""
+
+import os
+import platform
+import secrets
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from layerscope import __version__
+from layerscope._errors import UnsupportedError, UsageError
+from layerscope._record import lifetime
+from layerscope._record.options import Options, parse_options
+from layerscope._record.recorder import Recorder
+from layerscope._record.session import Session, Watcher
+
+
+class Subject(Protocol):
+    """Models and optimizers that their framework's adapter has checked."""
+
+    roots: Sequence[object]
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def watch(self, session: Session) -> Watcher: ...
+
+
+def watch(
+    model: Any,
+    optimizer: Any = None,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    config: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Recorder:
+    """Record every layer of a model, or of a dict of models, until the recorder is closed.
+
+    ``optimizer`` may be a list. ``config`` holds the same options as the keywords, which win.
+    Bad options raise here; after that, no failure of the recorder ends the training.
+    """
+    if not isinstance(config, Mapping | None):
+        raise UnsupportedError(f"config must be a dict of options, not {type(config).__name__}.")
+    chosen = parse_options(
+        {**(config or {}), **options, **({} if path is None else {"path": path})}
+    )
+    subject = _find_subject(model, optimizer, chosen)
+    lifetime.close_watchers_of(subject.roots)
+    meta = {
+        **subject.describe(),
+        "layerscope_version": __version__,
+        "python_version": platform.python_version(),
+        "options": chosen.model_dump(exclude={"path"}),
+    }
+    session = Session(_new_path() if chosen.path is None else chosen.path, chosen, meta)
+    session.watcher = subject.watch(session)
+    lifetime.register(session, subject.roots)
+    return Recorder(session)
+
+
+def _find_subject(model: Any, optimizer: Any, options: Options) -> Subject:
+    models = dict(model) if isinstance(model, Mapping) else {"": model}
+    if not models or not all(isinstance(name, str) for name in models):
+        raise UsageError("A dict of models needs at least one, and a string as each key.")
+    # A framework that is not loaded cannot have made the model.
+    torch = sys.modules.get("torch")
+    strangers = [m for m in models.values() if not (torch and isinstance(m, torch.nn.Module))]
+    if strangers:
+        raise UnsupportedError(
+            f"watch needs a torch.nn.Module or a dict of them, not {type(strangers[0]).__name__}."
+        )
+    from layerscope._frameworks.torch.subject import TorchSubject
+
+    return TorchSubject(models, optimizer, options)
+
+
+def _new_path() -> str:
+    # `secrets` leaves the random state that training may depend on untouched.
+    return os.path.join("layerscope-runs", time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2))

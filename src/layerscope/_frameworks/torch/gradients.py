@@ -1,0 +1,108 @@
+"""Catches the gradient of a layer's input or output, without changing the backward pass."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.memory import is_packed
+from layerscope._frameworks.torch.observer import Observer, Track
+from layerscope._record.plan import Plan
+
+# A call's number, or a stack of numbers of which the gradient takes the latest.
+Call = int | list[int]
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class GradientCatcher:
+    def __init__(self, observer: Observer) -> None:
+        # What a gradient is multiplied by to undo a loss scaler.
+        self.unscale = 1.0
+        self._observer = observer
+        guard = observer.session.boundary.guard
+        self._on_node = guard("activation gradients", self._take)
+        self._on_leaf = guard("activation gradients", self._take_from_leaf)
+        self._on_base = guard("activation gradients", self._take_from_base)
+        self._leaf_hooks: list[RemovableHandle] = []
+
+    def catch(self, plan: Plan, track: Track, call: Call, tensor: Tensor) -> None:
+        # Reading grad_fn also refreshes a stale view, which it would be fatal to hook.
+        node = tensor.grad_fn
+        if node is None:
+            self._leaf_hooks.append(tensor.register_hook(partial(self._on_leaf, plan, track, call)))
+            return
+        # The node, unlike the tensor, stays as it is when a later layer works in place.
+        node.register_prehook(partial(self._on_node, plan, track, call, tensor.output_nr))
+        base = internals.view_base(tensor)
+        if base is not None and base.grad_fn is not None and not tensor.is_nested:
+            hook = partial(self._on_base, plan, track, call, _View(tensor, base))
+            base.grad_fn.register_prehook(hook)
+
+    def release(self) -> None:
+        """Remove the hooks on leaves, which outlive the step's graph."""
+        while self._leaf_hooks:
+            self._leaf_hooks.pop().remove()
+
+    def _take(
+        self, plan: Plan, track: Track, call: Call, index: int, gradients: Sequence[Tensor | None]
+    ) -> None:
+        gradient = gradients[index]
+        if gradient is not None and call != []:
+            number = call if isinstance(call, int) else call.pop()
+            self._observer.observe(plan, track, number, gradient, self.unscale)
+
+    def _take_from_leaf(self, plan: Plan, track: Track, call: Call, gradient: Tensor) -> None:
+        self._take(plan, track, call, 0, [gradient])
+
+    def _take_from_base(
+        self,
+        plan: Plan,
+        track: Track,
+        call: Call,
+        view: "_View",
+        gradients: Sequence[Tensor | None],
+    ) -> None:
+        """Once a view has been changed in place, its gradient bypasses its own node."""
+        gradient = gradients[view.base_index]
+        if gradient is None or not view.was_changed():
+            return
+        if view.whole:
+            self._take(plan, track, call, 0, [view.arrange(gradient)])
+        else:
+            reason = "it is a slice of a larger tensor that was later changed in place"
+            self._observer.cannot_observe(plan, track.series, reason)
+
+
+class _View:
+    """What is needed of a view at backward time, without keeping its memory alive."""
+
+    __slots__ = ("_counter", "_layout", "_version", "base_index", "whole")
+
+    def __init__(self, view: Tensor, base: Tensor) -> None:
+        self.base_index: int = base.output_nr
+        strided = view.layout is torch.strided
+        self.whole = (
+            strided
+            and view.numel() == base.numel()
+            and view.dtype == base.dtype
+            and (view.is_contiguous() or is_packed(view))
+        )
+        self._layout = (view.shape, view.stride()) if self.whole and base.is_contiguous() else None
+        self._version = internals.version(view)
+        # A detached tensor shares the version counter, and keeps it when given other data.
+        self._counter = view.detach()
+        if strided and type(view) is Tensor and not internals.in_function_transform():
+            self._counter.data = _NOTHING if view.is_cpu else view.new_empty(0)
+
+    def was_changed(self) -> bool:
+        return internals.version(self._counter) != self._version
+
+    def arrange(self, gradient: Tensor) -> Tensor:
+        """Lay the base's gradient out as the view's."""
+        if self._layout is None:
+            return gradient
+        return gradient.detach().contiguous().as_strided(*self._layout)

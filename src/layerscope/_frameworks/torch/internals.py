@@ -1,0 +1,63 @@
+"""Every use of PyTorch's private API. Each has a fallback, and a test that notices a change."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _private(name: str, fallback: object) -> Callable[[], Any]:
+    return getattr(torch._C, name, lambda: fallback)
+
+
+_graph_task = _private("_current_graph_task_id", -1)
+_forward_gradients_enabled = _private("_is_fwd_grad_enabled", True)
+in_function_transform: Callable[[], bool] = _private("_are_functorch_transforms_active", False)
+
+NATIVE_LIBRARY: str | None = getattr(torch._C, "__file__", None)
+
+
+def in_backward_pass() -> bool:
+    """A forward pass that runs now is a checkpoint's recomputation."""
+    return bool(_graph_task() != -1)
+
+
+def in_custom_function() -> bool:
+    """Tell a reentrant checkpoint's first pass, which has gradients off, from ``no_grad``."""
+    return not _forward_gradients_enabled() and not torch.is_inference_mode_enabled()
+
+
+def version(tensor: Tensor) -> int:
+    """Return the count of in-place changes to a tensor's memory."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Such a subclass (fake, distributed, quantised) need not hold its values in its own memory."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """This and the next two are the module's live tables, which show later changes."""
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Containers such as ModuleList have none, and never run."""
+    return "forward" in vars(module) or getattr(type(module), "forward", None) is not _NO_FORWARD
+
+
+_NO_FORWARD = nn.Module.forward

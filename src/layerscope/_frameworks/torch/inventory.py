@@ -1,0 +1,152 @@
+"""Keeps a probe on each chosen part of the models, as they change, and records those changes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.layers import LayerProbe, Pass
+from layerscope._frameworks.torch.optimizers import OptimizerProbe
+from layerscope._frameworks.torch.parameters import BufferProbe, ParameterProbe
+from layerscope._frameworks.torch.structure import Layer, Structure
+from layerscope._record.filters import LayerFilter
+
+
+class Inventory:
+    def __init__(
+        self, models: Mapping[str, nn.Module], optimizers: Sequence[OptimizerProbe], shared: Pass
+    ) -> None:
+        self.layers: dict[int, LayerProbe] = {}
+        self.parameters: dict[int, ParameterProbe] = {}
+        self.buffers: list[BufferProbe] = []
+        # Parameters that no listed optimizer holds.
+        self.loose: list[ParameterProbe] = []
+        self.has_lazy_parameters = False
+        self._models, self._optimizers, self._pass = models, optimizers, shared
+        self._journal = shared.observer.session.journal
+        self._filter = LayerFilter(shared.observer.session.options)
+        self._held_by: dict[int, tuple[int, int]] = {}
+        self._trained: dict[int, bool | None] = {}
+        self._descriptions: dict[str, Any] = {}
+        self._states: dict[str, Any] = {}
+        self._modes: dict[str, Any] = {}
+        self._state_fingerprint: object = None
+        self._mode_fingerprint: object = None
+        self.survey_models(shared.observer.session.step)
+
+    def refresh(self, step: int) -> bool:
+        """Catch up with the models and optimizers. Return whether they had changed."""
+        changed = self.has_lazy_parameters or not self.structure.is_current()
+        if changed:
+            self.survey_models(step)
+        changed |= self._note_states(step)
+        modes = [layer.module.training for layer in self.structure.layers.values()]
+        if modes != self._mode_fingerprint:
+            self._mode_fingerprint = modes
+            paths = [layer.path for layer in self.structure.layers.values()]
+            if news := _update(self._modes, dict(zip(paths, modes, strict=True))):
+                self._journal.event(step, "modes", training=news)
+        return changed
+
+    def is_trained(self, module: nn.Module) -> bool | None:
+        """Tell whether training changes any of its parameters; None if it has none."""
+        if id(module) not in self._trained:
+            trained = [
+                parameter.requires_grad and (not self._optimizers or id(parameter) in self._held_by)
+                for parameter in module.parameters()
+            ]
+            self._trained[id(module)] = any(trained) if trained else None
+        return self._trained[id(module)]
+
+    def survey_models(self, step: int) -> None:
+        self.structure = structure = Structure(self._models)
+        layers = structure.layers.values()
+        chosen = {layer for layer in layers if self._filter.chooses(layer.candidate())}
+        self._place_layer_probes(step, chosen)
+
+        observer, earlier = self._pass.observer, self.parameters
+        self.parameters, self.has_lazy_parameters = {}, False
+        for identity, slot in structure.parameters.items():
+            tensor = slot.tensor
+            if tensor is None or chosen.isdisjoint(slot.layers) or not tensor.is_leaf:
+                continue
+            if is_lazy(tensor):
+                self.has_lazy_parameters = True
+            elif identity in earlier and earlier[identity].name == slot.names[0]:
+                self.parameters[identity] = earlier[identity]
+            else:
+                self.parameters[identity] = ParameterProbe(slot, tensor, observer, step)
+        slots = [slot for slot in structure.buffers.values() if not chosen.isdisjoint(slot.layers)]
+        self.buffers = [BufferProbe(slot, observer) for slot in slots]
+
+        if news := _update(self._descriptions, {layer.path: _describe(layer) for layer in layers}):
+            self._journal.event(step, "layers", layers=list(news.values()))
+        self._state_fingerprint = self._mode_fingerprint = None
+        self._note_states(step)
+
+    def _place_layer_probes(self, step: int, chosen: set[Layer]) -> None:
+        earlier, self.layers = self.layers, {}
+        for identity, layer in self.structure.layers.items():
+            if isinstance(layer.module, torch.jit.ScriptModule):
+                reason = "TorchScript modules take no hooks"
+                self._journal.unobserved(step, "the activations of scripted layers", reason)
+            elif internals.has_forward(layer.module) and (
+                layer in chosen or layer.module is layer.root
+            ):
+                if identity in earlier and earlier[identity].layer.path == layer.path:
+                    self.layers[identity] = earlier.pop(identity)
+                else:
+                    self.layers[identity] = LayerProbe(layer, layer in chosen, self._pass)
+        for probe in earlier.values():
+            probe.detach()
+
+    def _note_states(self, step: int) -> bool:
+        groups = [
+            ((number, index), group["params"])
+            for number, probe in enumerate(self._optimizers)
+            for index, group in enumerate(probe.optimizer.param_groups)
+        ]
+        fingerprint = (
+            [probe.parameter.requires_grad for probe in self.parameters.values()],
+            [list(map(id, members)) for _, members in groups],
+        )
+        if fingerprint == self._state_fingerprint:
+            return False
+        self._state_fingerprint, self._trained = fingerprint, {}
+        self._held_by = {id(member): place for place, members in groups for member in members}
+        self.loose = []
+        for optimizer in self._optimizers:
+            optimizer.parameters = []
+        states = {}
+        for identity, probe in self.parameters.items():
+            number, group = self._held_by.get(identity, (None, None))
+            (self.loose if number is None else self._optimizers[number].parameters).append(probe)
+            frozen = not probe.parameter.requires_grad
+            states[probe.name] = {"frozen": frozen, "optimizer": number, "group": group}
+        if news := _update(self._states, states):
+            self._journal.event(step, "parameter_state", states=news)
+        if strangers := len(self._held_by.keys() - self.structure.parameters.keys()):
+            what = f"{strangers} of the optimizer's parameters"
+            self._journal.unobserved(step, what, "they belong to no watched model")
+        return True
+
+
+def _describe(layer: Layer) -> dict[str, Any]:
+    own = [p for p in layer.module.parameters(recurse=False) if not is_lazy(p)]
+    return {
+        "layer": layer.path,
+        "type": layer.type,
+        "aliases": layer.paths[1:],
+        "parameters": sum(parameter.numel() for parameter in own),
+        "leaf": layer.leaf,
+    }
+
+
+def _update(known: dict[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """Bring ``known`` up to date, and return what changed."""
+    news = {name: value for name, value in current.items() if known.get(name) != value}
+    known.update(news)
+    return news

@@ -1,0 +1,200 @@
+"""Hooks on the layers: inputs, outputs and their gradients."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.utils.hooks import RemovableHandle
+
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.dataflow import Survey
+from layerscope._frameworks.torch.gradients import GradientCatcher
+from layerscope._frameworks.torch.leaves import MOST_LEAVES, tensor_leaves
+from layerscope._frameworks.torch.observer import Observer, Track
+from layerscope._frameworks.torch.structure import Layer
+from layerscope._record.boundary import Guarded
+from layerscope._record.plan import Plan
+
+LAYER_KINDS = frozenset({"input", "input_grad", "activation", "activation_grad"})
+
+_CHANNELS_FIRST = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm),
+)
+_FEATURES_LAST = (nn.Linear, nn.Bilinear, nn.Embedding, nn.LayerNorm, nn.RNNBase)
+
+
+class ModuleHook(Guarded):
+    __slots__ = ()
+
+    def __call__(self, *arguments: Any) -> None:
+        if not is_dynamo_compiling():
+            Guarded.__call__(self, *arguments)
+
+
+class Pass:
+    """The forward pass in progress, as every layer's probe sees it."""
+
+    def __init__(
+        self, observer: Observer, enter: Callable[["LayerProbe", tuple[Any, ...]], Plan | None]
+    ) -> None:
+        self.observer = observer
+        self.gradients = GradientCatcher(observer)
+        # Is told of each outermost call, and says what to observe in it, if anything.
+        self.enter = enter
+        self.outermost: LayerProbe | None = None
+        self.plan: Plan | None = None
+        self.recomputing = False
+        self.survey: Survey | None = None
+        # Where the latest layer of a known type had its units. An activation keeps them there.
+        self.unit_axis: int | None = None
+
+
+class _Port(NamedTuple):
+    """One tensor that goes into or comes out of a layer."""
+
+    value: Track
+    gradient: Track
+    # Calls made in a reentrant checkpoint, whose gradients reach the recomputed tensors.
+    awaiting: list[int]
+
+
+class LayerProbe:
+    def __init__(self, layer: Layer, chosen: bool, shared: Pass) -> None:
+        self.layer, self.chosen = layer, chosen
+        self.is_root = layer.module is layer.root
+        # Whether the user's code has called it directly; such probes tell the steps apart.
+        self.is_entry = self.is_root
+        # Whether its arguments are the model's own inputs.
+        self.takes_batch = self.is_root
+        self.has_run = False
+        self._pass = shared
+        self._step = self._call = -1
+        self._outputs: dict[str, _Port] = {}
+        self._inputs: dict[str, _Port] = {}
+        self._handles: list[RemovableHandle] = []
+
+    def attach(self) -> None:
+        if self._handles:
+            return
+        module, boundary = self.layer.module, self._pass.observer.session.boundary
+        before = ModuleHook(boundary, "inputs", self._before)
+        after = ModuleHook(boundary, "activations", self._after)
+        self._handles = [
+            module.register_forward_pre_hook(before, with_kwargs=True),
+            module.register_forward_hook(after, with_kwargs=True, always_call=True),
+        ]
+
+    def detach(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        shared = self._pass
+        # A probe that is still outermost was interrupted, since Ctrl-C skips `_after`.
+        if shared.outermost is None or shared.outermost is self:
+            shared.outermost, shared.plan = self, None
+            shared.recomputing = internals.in_backward_pass()
+            if shared.recomputing:
+                shared.plan = shared.observer.session.plan
+            else:
+                shared.plan = shared.enter(self, args)
+        plan = shared.plan
+        if plan is None:
+            return
+        if not shared.recomputing:
+            if self._step != plan.step:
+                self._step, self._call, self.has_run = plan.step, -1, True
+            self._call += 1
+        wanted = plan.wanted if self.chosen else ()
+        values = "input" in wanted or (self.takes_batch and plan.recorded)
+        if values or "input_grad" in wanted:
+            self._take_inputs(plan, args, kwargs, values, "input_grad" in wanted)
+
+    def _after(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
+        shared = self._pass
+        plan = shared.plan
+        if shared.outermost is self:
+            shared.outermost = shared.plan = None
+        # After an exception, PyTorch leaves the keyword arguments out.
+        if plan is None or not self.chosen or len(rest) != 2:
+            return
+        kwargs, output = rest
+        values, gradients = "activation" in plan.wanted, "activation_grad" in plan.wanted
+        if not (values or gradients):
+            return
+        finite = True
+        leaves = (("", output),) if type(output) is Tensor else self._leaves(plan, output)
+        for suffix, tensor in leaves:
+            port = self._outputs.get(suffix) or self._new_output(plan, suffix, tensor)
+            finite &= self._take(plan, port, tensor, values, gradients)
+            if shared.survey is not None and not shared.recomputing:
+                shared.survey.add(port.value.series.name, self.layer.path, tensor)
+        if not (finite or self.takes_batch or "input" in plan.measured):
+            # The inputs tell whether this layer made the NaN or only passed it on.
+            self._take_inputs(Plan(plan.step, True, plan.measured), args, kwargs, True, False)
+
+    def _take(self, plan: Plan, port: _Port, tensor: Tensor, value: bool, gradient: bool) -> bool:
+        shared = self._pass
+        if shared.recomputing:
+            if port.awaiting and tensor.requires_grad:
+                shared.gradients.catch(plan, port.gradient, port.awaiting, tensor)
+            return True
+        if gradient:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                shared.gradients.catch(plan, port.gradient, self._call, tensor)
+            elif internals.in_custom_function():
+                if self._call == 0:
+                    port.awaiting.clear()
+                port.awaiting.append(self._call)
+        return not value or shared.observer.observe(plan, port.value, self._call, tensor)
+
+    def _take_inputs(
+        self,
+        plan: Plan,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        values: bool,
+        gradients: bool,
+    ) -> None:
+        for suffix, tensor in self._leaves(plan, dict(enumerate(args)) | kwargs):
+            port = self._inputs.get(suffix)
+            if port is None:
+                port = self._inputs[suffix] = self._new_port(plan, "input", suffix, tensor, None)
+            port.value.always = self.takes_batch
+            self._take(plan, port, tensor, values, gradients)
+
+    def _leaves(self, plan: Plan, value: Any) -> Iterator[tuple[str, Tensor]]:
+        leaves = tensor_leaves(value)
+        yield from islice(leaves, MOST_LEAVES)
+        if next(leaves, None) is not None:
+            self._pass.observer.session.journal.unobserved(
+                plan.step,
+                f"some inputs or outputs of {self.layer.path!r}",
+                f"only the first {MOST_LEAVES} tensors of a call are recorded",
+            )
+
+    def _new_output(self, plan: Plan, suffix: str, tensor: Tensor) -> _Port:
+        shared, module = self._pass, self.layer.module
+        if isinstance(module, _CHANNELS_FIRST):
+            shared.unit_axis = 1
+        elif isinstance(module, _FEATURES_LAST):
+            shared.unit_axis = -1
+        axis = None
+        if tensor.is_floating_point() and not tensor.is_nested:
+            axis = shared.unit_axis or (1 if tensor.ndim > 3 else -1)
+        port = self._outputs[suffix] = self._new_port(plan, "activation", suffix, tensor, axis)
+        return port
+
+    def _new_port(
+        self, plan: Plan, kind: str, suffix: str, tensor: Tensor, unit_axis: int | None
+    ) -> _Port:
+        observer, path = self._pass.observer, self.layer.path
+        value = observer.track(kind, path + suffix, path, unit_axis)
+        observer.announce(plan.step, value, tensor)
+        return _Port(value, observer.track(f"{kind}_grad", path + suffix, path, unit_axis), [])

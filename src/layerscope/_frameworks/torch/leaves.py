@@ -1,0 +1,34 @@
+"""Finds the tensors inside a layer's arguments and results, and names each."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+MOST_LEAVES = 256
+_DEEPEST = 6
+
+
+def tensor_leaves(value: Any, suffix: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor with the text to append to its layer's path, such as ``[1][0]``."""
+    if isinstance(value, Tensor):
+        yield suffix, value
+    elif depth < _DEEPEST:
+        for key, item in _items(value):
+            yield from tensor_leaves(item, f"{suffix}[{key}]", depth + 1)
+
+
+def _items(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, PackedSequence):
+        yield "data", value.data  # The other fields are bookkeeping.
+    elif isinstance(value, tuple | list):
+        # A long list of numbers or strings is not worth a walk at every step.
+        if len(value) <= MOST_LEAVES or not isinstance(value[0], int | float | str):
+            yield from enumerate(value)
+    elif isinstance(value, Mapping):
+        yield from value.items()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield field.name, getattr(value, field.name, None)

@@ -1,0 +1,96 @@
+"""Finds, or makes, densely packed host memory with a tensor's elements for the kernel to read."""
+
+import torch
+from torch import Tensor, nn
+
+from layerscope._frameworks.torch import internals
+from layerscope._summary.formats import CODES
+
+# A tensor that owns the memory, then the elements' address, format code and count.
+Elements = tuple[Tensor, int, int, int]
+
+_CODES = {getattr(torch, name): code for name, code in CODES.items() if hasattr(torch, name)}
+_PLAIN = (Tensor, nn.Parameter)
+_STRIDED = torch.strided
+
+
+class UnreadableError(Exception):
+    """The tensor has no values that can be read; the message says why."""
+
+
+def locate(tensor: Tensor) -> Elements:
+    """Return a tensor's stored elements. Those of a sparse one leave out its implied zeros."""
+    code = _CODES.get(tensor.dtype)
+    if (
+        code is not None
+        and type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.layout is _STRIDED
+        and not tensor.is_nested
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    ):
+        address = _address(tensor)
+        # Where the storage has been freed, the address is only the offset.
+        if address > 8 * tensor.storage_offset():
+            return tensor, address, code, tensor.numel()
+    dense = _make_dense(tensor)
+    return dense, _address(dense), _CODES[dense.dtype], dense.numel()
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    return "sparse" in str(tensor.layout)
+
+
+def check_readable(tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise UnreadableError("its lazy module has not run yet")
+    if tensor.is_meta:
+        raise UnreadableError("it is on the meta device, and has no values")
+    if internals.has_own_dispatch(tensor) and not tensor.is_nested:
+        raise UnreadableError(f"tensors of the type {type(tensor).__name__} are not supported")
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:
+        raise UnreadableError("it has no memory of its own, as under torch.func") from None
+
+
+def _make_dense(tensor: Tensor) -> Tensor:
+    check_readable(tensor)
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+    elif tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    elif is_sparse(tensor):
+        tensor = tensor.values()
+    elif tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    tensor = tensor.as_subclass(Tensor)
+    if tensor.numel() and _address(tensor) == tensor.storage_offset() * tensor.element_size():
+        raise UnreadableError("its memory has been freed")
+    if tensor.is_complex():
+        tensor = tensor.to(torch.promote_types(tensor.dtype, torch.complex64)).abs()
+    if tensor.dtype not in _CODES:
+        raise UnreadableError(f"the dtype {dtype_name(tensor)} is not supported")
+    tensor = tensor.resolve_neg().cpu()
+    return tensor if is_packed(tensor) else tensor.contiguous()
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """Tell whether the elements fill one block of memory, in whatever order."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True

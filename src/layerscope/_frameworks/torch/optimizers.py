@@ -1,0 +1,134 @@
+"""Hooks on an optimizer: the gradients that it receives and the updates that it makes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from layerscope._frameworks.torch.parameters import ParameterProbe
+from layerscope._record.metrics import as_number
+from layerscope._record.session import Phase, Session
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """Return the optimizer that does the work inside a trainer's wrapper."""
+    inner = getattr(optimizer, "optimizer", None)
+    return unwrap_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+class OptimizerProbe:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        session: Session,
+        on_gradients: Callable[["OptimizerProbe"], None],
+        on_stepped: Callable[["OptimizerProbe"], None],
+    ) -> None:
+        self.optimizer = optimizer
+        self.parameters: list[ParameterProbe] = []
+        # Which of its steps within the run's step this is, from 0.
+        self.call = 0
+        self._session, self._on_gradients, self._on_stepped = session, on_gradients, on_stepped
+        self._step = -1
+        # A subclass that calls `super().step()` fires the hooks twice.
+        self._depth = 0
+        self._in_closure = False
+        self._gradients_due = False
+        self._stepped_under_scaler = False
+        guard = session.boundary.guard
+        self._after_closure = guard("gradients", self._take_gradients)
+        self._handles = [
+            optimizer.register_step_pre_hook(guard("gradients", self._before)),
+            optimizer.register_step_post_hook(guard("updates", self._after)),
+        ]
+
+    def detach(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def notice_forward(self) -> None:
+        """Recover from a step that raised, and so never reached its second hook."""
+        if not self._in_closure:
+            self._depth = 0
+
+    def before_scaler_step(self) -> None:
+        self._stepped_under_scaler = False
+
+    def after_scaler_step(self) -> None:
+        if not self._stepped_under_scaler:
+            self._begin()
+            self._session.skip_step()
+            self._finish()
+
+    def _before(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        self._depth += 1
+        if self._depth > 1:
+            return args, kwargs
+        self._stepped_under_scaler = True
+        self._begin()
+        # A fused optimizer is called even on overflow, and skips the update by itself.
+        if as_number(getattr(self.optimizer, "found_inf", None) or 0):
+            self._session.skip_step()
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._follow(kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._follow(args[1]), *args[2:]), kwargs
+        self._take_gradients()
+        return args, kwargs
+
+    def _after(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if self._depth == 0:
+            self._finish()
+
+    def _follow(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """With a closure, the gradients exist only after its first evaluation."""
+
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            self._in_closure = True
+            try:
+                loss = closure(*args, **kwargs)
+            finally:
+                self._in_closure = False
+            self._after_closure()
+            return loss
+
+        return followed
+
+    def _begin(self) -> None:
+        session = self._session
+        # After the last listed optimizer, the others may still take their turn in its step.
+        if session.phase is not Phase.COMPLETE or self._step == session.step:
+            session.open_step()
+        self.call = self.call + 1 if self._step == session.step else 0
+        self._step, self._gradients_due = session.step, True
+
+    def _take_gradients(self) -> None:
+        if not self._gradients_due:
+            return
+        self._gradients_due = False
+        self._on_gradients(self)
+        plan = self._session.plan
+        if "grad" in plan.wanted:
+            # A fused optimizer receives gradients that are still scaled.
+            scale = getattr(self.optimizer, "grad_scale", None)
+            unscale = 1.0 if scale is None else inverse(as_number(scale))
+            for probe in self.parameters:
+                probe.take_gradient(plan, self.call, unscale)
+
+    def _finish(self) -> None:
+        try:
+            self._take_gradients()
+            plan = self._session.plan
+            if "update" in plan.wanted:
+                for probe in self.parameters:
+                    probe.take_update(plan, self.call)
+        finally:
+            self._on_stepped(self)
+
+
+def inverse(loss_scale: float) -> float:
+    """A scale that has collapsed to zero cannot be undone."""
+    return 1 / loss_scale if loss_scale > 0 else 1.0

@@ -1,0 +1,105 @@
+"""Observes parameters and buffers: their values, gradients, updates and optimizer state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from layerscope._frameworks.torch.leaves import tensor_leaves
+from layerscope._frameworks.torch.memory import UnreadableError, check_readable, locate
+from layerscope._frameworks.torch.observer import Observer, Track
+from layerscope._frameworks.torch.structure import Slot
+from layerscope._record.plan import Plan
+from layerscope._summary.sheet import Baseline
+
+
+class BufferProbe:
+    def __init__(self, slot: Slot, observer: Observer) -> None:
+        self._slot, self._observer = slot, observer
+        self._track = observer.track("buffer", slot.names[0], slot.layers[0].path)
+        self._announced = False
+
+    def take_value(self, plan: Plan) -> None:
+        tensor = self._slot.tensor
+        if tensor is None or is_lazy(tensor):
+            return
+        if not self._announced:
+            self._announced = True
+            self._observer.announce(plan.step, self._track, tensor, self._slot.names[1:])
+        self._observer.observe(plan, self._track, 0, tensor)
+
+
+class ParameterProbe:
+    def __init__(self, slot: Slot, parameter: Tensor, observer: Observer, step: int) -> None:
+        self.parameter = parameter
+        self.name, self._layer = slot.names[0], slot.layers[0].path
+        self._observer = observer
+        self._weight = observer.track("weight", self.name, self._layer)
+        self._gradient = observer.track("grad", self.name, self._layer)
+        self._update = observer.track("update", self.name, self._layer)
+        self._states: dict[str, Track] = {}
+        # The step in which the weight was last remembered, as a sample or as a whole copy.
+        self._remembered_in = -1
+        self._baseline: Baseline | None = None
+        self._copy: Tensor | None = None
+        observer.announce(step, self._weight, parameter, slot.names[1:])
+
+    def take_value(self, plan: Plan) -> None:
+        if "weight" in plan.wanted:
+            self._observer.observe(plan, self._weight, 0, self.parameter)
+        if "update" in plan.wanted and self.parameter.requires_grad:
+            try:
+                self._remember(plan)
+            except UnreadableError as error:
+                self._observer.cannot_observe(plan, self._update.series, str(error))
+
+    def take_gradient(self, plan: Plan, call: int, scale: float) -> None:
+        gradient = self.parameter.grad
+        if gradient is not None:
+            self._observer.observe(plan, self._gradient, call, gradient, scale)
+
+    def take_update(self, plan: Plan, call: int) -> None:
+        if self._remembered_in != plan.step:
+            return
+        if self._copy is not None:
+            self._take_whole_update(plan, call, self._copy)
+        elif (baseline := self._baseline) is not None:
+            _held, address, code, count = locate(self.parameter)
+            if code == baseline.code and count == baseline.count:
+                sheet = self._observer.session.sheet
+                sheet.add_update(plan.step, self._update.series, call, address, baseline)
+
+    def take_optimizer_state(self, plan: Plan, state: Mapping[str, Any]) -> None:
+        for suffix, tensor in tensor_leaves(state):
+            track = self._states.get(suffix)
+            if track is None:
+                track = self._observer.track("optimizer_state", self.name + suffix, self._layer)
+                self._states[suffix] = track
+                self._observer.announce(plan.step, track, tensor)
+            self._observer.observe(plan, track, 0, tensor)
+
+    def forget(self) -> None:
+        self._copy, self._remembered_in = None, -1
+
+    def _remember(self, plan: Plan) -> None:
+        parameter = self.parameter
+        if "update" in plan.taps or parameter.is_complex() or parameter.layout is not torch.strided:
+            check_readable(parameter)
+            self._copy = parameter.detach().clone()
+        else:
+            _held, address, code, count = locate(parameter)
+            baseline, self._copy = self._baseline, None
+            if baseline is None or baseline.code != code or baseline.count != count:
+                baseline = self._baseline = Baseline(code, count, parameter.element_size())
+            baseline.remember(address)
+        self._remembered_in = plan.step
+
+    def _take_whole_update(self, plan: Plan, call: int, before: Tensor) -> None:
+        after = self.parameter.detach()
+        if before.shape == after.shape:
+            wide = torch.promote_types(after.dtype, torch.float32)
+            change = after.to(wide) - before.to(after.device, wide)
+            self._observer.observe(plan, self._update, call, change)
+        self._copy = after.clone()

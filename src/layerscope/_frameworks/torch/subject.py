@@ -1,0 +1,69 @@
+"""Checks what was passed to ``watch`` as a PyTorch model and optimizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from layerscope._errors import UnsupportedError, UsageError
+from layerscope._frameworks.torch.optimizers import unwrap_optimizer
+from layerscope._frameworks.torch.structure import Structure
+from layerscope._frameworks.torch.watcher import TorchWatcher
+from layerscope._record.filters import LayerFilter
+from layerscope._record.options import Options
+from layerscope._record.session import Session
+
+
+class TorchSubject:
+    def __init__(self, models: Mapping[str, nn.Module], optimizer: Any, options: Options) -> None:
+        self._models = models
+        self._optimizers = _as_optimizers(optimizer)
+        structure = Structure(models)
+        LayerFilter(options).check([layer.candidate() for layer in structure.layers.values()])
+        self.roots: Sequence[object] = structure.roots
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "framework": "torch",
+            "framework_version": str(torch.__version__),
+            "models": {
+                name: type(root).__name__
+                for name, root in zip(self._models, self.roots, strict=True)
+            },
+            "optimizers": [_describe(optimizer) for optimizer in self._optimizers],
+        }
+
+    def watch(self, session: Session) -> TorchWatcher:
+        return TorchWatcher(session, self._models, self._optimizers)
+
+
+def _as_optimizers(given: Any) -> list[Optimizer]:
+    if isinstance(given, Mapping):
+        given = list(given.values())
+    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    for item in listed:
+        if not isinstance(item, Optimizer):
+            raise UnsupportedError(
+                "The optimizer must be a torch.optim.Optimizer or a list of them, not "
+                f"{type(item).__name__}. Options, such as path, are given by keyword."
+            )
+    optimizers = [unwrap_optimizer(item) for item in listed]
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise UsageError("The same optimizer is listed twice. List each once.")
+    return optimizers
+
+
+def _describe(optimizer: Optimizer) -> dict[str, Any]:
+    groups = [
+        {str(key): value for key, value in group.items() if _is_setting(value)}
+        for group in optimizer.param_groups
+    ]
+    return {"type": type(optimizer).__name__, "groups": groups}
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    return isinstance(value, int | float | str)

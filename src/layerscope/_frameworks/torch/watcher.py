@@ -1,0 +1,289 @@
+"""Follows a PyTorch training loop, and tells the session where its steps begin and end."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from layerscope._frameworks.torch import internals, scalers
+from layerscope._frameworks.torch.dataflow import Survey
+from layerscope._frameworks.torch.inventory import Inventory
+from layerscope._frameworks.torch.layers import LAYER_KINDS, LayerProbe, Pass
+from layerscope._frameworks.torch.observer import Observer
+from layerscope._frameworks.torch.optimizers import OptimizerProbe, inverse, unwrap_optimizer
+from layerscope._frameworks.torch.parameters import ParameterProbe
+from layerscope._record.metrics import as_number
+from layerscope._record.plan import Plan
+from layerscope._record.session import Phase, Session
+
+# Up to this stride, idle hooks cost less than removing and restoring them.
+_KEEP_HOOKS_STRIDE = 2
+
+
+class TorchWatcher:
+    def __init__(
+        self, session: Session, models: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        self._session = session
+        self._observer = Observer(session)
+        self._pass = Pass(self._observer, self._enter)
+        self._optimizers = [
+            OptimizerProbe(optimizer, session, self._on_gradients, self._on_stepped)
+            for optimizer in optimizers
+        ]
+        self._inventory = Inventory(models, self._optimizers, self._pass)
+        self._inner_hooks: bool | None = None
+        self._set_inner_hooks(True)
+        # The first layer that was called in this step.
+        self._first_entry: LayerProbe | None = None
+        self._entries_known = False
+        self._survey_due = True
+        self._trained_in_train_mode = True
+        self._loss_scale: float | None = None
+        # These three serve loops with no optimizer.
+        self._counted_by_user = False
+        self._has_seen_gradients = False
+        self._gradient_hooks: dict[ParameterProbe, RemovableHandle] = {}
+
+        guard = session.boundary.guard
+        self._on_accumulated = guard("gradients", self._take_accumulated)
+        self._scaler_listener = scalers.Listener(
+            guard("the loss scale", self._on_scaled),
+            guard("the loss scale", self._before_scaler_step),
+            guard("a skipped step", self._after_scaler_step),
+        )
+        scalers.listen(self._scaler_listener)
+
+    def start_step(self, plan: Plan) -> None:
+        inventory = self._inventory
+        self._pass.gradients.unscale, self._loss_scale = 1.0, None
+        if plan.wanted or plan.recorded:
+            self._observer.follow_thread_count()
+            if inventory.refresh(plan.step):
+                self._inner_hooks, self._survey_due = None, True
+            self._trained_in_train_mode = self._any_trained_model_in_train_mode()
+        needed = not LAYER_KINDS.isdisjoint(plan.wanted)
+        idle = not plan.recorded and self._session.stride <= _KEEP_HOOKS_STRIDE
+        if not (idle and self._entries_known):
+            self._set_inner_hooks(needed or not self._entries_known)
+        if needed and self._survey_due:
+            self._pass.survey, self._survey_due = Survey(), False
+        if not self._optimizers:
+            self._hook_gradients()
+        if plan.wanted:
+            self._take_state(plan)
+
+    def end_step(self, plan: Plan) -> None:
+        self._finish_survey()
+        self._pass.gradients.release()
+        self._entries_known, self._first_entry = self._first_entry is not None, None
+        if "update" in plan.wanted:
+            for probe in self._inventory.loose:
+                probe.take_update(plan, 0)
+        if "update" in plan.taps:
+            for probe in self._inventory.parameters.values():
+                probe.forget()
+
+    def count_step(self) -> None:
+        session = self._session
+        if self._optimizers:
+            message = "rec.step() is ignored, since the watched optimizer counts the steps."
+            session.boundary.warn("rec.step", message)
+            return
+        self._counted_by_user = True
+        ran = session.phase is Phase.OPEN
+        session.open_step()
+        session.complete_step()
+        if not ran:
+            # No forward pass can be seen here, so none would end the step.
+            session.end_step()
+
+    def detach(self) -> None:
+        scalers.stop_listening(self._scaler_listener)
+        self._pass.gradients.release()
+        for optimizer in self._optimizers:
+            optimizer.detach()
+        for handle in self._gradient_hooks.values():
+            handle.remove()
+        for probe in self._inventory.layers.values():
+            probe.detach()
+        self._list_layers_that_never_ran()
+
+    def _enter(self, probe: LayerProbe, args: tuple[Any, ...]) -> Plan | None:
+        """Decide what an outermost call is, and return what to observe in it."""
+        session = self._session
+        if torch.jit.is_tracing() or torch.compiler.is_compiling():
+            return None
+        if internals.in_function_transform():
+            reason = "their tensors have no memory of their own"
+            session.journal.unobserved(session.step, "calls under torch.func transforms", reason)
+            return None
+        if not (torch.is_grad_enabled() or self._is_checkpointed(args) or self._is_inference()):
+            return self._enter_without_gradients(probe)
+
+        probe.is_entry = True
+        for optimizer in self._optimizers:
+            optimizer.notice_forward()
+        whole = probe.is_root and len(self._inventory.structure.roots) == 1
+        if self._first_entry is not None and (whole or probe is self._first_entry):
+            self._finish_survey()
+            if not (self._optimizers or self._counted_by_user):
+                session.complete_step()
+        session.open_step()
+        if self._first_entry is None:
+            self._first_entry, probe.takes_batch = probe, True
+        return self._plan_if_needed(session.plan)
+
+    def _is_checkpointed(self, args: tuple[Any, ...]) -> bool:
+        return internals.in_custom_function() and (
+            self._session.phase is Phase.OPEN
+            or any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        )
+
+    def _is_inference(self) -> bool:
+        """Where nothing is being trained, gradient-free calls are all there is to record."""
+        return not (self._optimizers or self._has_seen_gradients)
+
+    def _enter_without_gradients(self, probe: LayerProbe) -> Plan | None:
+        """Keep validation out of the run, but not a frozen teacher or backbone."""
+        session, inventory = self._session, self._inventory
+        frozen = inventory.is_trained(probe.layer.module) is False
+        if frozen and self._any_trained_model_in_train_mode() == self._trained_in_train_mode:
+            probe.is_entry = True
+            opened = session.phase is Phase.OPEN
+            return self._plan_if_needed(
+                session.plan if opened else session.plan_for(session.upcoming_step)
+            )
+        if probe.is_entry and any(
+            isinstance(other.layer.module, nn.TransformerEncoderLayer)
+            for other in inventory.layers.values()
+        ):
+            # Any hook would turn off its fused kernel, and so change the validation's rounding.
+            self._set_inner_hooks(False)
+        return None
+
+    def _plan_if_needed(self, plan: Plan) -> Plan | None:
+        if not LAYER_KINDS.isdisjoint(plan.wanted):
+            self._set_inner_hooks(True)
+            return plan
+        return plan if plan.recorded else None
+
+    def _any_trained_model_in_train_mode(self) -> bool:
+        inventory = self._inventory
+        return any(
+            root.training for root in inventory.structure.roots if inventory.is_trained(root)
+        )
+
+    def _set_inner_hooks(self, wanted: bool) -> None:
+        if wanted != self._inner_hooks:
+            self._inner_hooks = wanted
+            for probe in self._inventory.layers.values():
+                if wanted or probe.is_entry:
+                    probe.attach()
+                else:
+                    probe.detach()
+
+    def _take_state(self, plan: Plan) -> None:
+        for probe in self._inventory.parameters.values():
+            probe.take_value(plan)
+        if "buffer" in plan.wanted:
+            for buffer in self._inventory.buffers:
+                buffer.take_value(plan)
+        if "optimizer_state" in plan.wanted:
+            for optimizer in self._optimizers:
+                for probe in optimizer.parameters:
+                    state = optimizer.optimizer.state.get(probe.parameter, {})
+                    probe.take_optimizer_state(plan, state)
+
+    def _take_lazy_parameters(self, plan: Plan) -> None:
+        """They came to be in this step's forward pass, and no optimizer has changed them yet."""
+        inventory = self._inventory
+        known = set(inventory.parameters.values())
+        inventory.survey_models(plan.step)
+        for probe in inventory.parameters.values():
+            if probe not in known:
+                probe.take_value(plan)
+
+    def _finish_survey(self) -> None:
+        survey, self._pass.survey = self._pass.survey, None
+        if survey is not None and survey.outputs:
+            self._session.journal.event(self._session.step, "dataflow", outputs=survey.outputs)
+
+    def _on_gradients(self, optimizer: OptimizerProbe) -> None:
+        """Act when an optimizer is about to use its gradients."""
+        session, plan = self._session, self._session.plan
+        self._finish_survey()
+        if self._inventory.has_lazy_parameters and plan.wanted:
+            self._take_lazy_parameters(plan)
+        if optimizer.call == 0:
+            self._note_learning_rates(optimizer)
+        if optimizer is self._optimizers[-1] and "grad" in plan.wanted:
+            for probe in self._inventory.loose:
+                probe.take_gradient(plan, 0, self._pass.gradients.unscale)
+        if self._first_entry is None and not LAYER_KINDS.isdisjoint(plan.wanted):
+            reason = "no layer was seen to run in them, as in a compiled or scripted model"
+            session.journal.unobserved(session.step, "the activations of some steps", reason)
+
+    def _on_stepped(self, optimizer: OptimizerProbe) -> None:
+        if optimizer is self._optimizers[-1]:
+            if self._loss_scale is not None:
+                self._session.journal.scalar(self._session.step, "loss_scale", self._loss_scale)
+            self._session.complete_step()
+
+    def _note_learning_rates(self, optimizer: OptimizerProbe) -> None:
+        session, number = self._session, self._optimizers.index(optimizer)
+        groups = optimizer.optimizer.param_groups
+        for index, group in enumerate(groups):
+            if group.get("lr") is None:
+                continue
+            rate = as_number(group["lr"])
+            if number == index == 0:
+                session.journal.scalar(session.step, "lr", rate)
+            if len(groups) > 1 or len(self._optimizers) > 1:
+                session.journal.scalar(session.step, f"lr/{number}/{index}", rate)
+
+    def _on_scaled(self, scaler: GradScaler) -> None:
+        self._pass.gradients.unscale = inverse(scaler.get_scale())
+
+    def _before_scaler_step(self, scaler: GradScaler, stepped: Any) -> None:
+        for optimizer in self._probes_of(stepped):
+            self._loss_scale = scaler.get_scale()
+            optimizer.before_scaler_step()
+
+    def _after_scaler_step(self, scaler: GradScaler, stepped: Any) -> None:
+        for optimizer in self._probes_of(stepped):
+            optimizer.after_scaler_step()
+
+    def _probes_of(self, stepped: Any) -> list[OptimizerProbe]:
+        return [probe for probe in self._optimizers if probe.optimizer is unwrap_optimizer(stepped)]
+
+    def _hook_gradients(self) -> None:
+        """A hand-written update may clear the gradients before anything else could see them."""
+        for probe in self._inventory.loose:
+            if probe.parameter.requires_grad and probe not in self._gradient_hooks:
+                hook = partial(self._on_accumulated, probe)
+                self._gradient_hooks[probe] = probe.parameter.register_post_accumulate_grad_hook(
+                    hook
+                )
+
+    def _take_accumulated(self, probe: ParameterProbe, parameter: Tensor) -> None:
+        self._has_seen_gradients = True
+        plan = self._session.plan
+        if "grad" in plan.wanted:
+            probe.take_gradient(plan, 0, self._pass.gradients.unscale)
+
+    def _list_layers_that_never_ran(self) -> None:
+        session = self._session
+        probes = [probe for probe in self._inventory.layers.values() if probe.chosen]
+        if LAYER_KINDS.isdisjoint(session.options.kinds) or not any(p.has_run for p in probes):
+            return
+        for probe in probes:
+            if not probe.has_run:
+                what = f"the activations of {probe.layer.path!r}"
+                reason = "the layer was never called in a recorded step"
+                session.journal.unobserved(max(session.step - 1, 0), what, reason)

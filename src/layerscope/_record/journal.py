@@ -1,0 +1,93 @@
+"""Scalars, events and gaps, held from any thread until they are written."""
+
+import json
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from layerscope._store.tables import EVENT_SCHEMA, SCALAR_SCHEMA
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class _Gap:
+    first_step: int
+    last_step: int
+    reason: str
+    written: bool = False
+
+
+class Journal:
+    def __init__(self) -> None:
+        # Losses this many steps apart make one gap, since nothing was due between them.
+        self.stride = 1
+        self._scalars: deque[tuple[int, str, str, float]] = deque()
+        self._events: deque[tuple[int, str, dict[str, Any]]] = deque()
+        self._latest_gaps: dict[str, _Gap] = {}
+        self._gap_lock = threading.Lock()
+        self._unobserved: set[tuple[str, str]] = set()
+
+    def scalar(self, step: int, name: str, value: float, source: str = "recorder") -> None:
+        self._scalars.append((step, source, name, value))
+
+    def event(self, step: int, event: str, **data: Any) -> None:
+        self._events.append((step, event, data))
+
+    def unobserved(self, step: int, what: str, reason: str) -> None:
+        if (what, reason) not in self._unobserved:
+            self._unobserved.add((what, reason))
+            self.event(step, "unobserved", what=what, reason=reason)
+
+    def gap(self, first_step: int, last_step: int, what: str, reason: str) -> None:
+        with self._gap_lock:
+            gap = self._latest_gaps.get(what)
+            if gap and gap.first_step <= first_step <= gap.last_step + self.stride:
+                gap.written &= last_step <= gap.last_step
+                gap.last_step = max(gap.last_step, last_step)
+                return
+            if gap:
+                self._queue_gap(what, gap)
+            self._latest_gaps[what] = _Gap(first_step, last_step, reason)
+
+    def take_scalars(self) -> pa.Table:
+        return _table(_drain(self._scalars), SCALAR_SCHEMA)
+
+    def take_events(self) -> pa.Table:
+        with self._gap_lock:
+            for what, gap in self._latest_gaps.items():
+                self._queue_gap(what, gap)
+        events = _join_announcements(_drain(self._events))
+        rows = [(step, event, json.dumps(data, default=str)) for step, event, data in events]
+        return _table(rows, EVENT_SCHEMA)
+
+    def _queue_gap(self, what: str, gap: _Gap) -> None:
+        if not gap.written:
+            gap.written = True
+            self.event(gap.first_step, "gap", last_step=gap.last_step, what=what, reason=gap.reason)
+
+
+def _drain(queue: deque[Item]) -> list[Item]:
+    return [queue.popleft() for _ in range(len(queue))]
+
+
+def _join_announcements(
+    events: list[tuple[int, str, dict[str, Any]]],
+) -> list[tuple[int, str, dict[str, Any]]]:
+    joined: list[tuple[int, str, dict[str, Any]]] = []
+    for step, event, data in events:
+        if event == "tensors" and joined and joined[-1][:2] == (step, event):
+            joined[-1][2]["tensors"] += data["tensors"]
+        else:
+            joined.append((step, event, data))
+    return joined
+
+
+def _table(rows: list[Any], schema: pa.Schema) -> pa.Table:
+    if not rows:
+        return schema.empty_table()
+    columns = zip(zip(*rows, strict=True), schema.types, strict=True)
+    return pa.table([pa.array(values, type) for values, type in columns], schema=schema)

@@ -1,0 +1,61 @@
+"""The recordings that are open in this process, and their end when it exits or forks."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from layerscope._record.session import Session
+
+
+class _Entry(NamedTuple):
+    models: list[object]
+    # The uncaught exception, if any, that an interactive interpreter had already survived.
+    earlier_failure: object
+
+
+_open: dict[Session, _Entry] = {}
+
+
+def register(session: Session, models: Iterable[object]) -> None:
+    if not _open:
+        # Last in, first out: registered now, these run before the libraries we need shut down.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+        # A multiprocessing child leaves without running `atexit`.
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+    _open[session] = _Entry(list(models), _last_failure())
+
+
+def close(session: Session, status: str = "finished") -> None:
+    if _open.pop(session, None) is not None:
+        session.close(status)
+
+
+def close_watchers_of(models: Iterable[object]) -> None:
+    identities = set(map(id, models))
+    for session, entry in list(_open.items()):
+        if not identities.isdisjoint(map(id, entry.models)):
+            close(session)
+
+
+def _last_failure() -> object:
+    return getattr(sys, "last_value", None)
+
+
+def _close_all() -> None:
+    for session, entry in list(_open.items()):
+        close(session, "finished" if _last_failure() is entry.earlier_failure else "failed")
+
+
+def _disown() -> None:
+    """A forked child has copies of the hooks, but the run belongs to its parent."""
+    for session in _open:
+        session.boundary.open = False
+    _open.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,44 @@
+"""The user's own numbers: logged values and custom metrics."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from layerscope._summary.rows import Series
+from layerscope._summary.sheet import Sheet
+
+
+def as_number(value: Any) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{value!r:.60} is text, not a number")
+    # `item` spares the warning that a tensor with a gradient gives to `float`.
+    return float(value.item() if hasattr(value, "item") else value)
+
+
+class Metric:
+    """A tap that stores what a function makes of each tensor, as rows of the kind ``custom``."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[Any], Any],
+        sheet: Sheet,
+        series_of: Callable[[str, str, str], Series],
+    ) -> None:
+        self._name, self._function, self._sheet, self._series_of = name, function, sheet, series_of
+
+    def __call__(self, step: int, series: Series, call: int, tensor: Any) -> None:
+        result = self._function(tensor)
+        if isinstance(result, Mapping):
+            values = {f"{self._name}.{key}": value for key, value in result.items()}
+        else:
+            values = {self._name: result}
+        for label, value in values.items():
+            if value is not None:
+                target = self._series_of(
+                    "custom", f"{label}/{series.kind}/{series.name}", series.layer
+                )
+                self._sheet.add_array(step, target, call, np.array([as_number(value)]))

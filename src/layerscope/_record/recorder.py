@@ -1,0 +1,112 @@
+"""What ``watch`` returns."""
+
+import operator
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from layerscope._errors import UsageError, did_you_mean
+from layerscope._record import lifetime
+from layerscope._record.metrics import as_number
+from layerscope._record.session import Session, storable
+from layerscope._summary.schema import KINDS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_TENSOR_KINDS = tuple(kind for kind in KINDS if kind != "custom")
+
+
+class Recorder:
+    """A recording in progress. Get one from ``watch``. Once closed, it ignores every call."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._guard = session.boundary.guard
+        self._tags: dict[str, Any] = {}
+
+    @property
+    def path(self) -> str:
+        """Where the run is stored."""
+        return self._session.writer.path
+
+    def log(self, /, step: int | None = None, **scalars: Any) -> None:
+        """Record numbers or one-element tensors, for the current step unless one is given."""
+        for name, value in scalars.items():
+            self._guard(f"scalar {name!r}", self._log)(step, name, value)
+
+    def mark(self, /, **tags: Any) -> None:
+        """Tag the steps from the one in progress, or the next, onwards. None removes a tag."""
+        self._guard("tags", self._mark)(tags)
+
+    def metric(self, kind: str) -> Callable[[Function], Function]:
+        """Decorate a function from a tensor of this kind to a number or a dict of numbers."""
+        if not isinstance(kind, str) or kind not in _TENSOR_KINDS:
+            hint = did_you_mean(kind, _TENSOR_KINDS) if isinstance(kind, str) else ""
+            raise UsageError(
+                f"A metric needs a kind, as in @rec.metric('grad'), not {kind!r}.{hint} "
+                f"The kinds are {', '.join(_TENSOR_KINDS)}."
+            )
+
+        def register(function: Function) -> Function:
+            if not callable(function):
+                raise UsageError(f"A metric must be a function of a tensor, not {function!r}.")
+            name = getattr(function, "__name__", type(function).__name__)
+            self._session.add_metric(kind, name, function)
+            return function
+
+        return register
+
+    def pause(self) -> None:
+        """Stop observing tensors. Steps are still counted, and ``log`` still works."""
+        self._session.set_paused(True)
+
+    def resume(self) -> None:
+        """Observe tensors again after ``pause``."""
+        self._session.set_paused(False)
+
+    def step(self) -> None:
+        """Count a step, in a loop that has no optimizer object."""
+        self._guard("a step", self._session.watcher.count_step)()
+
+    def flush(self) -> None:
+        """Write all that has been recorded, and wait for it. The step goes on."""
+        self._guard("statistics", self._session.flusher.flush)()
+
+    def close(self) -> None:
+        """Write what is left and remove every hook."""
+        lifetime.close(self._session)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        lifetime.close(self._session, "finished" if clean else "failed")
+
+    def __repr__(self) -> str:
+        state = f"step {self._session.step}" if self._session.boundary.open else "closed"
+        return f"<Recorder {self.path!r}: {state}>"
+
+    def _log(self, step: int | None, name: str, value: Any) -> None:
+        number = self._session.step if step is None else operator.index(step)
+        if not 0 <= number < 2**62:
+            raise ValueError(f"steps count from 0, so there is no step {number}")
+        self._session.journal.scalar(number, storable(name), as_number(value), "user")
+
+    def _mark(self, changes: dict[str, Any]) -> None:
+        merged = self._tags | {name: _as_tag(value) for name, value in changes.items()}
+        tags = {name: value for name, value in merged.items() if value is not None}
+        if tags != self._tags:
+            self._tags = tags
+            self._session.journal.event(self._session.upcoming_step, "tags", tags=tags)
+
+
+def _as_tag(value: Any) -> str | float | None:
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    return value if value is None or isinstance(value, int | float) else storable(str(value))

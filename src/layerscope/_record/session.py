@@ -1,0 +1,170 @@
+"""One recording: its step clock, and the parts that a framework's watcher reports to."""
+
+import enum
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from layerscope._record.boundary import Boundary
+from layerscope._record.budget import Budget
+from layerscope._record.flusher import STORAGE_TOPIC, Flusher
+from layerscope._record.journal import Journal
+from layerscope._record.metrics import Metric
+from layerscope._record.options import Options
+from layerscope._record.plan import Plan, Tap
+from layerscope._store.writer import RunWriter
+from layerscope._summary.rows import Series
+from layerscope._summary.sheet import Sheet
+
+_LOCAL_FLUSH_SECONDS = 2.0
+
+
+class Phase(enum.Enum):
+    # Nothing has happened in this step yet.
+    IDLE = enum.auto()
+    OPEN = enum.auto()
+    # The optimizer has stepped. The step lasts until the next one opens, so `log` can follow.
+    COMPLETE = enum.auto()
+
+
+class Watcher(Protocol):
+    """A framework's side of a recording."""
+
+    def start_step(self, plan: Plan) -> None:
+        """Observe what the step begins with."""
+
+    def end_step(self, plan: Plan) -> None:
+        """Observe what could not be known before the step was over."""
+
+    def count_step(self) -> None:
+        """Act on the user's ``rec.step()``."""
+
+    def detach(self) -> None:
+        """Leave the models and optimizers as they were found."""
+
+
+class Session:
+    watcher: Watcher
+
+    def __init__(self, path: str, options: Options, meta: dict[str, Any]) -> None:
+        self.options = options
+        self.step = 0
+        self.phase = Phase.IDLE
+        self.plan = Plan(self.step)
+        self.sheet = Sheet()
+        self.journal = Journal()
+        self.boundary = Boundary(self.journal, lambda: self.step)
+        self._paused = False
+        self._started: Plan | None = None
+        self._skipped = False
+        self._kinds = frozenset(options.kinds)
+        self._metrics: dict[str, dict[str, Tap]] = {}
+        self._series: list[Series] = []
+        self._series_by_name: dict[tuple[str, str], Series] = {}
+        self._series_lock = threading.Lock()
+        self._budget = Budget(options.budget, options.every) if options.budget else None
+        self._opened_at = self._spent_before = 0.0
+        self._recorded_steps = 0
+        self._start_watching = self.boundary.guard("weights", lambda p: self.watcher.start_step(p))
+        self._end_watching = self.boundary.guard("updates", lambda p: self.watcher.end_step(p))
+
+        self.writer = RunWriter(
+            path, meta=meta, max_bytes=options.max_bytes, on_error=self._warn_of_store
+        )
+        flush_seconds = options.flush_seconds or _LOCAL_FLUSH_SECONDS
+        self.flusher = Flusher(
+            self.writer, self.sheet, self._series, self.journal, self.boundary, flush_seconds
+        )
+
+    @property
+    def stride(self) -> int:
+        return self.options.every * (self._budget.stride if self._budget else 1)
+
+    @property
+    def upcoming_step(self) -> int:
+        """The step that the next forward pass belongs to."""
+        return self.step + (self.phase is Phase.COMPLETE)
+
+    def series(self, kind: str, name: str, layer: str) -> Series:
+        found = self._series_by_name.get((kind, name))
+        if found is None:
+            with self._series_lock:
+                found = Series(len(self._series), kind, storable(name), storable(layer))
+                self._series.append(found)
+                self._series_by_name[kind, name] = found
+        return found
+
+    def add_metric(self, kind: str, name: str, function: Callable[[Any], Any]) -> None:
+        metric = Metric(name, function, self.sheet, self.series)
+        self._metrics.setdefault(kind, {})[name] = self.boundary.guard(f"metric {name!r}", metric)
+
+    def plan_for(self, step: int) -> Plan:
+        if self._paused or step % self.stride:
+            return Plan(step)
+        taps = {kind: list(metrics.values()) for kind, metrics in self._metrics.items()}
+        return Plan(step, True, self._kinds, taps)
+
+    def open_step(self) -> None:
+        """Note that training work is happening, which ends a step that is complete."""
+        if self.phase is Phase.COMPLETE:
+            self.end_step()
+        if self.phase is Phase.IDLE:
+            self.phase = Phase.OPEN
+            self._opened_at, self._spent_before = time.perf_counter(), self.boundary.seconds
+        if self._started is None and not self._paused:
+            self.plan = self._started = self.plan_for(self.step)
+            self.journal.stride = self.stride
+            self._start_watching(self.plan)
+
+    def skip_step(self) -> None:
+        """Note that a loss scaler withheld an update."""
+        self._skipped = True
+
+    def complete_step(self) -> None:
+        if self.phase is Phase.COMPLETE:
+            return
+        self.phase = Phase.COMPLETE
+        self.flusher.release()
+        self.journal.scalar(self.step, "time", time.time())
+        self.journal.scalar(
+            self.step, "recorded", float(bool(self._started and self._started.recorded))
+        )
+        self.journal.scalar(self.step, "skipped", float(self._skipped))
+
+    def end_step(self) -> None:
+        self._end_watching(self.plan)
+        self.complete_step()
+        self.flusher.release()
+        if self._budget and self.plan.recorded:
+            self._recorded_steps += 1
+            self._budget.account(
+                time.perf_counter() - self._opened_at,
+                self.boundary.seconds - self._spent_before,
+                self.flusher.cpu_seconds / self._recorded_steps,
+            )
+        self.step += 1
+        self.phase, self.plan = Phase.IDLE, Plan(self.step)
+        self._started, self._skipped = None, False
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self.plan = Plan(self.step) if paused or self._started is None else self._started
+
+    def close(self, status: str) -> None:
+        guard = self.boundary.guard
+        if self.phase is not Phase.IDLE:
+            guard("the last step", self.end_step)()
+        guard("the end of the run", self.watcher.detach)()
+        guard("the last steps", self.flusher.close)(status)
+        self.boundary.open = False
+
+    def _warn_of_store(self, error: Exception) -> None:
+        self.boundary.warn(
+            STORAGE_TOPIC, f"layerscope has trouble with its store: {error} Training goes on."
+        )
+
+
+def storable(text: str) -> str:
+    """Replace what UTF-8 cannot hold, so that one odd name cannot cost a whole flush."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
