@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -117,7 +118,7 @@ class TorchWatcher:
     def _enter(self, probe: LayerProbe, args: tuple[Any, ...]) -> Plan | None:
         """Decide what an outermost call is, and return what to observe in it."""
         session = self._session
-        if torch.jit.is_tracing() or torch.compiler.is_compiling():
+        if is_tracing() or torch.compiler.is_compiling():
             return None
         if internals.in_function_transform():
             reason = "their tensors have no memory of their own"
