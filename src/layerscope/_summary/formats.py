@@ -1,6 +1,5 @@
 """The element types that the kernel reads, by their NumPy or ml_dtypes name."""
 
-import ml_dtypes
 import numpy as np
 
 # Ordered by width, so that the kernel can tell a format's size from its code.
@@ -28,6 +27,8 @@ CODES = {name: code for code, name in enumerate(NAMES)}
 
 
 def numpy_dtype(name: str) -> np.dtype[np.generic]:
+    import ml_dtypes  # Slow to import, and seldom needed.
+
     dtype: np.dtype[np.generic] = np.dtype(getattr(ml_dtypes, name, name))
     return dtype
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from layerscope._summary import layout as at
+from layerscope._summary.arrow import column_of, labels_of, take
 from layerscope._summary.formats import FLOAT32, NAMES
 from layerscope._summary.merge import merge_rows
 from layerscope._summary.schema import LAST_CALL, SUMMARY_SCHEMA
@@ -60,6 +61,8 @@ class Tabulator:
         self._rows_in_step: dict[int, int] = {}
 
     def table(self, batches: Sequence[RawRows]) -> pa.Table:
+        if not any(len(batch.fields) for batch in batches):
+            return SUMMARY_SCHEMA.empty_table()
         # Transposing a page at a time keeps it in the cache.
         fields = np.concatenate([batch.fields.T for batch in batches], axis=1)
         step, series, call, code = (
@@ -72,11 +75,11 @@ class Tabulator:
         columns["calls"] = np.ones(len(step))
 
         arrays = {
-            name: pa.array(values.astype(SUMMARY_SCHEMA.field(name).type.to_pandas_dtype()))
+            name: column_of(values, SUMMARY_SCHEMA.field(name).type)
             for name, values in columns.items()
         }
-        arrays |= {name: labels.take(series) for name, labels in self._current_labels().items()}
-        arrays["dtype"] = pa.DictionaryArray.from_arrays(code.astype(np.int32), NAMES)
+        arrays |= {name: take(labels, series) for name, labels in self._current_labels().items()}
+        arrays["dtype"] = take(labels_of(NAMES), code)
         arrays["histogram"] = _histogram_column(batches)
         table = pa.table([arrays[name] for name in SUMMARY_SCHEMA.names], schema=SUMMARY_SCHEMA)
         return _one_row_per_call(table, step, series, call)
@@ -85,10 +88,12 @@ class Tabulator:
         if self._labelled != len(self._series):
             known = list(self._series)
             self._labels = {
-                name: pa.array([getattr(series, name) for series in known]).dictionary_encode()
+                name: labels_of([getattr(series, name) for series in known])
                 for name in ("kind", "name", "layer")
             }
-            self._labels["shard"] = pa.array([series.shard for series in known])
+            self._labels["shard"] = column_of(
+                np.array([series.shard for series in known]), pa.bool_()
+            )
             self._labelled = len(known)
         return self._labels
 
@@ -100,7 +105,8 @@ class Tabulator:
             earlier.append(self._rows_in_step.pop(number, 0))
             self._rows_in_step[number] = earlier[-1] + length
         self._rows_in_step = dict(list(self._rows_in_step.items())[-_REMEMBERED_STEPS:])
-        return np.arange(len(step)) + np.repeat(np.array(earlier) - starts, lengths)
+        orders: NDArray[np.int64] = np.repeat(np.array(earlier) - starts, lengths)
+        return orders + np.arange(len(step))
 
 
 def _drop_noise(fields: NDArray[np.float64], single: NDArray[np.bool_]) -> None:
@@ -134,8 +140,8 @@ def _one_row_per_call(
     late = kept[call[kept] >= LAST_CALL]
     if len(kept) == len(table) and not len(late):
         return table
-    table_of_early = table.take(np.sort(kept[call[kept] < LAST_CALL]))
+    table_of_early = take(table, np.sort(kept[call[kept] < LAST_CALL]))
     if not len(late):
         return table_of_early
     starts = np.flatnonzero(np.diff(tensor[late], prepend=-1))
-    return pa.concat_tables([table_of_early, merge_rows(table.take(late), starts)])
+    return pa.concat_tables([table_of_early, merge_rows(take(table, late), starts)])

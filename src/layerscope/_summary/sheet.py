@@ -1,6 +1,8 @@
 """Where summaries are written as they are taken, until another thread collects them."""
 
+import os
 import threading
+import weakref
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -12,7 +14,7 @@ from layerscope._summary.formats import CODES, FLOAT32
 from layerscope._summary.kernel import entries
 from layerscope._summary.kernel.sampled import MOST_HISTOGRAM_BYTES, MOST_UNITS
 from layerscope._summary.rows import RawRows, Series
-from layerscope._summary.team import Team, team_of
+from layerscope._summary.team import Team
 
 _PAGE_ROWS = 2048
 
@@ -75,7 +77,7 @@ class Sheet:
         self._header[at.SCRATCH] = self._scratch.ctypes.data
         self._header[at.WORKER] = entries.worker.address
         self._address: int = self._header.ctypes.data
-        self.use_threads(team_of(None), 1)
+        _SHEETS.add(self)
 
     def use_threads(self, team: Team, threads: int) -> None:
         self._header[at.LAUNCHER] = team.launcher
@@ -150,14 +152,16 @@ class Sheet:
 
     def last_update(self, baseline: Baseline) -> NDArray[np.floating]:
         """Return the sampled change that the latest `add_update` summarised."""
-        change = self._scratch.view(np.float32 if baseline.code <= FLOAT32 else np.float64)
-        return change[: min(baseline.count, at.UPDATE_SAMPLE)].copy()
+        picks = min(baseline.count, at.UPDATE_SAMPLE)
+        if baseline.code <= FLOAT32:
+            return self._scratch.view(np.float32)[:picks].copy()
+        return self._scratch[:picks].copy()
 
     def repeat(self, step: int, series: Series, call: int, row: int) -> bool:
         """Add row number ``row`` again for another series, if it is recent enough."""
         with self._lock:
             index = row - (self._page_end - _PAGE_ROWS)
-            if index < 0 or self.length == self._page_end:
+            if index < 0 or row >= self.length or self.length == self._page_end:
                 return False
             entries.repeat(self._address, self.length % _PAGE_ROWS, step, series.index, call, index)
             self.length += 1
@@ -166,6 +170,7 @@ class Sheet:
     def collect(self, stop: int) -> list[RawRows]:
         """Hand over the rows before number ``stop`` that have not been collected yet."""
         with self._lock:
+            stop = min(stop, self.length)
             start, self.collected = self.collected, max(stop, self.collected)
             pages = [page for page in self._pages if page.first < stop] if start < stop else []
             while self._pages and self._pages[0].first + _PAGE_ROWS <= stop:
@@ -178,3 +183,20 @@ class Sheet:
         self._header[at.HISTOGRAMS] = page.histograms.ctypes.data
         self._pages.append(page)
         self._page_end = self.length + _PAGE_ROWS
+
+    def _forget_other_threads(self) -> None:
+        """A forked child would wait for ever for a lock's holder, or for OpenMP's threads."""
+        self._lock = threading.Lock()
+        self._header[at.THREADS] = 1
+
+
+_SHEETS: weakref.WeakSet[Sheet] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for sheet in _SHEETS:
+        sheet._forget_other_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -11,11 +11,9 @@ from layerscope._summary.formats import (
     INT32,
     INT64,
     UINT32,
-    byte_values,
 )
-from layerscope._summary.kernel.machine import Pointer, compiled, pointer
-
-_BYTE_VALUES = byte_values()
+from layerscope._summary.kernel.compiler import compiled
+from layerscope._summary.kernel.machine import Pointer, byte_table, pointer
 
 
 @compiled
@@ -37,7 +35,7 @@ def as_singles(address: int, code: int, count: int, scratch: Pointer) -> Pointer
             bits[i] = _half_to_single_bits(halves[i])
     elif code < FLOAT16:
         for i in range(count):
-            scratch[i] = _BYTE_VALUES[code, pointer(address, np.uint8)[i]]
+            scratch[i] = byte_table()[256 * code + pointer(address, np.uint8)[i]]
     elif code == INT16:
         for i in range(count):
             scratch[i] = pointer(address, np.int16)[i]
@@ -58,13 +56,11 @@ def _half_to_single_bits(half: np.uint16) -> np.uint32:
 
 @compiled
 def as_doubles(address: int, code: int, count: int, scratch: Pointer) -> Pointer:
-    """Return elements of a format from float32 up as float64, in place or in ``scratch``."""
+    """Return elements of a format past float32 as float64, in place or in ``scratch``."""
     if code == FLOAT64:
         return pointer(address, np.float64)
     for i in range(count):
-        if code == FLOAT32:
-            scratch[i] = pointer(address, np.float32)[i]
-        elif code == INT32:
+        if code == INT32:
             scratch[i] = pointer(address, np.int32)[i]
         elif code == UINT32:
             scratch[i] = pointer(address, np.uint32)[i]

@@ -6,6 +6,7 @@ import numpy as np
 
 from layerscope._summary import layout as at
 from layerscope._summary.formats import FLOAT32, FLOAT64
+from layerscope._summary.kernel.compiler import c_function, compiled, entry_point
 from layerscope._summary.kernel.elements import (
     as_doubles,
     as_singles,
@@ -13,14 +14,7 @@ from layerscope._summary.kernel.elements import (
     item_size,
     scattered,
 )
-from layerscope._summary.kernel.machine import (
-    Pointer,
-    c_callback,
-    compiled,
-    entry_point,
-    on_stack,
-    pointer,
-)
+from layerscope._summary.kernel.machine import Pointer, on_stack, pointer
 from layerscope._summary.kernel.moments import Moments, merged, tensor_moments, work
 from layerscope._summary.kernel.sampled import (
     MOST_UNITS,
@@ -34,6 +28,8 @@ from layerscope._summary.kernel.sampled import (
 
 # An update is sampled in runs of neighbours, so that few cache lines are touched.
 _RUN = 32
+# The column has 32 bits, and implied zeros can be more.
+_MOST_PINNED = 2**31 - 1
 
 
 @compiled
@@ -53,7 +49,7 @@ def _fill(
     stored: int,
     count: int,
     scale: float,
-    with_pinned: bool,
+    with_pinned: bool | np.bool_,
 ) -> None:
     threads = header[at.THREADS] if stored >= header[at.THREADED_FROM] else 1
     found = tensor_moments(address, code, stored, header[at.LAUNCHER], header[at.WORKER], threads)
@@ -75,7 +71,10 @@ def _fill(
     target = pointer(header[at.HISTOGRAMS] + int(row[at.HISTOGRAM_END]), np.uint8)
     row[at.HISTOGRAM_END] += write_histogram(values, picks, more_zeros, target)
     row[at.SAMPLE] = picks + more_zeros
-    row[at.PINNED] = count_pinned(values, picks, row[at.MIN], row[at.MAX]) if with_pinned else 0
+    row[at.PINNED] = 0
+    if with_pinned:
+        pinned = count_pinned(values, picks, more_zeros, row[at.MIN], row[at.MAX])
+        row[at.PINNED] = min(pinned, _MOST_PINNED)
 
 
 def _summarize(
@@ -98,7 +97,8 @@ def _summarize(
     header = pointer(page, np.int64)
     row = _new_row(header, index, step, series, call)
     _fill(header, row, address, code, stored, count, scale, with_pinned)
-    if units:
+    # An empty call says nothing about its units, and a layout that does not fit cannot be read.
+    if min(units, unit_stride) > 0 and 0 < stored == count and count % (units * unit_stride) == 0:
         row[at.UNITS] = min(units, MOST_UNITS)
         row[at.IDLE_UNITS], row[at.DEAD_UNITS] = track_units(
             address, code, count, int(row[at.ZEROS]), units, unit_stride, pointer(streaks, np.uint8)
@@ -173,6 +173,7 @@ def _summarize_update(
 
     row = _new_row(header, index, step, series, call)
     change_code = FLOAT32 if code <= FLOAT32 else FLOAT64
+    # A plain False would make Numba compile `_fill` a second time, for that constant.
     _fill(header, row, scratch, change_code, picks, picks, 1.0, np.bool_(False))
     row[at.CODE] = code
     if picks < count:
@@ -183,12 +184,8 @@ def _summarize_update(
     return bool(row[at.NANS] + row[at.INFS] == 0)
 
 
-def _work(job: int) -> None:
-    work(job)
-
-
 summarize = entry_point(_summarize, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8, f8, i8, i8, i8, b1)")
 repeat = entry_point(_repeat, "void(i8, i8, i8, i8, i8, i8)")
 remember = entry_point(_remember, "void(i8, i8, i8, i8)")
 summarize_update = entry_point(_summarize_update, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8)")
-worker = c_callback(_work)
+worker = c_function(work, "void(intp)")

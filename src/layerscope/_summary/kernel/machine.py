@@ -1,61 +1,20 @@
-"""What the kernel needs below Python's level: pointers, stack memory, atomics and a cache.
+"""What the kernel needs below Python's level: pointers, stack memory, atomics and calls.
 
 Tensors arrive as plain addresses, since handing Numba an array costs more than summarising a
 small one.
 """
 
-import hashlib
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
-import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
+from layerscope._summary.formats import byte_values
+
 Pointer: TypeAlias = Any
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
-_INTERNAL = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-
-def compiled(function: Function) -> Function:
-    """Compile a function that only other compiled code calls."""
-    return cast(Function, numba.njit(**_INTERNAL)(function))
-
-
-def vectorised(function: Function) -> Function:
-    """Like `compiled`, but sums may be reordered. NaN and infinity keep their meaning."""
-    return cast(Function, numba.njit(fastmath={"reassoc", "contract"}, **_INTERNAL)(function))
-
-
-def entry_point(function: Callable[..., Any], signature: str) -> Callable[..., Any]:
-    """Compile a function for Python to call, without Numba's dispatch on argument types."""
-    dispatcher = _cached(lambda on: numba.njit(cache=on, **_OPTIONS), function)
-    return cast(Callable[..., Any], dispatcher.compile(signature))
-
-
-def c_callback(function: Callable[[int], None]) -> Any:
-    """Compile a ``void (*)(void *)`` for a thread pool to call."""
-    return _cached(lambda on: numba.cfunc("void(intp)", cache=on, error_model="numpy"), function)
-
-
-def _cached(decorator: Callable[[bool], Any], function: Callable[..., Any]) -> Any:
-    # Numba only notices edits to the function's own file; the name makes it notice the others.
-    function.__qualname__ = f"{function.__name__}_{_source_digest()}"
-    try:
-        return decorator(True)(function)
-    except (RuntimeError, OSError):  # No cache folder can be written.
-        return decorator(False)(function)
-
-
-@cache
-def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 def _pointer(_: Any, address: Any, element: Any) -> Any:
@@ -90,6 +49,19 @@ def _on_stack(_: Any, length: Any, element: Any) -> Any:
     return types.CPointer(element.instance_type)(length, element), generate
 
 
+def _byte_table(_: Any) -> Any:
+    """`byte_values` as a constant of the machine code, so that cached code needs no ml_dtypes."""
+    result = types.CPointer(types.float32)
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        data = cgutils.make_bytearray(byte_values().tobytes())
+        table = cgutils.global_constant(builder, "byte_values", data)
+        table.align = 64
+        return builder.bitcast(table, context.get_value_type(result))
+
+    return result(), generate
+
+
 def _take_ticket(_: Any, counter: Any) -> Any:
     """Add one to ``counter[0]`` atomically, and return what it held."""
 
@@ -97,6 +69,16 @@ def _take_ticket(_: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "monotonic")
 
     return types.int64(counter), generate
+
+
+def _run_alone(_: Any, worker: Any, job: Any) -> Any:
+    """Call ``worker(job)`` on this thread."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        function_type = ir.FunctionType(ir.VoidType(), [ir.IntType(64)])
+        builder.call(builder.inttoptr(arguments[0], function_type.as_pointer()), arguments[1:])
+
+    return types.void(types.int64, types.int64), generate
 
 
 def _run_team(_: Any, launcher: Any, worker: Any, job: Any, threads: Any) -> Any:
@@ -114,5 +96,7 @@ def _run_team(_: Any, launcher: Any, worker: Any, job: Any, threads: Any) -> Any
 pointer: Callable[[Any, type], Pointer] = intrinsic(_pointer)
 address_of: Callable[[Pointer], int] = intrinsic(_address_of)
 on_stack: Callable[[int, type], Pointer] = intrinsic(prefer_literal=True)(_on_stack)
+byte_table: Callable[[], Pointer] = intrinsic(_byte_table)
 take_ticket: Callable[[Pointer], int] = intrinsic(_take_ticket)
+run_alone: Callable[[int, int], None] = intrinsic(_run_alone)
 run_team: Callable[[int, int, int, int], None] = intrinsic(_run_team)

@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope._summary.formats import FLOAT32
+from layerscope._summary.kernel.compiler import compiled, vectorised
 from layerscope._summary.kernel.elements import as_doubles, as_singles, item_size
 from layerscope._summary.kernel.machine import (
     Pointer,
     address_of,
-    compiled,
     on_stack,
     pointer,
+    run_alone,
     run_team,
     take_ticket,
-    vectorised,
 )
 
 BLOCK = 4096
@@ -49,26 +49,27 @@ _TICKET, _ADDRESS, _CODE, _COUNT, _SEATS, _OUTPUT, _JOB_FIELDS = range(7)
 def tensor_moments(
     address: int, code: int, count: int, launcher: int, worker: int, threads: int
 ) -> Moments:
-    """Measure ``count`` elements, on ``threads`` threads that ``launcher`` runs `work` on."""
-    if count <= _SMALLEST_PART:
-        return _range_moments(address, code, count)
+    """Measure ``count`` elements, on ``threads`` threads that ``launcher`` runs `work` on.
+
+    `work` is only ever called through its address, ``worker``, so that it is compiled once.
+    """
     results = on_stack(_RESULTS, np.float64)
     job = on_stack(_JOB_FIELDS, np.int64)
     job[_TICKET], job[_ADDRESS], job[_CODE], job[_COUNT] = 0, address, code, count
-    job[_SEATS], job[_OUTPUT] = threads, address_of(results)
+    job[_SEATS], job[_OUTPUT] = max(threads, 1), address_of(results)
     if threads > 1:
         run_team(launcher, worker, address_of(job), threads)
     else:
-        work(address_of(job))
+        run_alone(worker, address_of(job))
 
     total = _nothing()
     for part in range(-(-count // _part_length(count))):
         r = pointer(address_of(results) + 8 * _FIELDS * part, np.float64)
-        total = merged(total, Moments(r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8]))
+        found = Moments(r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8])
+        total = merged(total, found) if part else found
     return total
 
 
-@compiled
 def work(job_address: int) -> None:
     """Take seats until none is left. A seat is a run of parts, as PyTorch splits its own work."""
     job = pointer(job_address, np.int64)
@@ -103,7 +104,7 @@ def _range_moments(address: int, code: int, count: int) -> Moments:
             found = _single_moments(as_singles(block, code, length, singles), length, doubles)
         else:
             found = _careful_moments(as_doubles(block, code, length, doubles), length)
-        total = merged(total, found)
+        total = merged(total, found) if start else found
     return total
 
 
@@ -149,7 +150,7 @@ def _centred_sums(values: Pointer, count: int, centre: np.float32) -> tuple[floa
 
 
 @compiled
-def _exact_difference(value: float, centre: float) -> float:
+def _exact_difference(value: np.float32, centre: np.float32) -> np.float32:
     """Subtract outside `vectorised` code, where the compiler could move it out of the sum."""
     return value - centre
 
@@ -174,13 +175,15 @@ def _single_moments(values: Pointer, count: int, scratch: Pointer) -> Moments:
     cancels = mean * mean > 4 * variance
     if not (squares < 2.0**120 and max(high, -low) > (2.0**-32 if cancels else 2.0**-45)):
         # A NaN or infinity is present, or the squares leave float32's range.
-        return _careful_moments(as_doubles(address_of(values), FLOAT32, count, scratch), count)
+        for i in range(count):
+            scratch[i] = values[i]
+        return _careful_moments(scratch, count)
 
     abs_mean = magnitudes / size
     if cancels:
         centre = np.float32(mean)
         total, squares = _centred_sums(values, count, centre)
-        mean = centre + total / size
+        mean = np.float64(centre) + total / size
         variance = max(squares / size - (total / size) ** 2, 0.0)
     if low >= 0 or high <= 0:
         abs_mean = abs(mean)

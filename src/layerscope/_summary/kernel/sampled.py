@@ -4,6 +4,7 @@ import numpy as np
 
 from layerscope._summary.formats import FLOAT32
 from layerscope._summary.histogram import LEVELS
+from layerscope._summary.kernel.compiler import compiled
 from layerscope._summary.kernel.elements import (
     as_doubles,
     as_singles,
@@ -11,7 +12,7 @@ from layerscope._summary.kernel.elements import (
     item_size,
     scattered,
 )
-from layerscope._summary.kernel.machine import Pointer, address_of, compiled, on_stack, pointer
+from layerscope._summary.kernel.machine import Pointer, address_of, on_stack, pointer
 from layerscope._summary.schema import DEAD_AFTER
 
 # A tensor of up to WHOLE elements is binned whole; a larger one through SAMPLE of them.
@@ -48,7 +49,7 @@ def sample_values(address: int, code: int, count: int, scale: float, scratch: Po
     if scale == 1:
         return values
     for i in range(picks):
-        scratch[i] = values[i] * scale
+        scratch[i] = _rounded_down(values[i] * scale)
     return scratch
 
 
@@ -85,23 +86,26 @@ def write_histogram(values: Pointer, count: int, more_zeros: int, target: Pointe
         slots[i] = slot
         top = max(top, np.int32(slot if slot < _ZERO_SLOT else -1))
         bottom = min(bottom, slot)
-    for slot in range(_SLOTS):
-        counts[slot] = 0
+    for i in range(_SLOTS):
+        counts[i] = 0
     for i in range(count):
         counts[slots[i]] += 1
 
     zeros = counts[_ZERO_SLOT] + more_zeros
     if top < 0 and zeros == 0:
         return 0
-    end = _write_varint(zeros, target, _write_varint(max(top >> 1, 0), target, 0))
-    for level in range(top >> 1, (bottom >> 1) - 1, -1):
+    highest, lowest = int(top >> 1), int(bottom >> 1)
+    end = _write_varint(
+        zeros, target, _write_varint(np.int64(max(highest, 0)), target, np.int64(0))
+    )
+    for level in range(highest, lowest - 1, -1):
         end = _write_varint(np.int64(counts[2 * level]), target, end)
         end = _write_varint(np.int64(counts[2 * level + 1]), target, end)
-    return end
+    return int(end)
 
 
 @compiled
-def _write_varint(number: int, target: Pointer, at: int) -> int:
+def _write_varint(number: np.int64, target: Pointer, at: np.int64) -> np.int64:
     while number >= 0x80:
         target[at] = number & 0x7F | 0x80
         number >>= 7
@@ -111,13 +115,14 @@ def _write_varint(number: int, target: Pointer, at: int) -> int:
 
 
 @compiled
-def count_pinned(values: Pointer, count: int, low: float, high: float) -> int:
+def count_pinned(values: Pointer, count: int, more_zeros: int, low: float, high: float) -> int:
     margin = 0.01 * high - 0.01 * low
-    floor, ceiling = np.float32(low + margin), np.float32(high - margin)
+    floor, ceiling = _rounded_down(low + margin), -_rounded_down(margin - high)
     pinned = np.int32(0)
     for i in range(count):
-        pinned = np.int32(pinned + ((values[i] <= floor) | (values[i] >= ceiling)))
-    return int(pinned)
+        outer = (values[i] <= floor) | (values[i] >= ceiling)
+        pinned = np.int32(pinned + (outer & (abs(values[i]) < np.float32(np.inf))))
+    return int(pinned) + (more_zeros if floor >= 0 or ceiling <= 0 else 0)
 
 
 @compiled
