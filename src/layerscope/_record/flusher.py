@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from layerscope._record.boundary import Boundary, Guarded
 from layerscope._record.journal import Journal
-from layerscope._store.tables import TableName
+from layerscope._store.tables import EVENT_SCHEMA, TableName
 from layerscope._store.writer import RunWriter
 from layerscope._summary.rows import Series, Tabulator
 from layerscope._summary.sheet import Sheet
@@ -33,7 +33,9 @@ class Flusher:
         self._writer, self._sheet, self._journal, self._boundary = writer, sheet, journal, boundary
         self._tabulator = Tabulator(series)
         self._released = 0
-        self._unwritten_events = journal.take_events()
+        # Making an array has pyarrow import pandas. Done on the thread, that could be caught
+        # halfway by a DataLoader's fork, and leave the import locked in the child.
+        self._unwritten_events = EVENT_SCHEMA.empty_table()
         self._writing = threading.Lock()
         self._wake = threading.Event()
         self._stopping = False
