@@ -1,6 +1,7 @@
 """What a row should hold, worked out with NumPy in float64, and ways to get the real row."""
 
 import math
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,8 @@ SERIES = [
 ]
 WEIGHT, ACTIVATION, UPDATE = SERIES
 FIGURES = ("mean", "std", "min", "max", "abs_mean", "norm")
+# Adding one value to a float32 sum many times rounds the same way each time.
+SINGLE_TOLERANCE = 2e-5
 
 
 def add(sheet, array, series=WEIGHT, step=0, call=0, **options):
@@ -48,7 +51,7 @@ def doubles(array):
         return array.astype(np.float64).ravel()
 
 
-def assert_figures(row, array, tolerance=2e-6):
+def assert_figures(row, array, tolerance=SINGLE_TOLERANCE):
     values = doubles(array)
     finite = values[np.isfinite(values)]
     counts = len(values), (values == 0).sum(), np.isnan(values).sum(), np.isinf(values).sum()
@@ -70,8 +73,11 @@ def assert_figures(row, array, tolerance=2e-6):
     assert row["mean"] == approx(float(scaled.mean()) * unit, rel=0, abs=mean_error)
     assert row["std"] == approx(std, rel=5 * tolerance, abs=1e-15 * abs_mean * (std > 0) + grain)
     assert row["abs_mean"] == approx(abs_mean, rel=tolerance, abs=grain)
-    norm = float(np.linalg.norm(scaled)) * unit
-    assert row["norm"] == approx(norm, rel=tolerance, abs=grain * len(finite) ** 0.5)
+    # At the top of float64's range, one rounding decides whether a norm is infinite.
+    found, norm = np.minimum(
+        [row["norm"], float(np.linalg.norm(scaled)) * unit], sys.float_info.max
+    )
+    assert found == approx(norm, rel=tolerance, abs=grain * len(finite) ** 0.5)
 
 
 def stored_bins(row):

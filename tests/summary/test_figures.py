@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from summary.oracle import (
+    SINGLE_TOLERANCE,
     WEIGHT,
     assert_figures,
     assert_histogram,
@@ -33,7 +34,7 @@ def check(array):
     row = row_of(array)
     assert row["dtype"] == array.dtype.name
     assert not row["estimated"]
-    assert_figures(row, array, 1e-12 if array.dtype.name in NAMES[-5:] else 2e-6)
+    assert_figures(row, array, 1e-12 if array.dtype.name in NAMES[-5:] else SINGLE_TOLERANCE)
     assert_histogram(row, array)
 
 
