@@ -52,6 +52,8 @@ class Session:
         self.step = 0
         self.phase = Phase.IDLE
         self.plan = Plan(self.step)
+        # Whether each call of the model is a step, for want of anything better to count.
+        self.counts_calls = False
         self.sheet = Sheet()
         self.journal = Journal()
         self.boundary = Boundary(self.journal, lambda: self.step)
@@ -84,7 +86,8 @@ class Session:
     @property
     def upcoming_step(self) -> int:
         """The step that the next forward pass belongs to."""
-        return self.step + (self.phase is Phase.COMPLETE)
+        over = self.phase is Phase.COMPLETE or (self.counts_calls and self.phase is Phase.OPEN)
+        return self.step + over
 
     def series(self, kind: str, name: str, layer: str) -> Series:
         found = self._series_by_name.get((kind, name))
@@ -133,7 +136,8 @@ class Session:
         self.journal.scalar(self.step, "skipped", float(self._skipped))
 
     def end_step(self) -> None:
-        self._end_watching(self.plan)
+        # A pause that came after the step's work must not cost it its updates.
+        self._end_watching(self._started or self.plan)
         self.complete_step()
         self.flusher.release()
         if self._budget and self.plan.recorded:
@@ -155,6 +159,9 @@ class Session:
         guard = self.boundary.guard
         if self.phase is not Phase.IDLE:
             guard("the last step", self.end_step)()
+        if self.step == 0:
+            reason = "no training step took place while the recorder was open"
+            self.journal.unobserved(0, "the whole model", reason)
         guard("the end of the run", self.watcher.detach)()
         guard("the last steps", self.flusher.close)(status)
         self.boundary.open = False

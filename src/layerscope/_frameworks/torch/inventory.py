@@ -40,6 +40,7 @@ class Inventory:
     def refresh(self, step: int) -> bool:
         """Catch up with the models and optimizers. Return whether they had changed."""
         changed = self.has_lazy_parameters or not self.structure.is_current()
+        changed = changed and not self.structure.holds_stand_ins()
         if changed:
             self.survey_models(step)
         changed |= self._note_states(step)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +49,8 @@ class Pass:
         # Is told of each outermost call, and says what to observe in it, if anything.
         self.enter = enter
         self.outermost: LayerProbe | None = None
+        # How many times over the outermost layer has called itself.
+        self.recursion = 0
         self.plan: Plan | None = None
         self.recomputing = False
         self.survey: Survey | None = None
@@ -75,6 +78,8 @@ class LayerProbe:
         self.has_run = False
         self._pass = shared
         self._step = self._call = -1
+        # The numbers of the calls that have begun and not ended; several if it calls itself.
+        self._open_calls: list[int] = []
         self._outputs: dict[str, _Port] = {}
         self._inputs: dict[str, _Port] = {}
         self._handles: list[RemovableHandle] = []
@@ -96,9 +101,11 @@ class LayerProbe:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         shared = self._pass
-        # A probe that is still outermost was interrupted, since Ctrl-C skips `_after`.
-        if shared.outermost is None or shared.outermost is self:
-            shared.outermost, shared.plan = self, None
+        if shared.outermost is self and _is_running(module):
+            shared.recursion += 1
+        # Otherwise a probe that is still outermost was interrupted, since Ctrl-C skips `_after`.
+        elif shared.outermost is None or shared.outermost is self:
+            shared.outermost, shared.plan, shared.recursion = self, None, 0
             shared.recomputing = internals.in_backward_pass()
             if shared.recomputing:
                 shared.plan = shared.observer.session.plan
@@ -111,18 +118,25 @@ class LayerProbe:
             if self._step != plan.step:
                 self._step, self._call, self.has_run = plan.step, -1, True
             self._call += 1
+        self._open_calls.append(self._call)
         wanted = plan.wanted if self.chosen else ()
         values = "input" in wanted or (self.takes_batch and plan.recorded)
         if values or "input_grad" in wanted:
-            self._take_inputs(plan, args, kwargs, values, "input_grad" in wanted)
+            self._take_inputs(plan, self._call, args, kwargs, values, "input_grad" in wanted)
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         shared = self._pass
         plan = shared.plan
         if shared.outermost is self:
-            shared.outermost = shared.plan = None
+            if shared.recursion:
+                shared.recursion -= 1
+            else:
+                shared.outermost = shared.plan = None
+        if plan is None or not self._open_calls:
+            return
+        call = self._open_calls.pop()
         # After an exception, PyTorch leaves the keyword arguments out.
-        if plan is None or not self.chosen or len(rest) != 2:
+        if not self.chosen or len(rest) != 2:
             return
         kwargs, output = rest
         values, gradients = "activation" in plan.wanted, "activation_grad" in plan.wanted
@@ -132,14 +146,16 @@ class LayerProbe:
         leaves = (("", output),) if type(output) is Tensor else self._leaves(plan, output)
         for suffix, tensor in leaves:
             port = self._outputs.get(suffix) or self._new_output(plan, suffix, tensor)
-            finite &= self._take(plan, port, tensor, values, gradients)
+            finite &= self._take(plan, port, call, tensor, values, gradients)
             if shared.survey is not None and not shared.recomputing:
                 shared.survey.add(port.value.series.name, self.layer.path, tensor)
         if not (finite or self.takes_batch or "input" in plan.measured):
             # The inputs tell whether this layer made the NaN or only passed it on.
-            self._take_inputs(Plan(plan.step, True, plan.measured), args, kwargs, True, False)
+            self._take_inputs(Plan(plan.step, True, plan.measured), call, args, kwargs, True, False)
 
-    def _take(self, plan: Plan, port: _Port, tensor: Tensor, value: bool, gradient: bool) -> bool:
+    def _take(
+        self, plan: Plan, port: _Port, call: int, tensor: Tensor, value: bool, gradient: bool
+    ) -> bool:
         shared = self._pass
         if shared.recomputing:
             if port.awaiting and tensor.requires_grad:
@@ -147,16 +163,17 @@ class LayerProbe:
             return True
         if gradient:
             if tensor.requires_grad and torch.is_grad_enabled():
-                shared.gradients.catch(plan, port.gradient, self._call, tensor)
+                shared.gradients.catch(plan, port.gradient, call, tensor)
             elif internals.in_custom_function():
-                if self._call == 0:
+                if call == 0:
                     port.awaiting.clear()
-                port.awaiting.append(self._call)
-        return not value or shared.observer.observe(plan, port.value, self._call, tensor)
+                port.awaiting.append(call)
+        return not value or shared.observer.observe(plan, port.value, call, tensor)
 
     def _take_inputs(
         self,
         plan: Plan,
+        call: int,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         values: bool,
@@ -167,7 +184,7 @@ class LayerProbe:
             if port is None:
                 port = self._inputs[suffix] = self._new_port(plan, "input", suffix, tensor, None)
             port.value.always = self.takes_batch
-            self._take(plan, port, tensor, values, gradients)
+            self._take(plan, port, call, tensor, values, gradients)
 
     def _leaves(self, plan: Plan, value: Any) -> Iterator[tuple[str, Tensor]]:
         leaves = tensor_leaves(value)
@@ -198,3 +215,10 @@ class LayerProbe:
         value = observer.track(kind, path + suffix, path, unit_axis)
         observer.announce(plan.step, value, tensor)
         return _Port(value, observer.track(f"{kind}_grad", path + suffix, path, unit_axis), [])
+
+
+def _is_running(module: nn.Module) -> bool:
+    return any(
+        frame.f_code.co_name == "forward" and frame.f_locals.get("self") is module
+        for frame, _ in walk_stack(None)
+    )

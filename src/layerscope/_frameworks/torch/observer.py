@@ -107,7 +107,12 @@ class Observer:
     def tap(self, plan: Plan, series: Series, call: int, tensor: Tensor, scale: float = 1) -> None:
         if taps := plan.taps.get(series.kind):
             check_readable(tensor)
-            with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
+            with (
+                torch.no_grad(),
+                torch.autocast(tensor.device.type, enabled=False),
+                # A metric that samples must not shift the training's dropout masks.
+                torch.random.fork_rng([tensor.device] if tensor.is_cuda else []),
+            ):
                 value = tensor.detach()
                 if scale != 1:
                     # In half precision, unscaling would round small gradients to zero.

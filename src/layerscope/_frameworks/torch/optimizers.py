@@ -44,6 +44,10 @@ class OptimizerProbe:
             optimizer.register_step_post_hook(guard("updates", self._after)),
         ]
 
+    @property
+    def has_stepped(self) -> bool:
+        return self._step >= 0
+
     def detach(self) -> None:
         for handle in self._handles:
             handle.remove()

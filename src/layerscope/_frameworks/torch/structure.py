@@ -66,10 +66,19 @@ class Structure:
         # Held, so that no other object can take a member's identity.
         self._held = list(chain.from_iterable(self._members))
         self._fingerprint = self._take_fingerprint()
+        self._true_parameters = [
+            slot for slot in self.parameters.values() if isinstance(slot.tensor, nn.Parameter)
+        ]
 
     def is_current(self) -> bool:
         """Tell, quickly enough for every step, that nothing was added, removed or replaced."""
         return self._take_fingerprint() == self._fingerprint
+
+    def holds_stand_ins(self) -> bool:
+        """Tell that parameters are swapped out for one call, as by ``functional_call``."""
+        return any(
+            not isinstance(slot.tensor, nn.Parameter | None) for slot in self._true_parameters
+        )
 
     def _take_fingerprint(self) -> tuple[list[int], int]:
         members = list(map(id, chain.from_iterable(self._members)))

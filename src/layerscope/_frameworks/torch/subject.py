@@ -52,7 +52,19 @@ def _as_optimizers(given: Any) -> list[Optimizer]:
     optimizers = [unwrap_optimizer(item) for item in listed]
     if len(set(map(id, optimizers))) < len(optimizers):
         raise UsageError("The same optimizer is listed twice. List each once.")
+    for optimizer in optimizers:
+        _check_takes_hooks(optimizer)
     return optimizers
+
+
+def _check_takes_hooks(optimizer: Optimizer) -> None:
+    try:
+        optimizer.register_step_pre_hook(lambda *_: None).remove()
+    except AttributeError:
+        raise UnsupportedError(
+            f"The optimizer {type(optimizer).__name__} takes no hooks, since it never called "
+            "Optimizer.__init__. If it wraps another optimizer, pass that one."
+        ) from None
 
 
 def _describe(optimizer: Optimizer) -> dict[str, Any]:

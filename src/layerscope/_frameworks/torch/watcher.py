@@ -47,12 +47,14 @@ class TorchWatcher:
         self._trained_in_train_mode = True
         self._loss_scale: float | None = None
         # These three serve loops with no optimizer.
-        self._counted_by_user = False
+        session.counts_calls = not optimizers
         self._has_seen_gradients = False
         self._gradient_hooks: dict[ParameterProbe, RemovableHandle] = {}
 
         guard = session.boundary.guard
         self._on_accumulated = guard("gradients", self._take_accumulated)
+        if not optimizers:
+            self._hook_gradients()
         self._scaler_listener = scalers.Listener(
             guard("the loss scale", self._on_scaled),
             guard("the loss scale", self._before_scaler_step),
@@ -96,13 +98,9 @@ class TorchWatcher:
             message = "rec.step() is ignored, since the watched optimizer counts the steps."
             session.boundary.warn("rec.step", message)
             return
-        self._counted_by_user = True
-        ran = session.phase is Phase.OPEN
+        session.counts_calls = False
         session.open_step()
         session.complete_step()
-        if not ran:
-            # No forward pass can be seen here, so none would end the step.
-            session.end_step()
 
     def detach(self) -> None:
         scalers.stop_listening(self._scaler_listener)
@@ -114,6 +112,7 @@ class TorchWatcher:
         for probe in self._inventory.layers.values():
             probe.detach()
         self._list_layers_that_never_ran()
+        self._list_optimizers_that_never_stepped()
 
     def _enter(self, probe: LayerProbe, args: tuple[Any, ...]) -> Plan | None:
         """Decide what an outermost call is, and return what to observe in it."""
@@ -133,7 +132,7 @@ class TorchWatcher:
         whole = probe.is_root and len(self._inventory.structure.roots) == 1
         if self._first_entry is not None and (whole or probe is self._first_entry):
             self._finish_survey()
-            if not (self._optimizers or self._counted_by_user):
+            if session.counts_calls:
                 session.complete_step()
         session.open_step()
         if self._first_entry is None:
@@ -274,6 +273,9 @@ class TorchWatcher:
 
     def _take_accumulated(self, probe: ParameterProbe, parameter: Tensor) -> None:
         self._has_seen_gradients = True
+        if self._first_entry is None:
+            # No forward pass was seen, and this is the last moment before the weights change.
+            self._session.open_step()
         plan = self._session.plan
         if "grad" in plan.wanted:
             probe.take_gradient(plan, 0, self._pass.gradients.unscale)
@@ -288,3 +290,10 @@ class TorchWatcher:
                 what = f"the activations of {probe.layer.path!r}"
                 reason = "the layer was never called in a recorded step"
                 session.journal.unobserved(max(session.step - 1, 0), what, reason)
+
+    def _list_optimizers_that_never_stepped(self) -> None:
+        for number, probe in enumerate(self._optimizers):
+            if not probe.has_stepped:
+                what = f"the gradients and updates of optimizer {number}"
+                reason = f"{type(probe.optimizer).__name__}.step was never called"
+                self._session.journal.unobserved(0, what, reason)
