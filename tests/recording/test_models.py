@@ -84,6 +84,23 @@ def test_a_layer_unfrozen_mid_run(path):
     assert changes == [(0, True), (2, False)]
 
 
+def test_networks_that_are_frozen_in_turn_are_both_trained(path):
+    model = jobs.small_model()
+    optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in model[::2]]
+    with layerscope.watch(model, optimizers, path=path):
+        for _ in range(3):
+            before = model.head.weight.detach().clone()
+            for part, optimizer in zip(model[::2], optimizers, strict=True):
+                model.requires_grad_(False).zero_grad()
+                part.requires_grad_()
+                jobs.loss_of(model).backward()
+                optimizer.step()
+    run = whole_run(path)
+    assert steps_of(run, "update", "head.weight") == [0, 1, 2]
+    assert_row(only_row(run, "update", "head.weight", 2), model.head.weight - before)
+    assert not run.tensors["frozen"].any()
+
+
 def test_layers_replaced_and_added_mid_run(path):
     job = jobs.plain()
     model, old = job.model, job.model.head

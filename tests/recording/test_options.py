@@ -101,6 +101,11 @@ def test_max_bytes_thins_the_oldest_statistics(path):
     assert len(run.steps()) == 600
 
 
+def test_keywords_win_over_config(path):
+    run = record(jobs.plain(), path, config={"every": 5, "include_types": nn.Tanh}, every=2)
+    assert steps_of(run, "activation") == [0, 2]
+
+
 def test_each_default_path_is_new(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paths = set()

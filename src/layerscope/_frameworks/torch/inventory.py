@@ -29,6 +29,7 @@ class Inventory:
         self._journal = shared.observer.session.journal
         self._filter = LayerFilter(shared.observer.session.options)
         self._held_by: dict[int, tuple[int, int]] = {}
+        self._thawed: set[int] = set()
         self._trained: dict[int, bool | None] = {}
         self._descriptions: dict[str, Any] = {}
         self._states: dict[str, Any] = {}
@@ -56,7 +57,8 @@ class Inventory:
         """Tell whether training changes any of its parameters; None if it has none."""
         if id(module) not in self._trained:
             trained = [
-                parameter.requires_grad and (not self._optimizers or id(parameter) in self._held_by)
+                (parameter.requires_grad or id(parameter) in self._thawed)
+                and (not self._optimizers or id(parameter) in self._held_by)
                 for parameter in module.parameters()
             ]
             self._trained[id(module)] = any(trained) if trained else None
@@ -110,7 +112,14 @@ class Inventory:
             for number, probe in enumerate(self._optimizers)
             for index, group in enumerate(probe.optimizer.param_groups)
         ]
+        self._thawed = {
+            id(probe.parameter)
+            for optimizer in self._optimizers
+            for probe in optimizer.frozen
+            if probe.thawed
+        }
         fingerprint = (
+            self._thawed,
             [probe.parameter.requires_grad for probe in self.parameters.values()],
             [list(map(id, members)) for _, members in groups],
         )
@@ -125,8 +134,10 @@ class Inventory:
         for identity, probe in self.parameters.items():
             number, group = self._held_by.get(identity, (None, None))
             (self.loose if number is None else self._optimizers[number].parameters).append(probe)
-            frozen = not probe.parameter.requires_grad
+            frozen = not (probe.parameter.requires_grad or identity in self._thawed)
             states[probe.name] = {"frozen": frozen, "optimizer": number, "group": group}
+        for optimizer in self._optimizers:
+            optimizer.frozen = [p for p in optimizer.parameters if not p.parameter.requires_grad]
         if news := _update(self._states, states):
             self._journal.event(step, "parameter_state", states=news)
         if strangers := len(self._held_by.keys() - self.structure.parameters.keys()):

@@ -28,6 +28,8 @@ class OptimizerProbe:
     ) -> None:
         self.optimizer = optimizer
         self.parameters: list[ParameterProbe] = []
+        # Those that needed no gradient as the step began.
+        self.frozen: list[ParameterProbe] = []
         # Which of its steps within the run's step this is, from 0.
         self.call = 0
         self._session, self._on_gradients, self._on_stepped = session, on_gradients, on_stepped
@@ -115,6 +117,9 @@ class OptimizerProbe:
         self._gradients_due = False
         self._on_gradients(self)
         plan = self._session.plan
+        if plan.recorded:
+            for probe in self.frozen:
+                probe.notice_thaw(plan)
         if "grad" in plan.wanted:
             # A fused optimizer receives gradients that are still scaled.
             scale = getattr(self.optimizer, "grad_scale", None)

@@ -35,6 +35,8 @@ class ParameterProbe:
     def __init__(self, slot: Slot, parameter: Tensor, observer: Observer, step: int) -> None:
         self.parameter = parameter
         self.name, self._layer = slot.names[0], slot.layers[0].path
+        # Whether it was frozen as the step began and yet was trained in it, as in many GANs.
+        self.thawed = False
         self._observer = observer
         self._weight = observer.track("weight", self.name, self._layer)
         self._gradient = observer.track("grad", self.name, self._layer)
@@ -50,10 +52,13 @@ class ParameterProbe:
         if "weight" in plan.wanted:
             self._observer.observe(plan, self._weight, 0, self.parameter)
         if "update" in plan.wanted and self.parameter.requires_grad:
-            try:
-                self._remember(plan)
-            except UnreadableError as error:
-                self._observer.cannot_observe(plan, self._update.series, str(error))
+            self._remember(plan)
+
+    def notice_thaw(self, plan: Plan) -> None:
+        """Catch up with a frozen parameter just before its optimizer steps."""
+        self.thawed = self.parameter.grad is not None
+        if self.thawed and "update" in plan.wanted and self._remembered_in != plan.step:
+            self._remember(plan)
 
     def take_gradient(self, plan: Plan, call: int, scale: float) -> None:
         gradient = self.parameter.grad
@@ -85,16 +90,21 @@ class ParameterProbe:
 
     def _remember(self, plan: Plan) -> None:
         parameter = self.parameter
-        if "update" in plan.taps or parameter.is_complex() or parameter.layout is not torch.strided:
-            check_readable(parameter)
-            self._copy = parameter.detach().clone()
+        whole = parameter.is_complex() or parameter.layout is not torch.strided
+        try:
+            if whole or "update" in plan.taps:
+                check_readable(parameter)
+                self._copy = parameter.detach().clone()
+            else:
+                _held, address, code, count = locate(parameter)
+                baseline, self._copy = self._baseline, None
+                if baseline is None or baseline.code != code or baseline.count != count:
+                    baseline = self._baseline = Baseline(code, count, parameter.element_size())
+                baseline.remember(address)
+        except UnreadableError as error:
+            self._observer.cannot_observe(plan, self._update.series, str(error))
         else:
-            _held, address, code, count = locate(parameter)
-            baseline, self._copy = self._baseline, None
-            if baseline is None or baseline.code != code or baseline.count != count:
-                baseline = self._baseline = Baseline(code, count, parameter.element_size())
-            baseline.remember(address)
-        self._remembered_in = plan.step
+            self._remembered_in = plan.step
 
     def _take_whole_update(self, plan: Plan, call: int, before: Tensor) -> None:
         after = self.parameter.detach()
