@@ -39,8 +39,9 @@ class Flusher:
         self._writing = threading.Lock()
         self._wake = threading.Event()
         self._stopping = False
-        # Half the time is left for the writing itself.
-        self._period = min(flush_seconds / 2, threading.TIMEOUT_MAX)
+        # The rest of the time is left for the writing itself.
+        self._period = min(0.65 * flush_seconds, threading.TIMEOUT_MAX)
+        self._due = time.monotonic() + self._period
         self._thread = threading.Thread(target=self._run, name="layerscope-flush", daemon=True)
         self._thread.start()
 
@@ -72,7 +73,9 @@ class Flusher:
         # A boundary of its own, so that this thread's time is not charged to the training's.
         write = Guarded(self._boundary.sibling(), "statistics", self._write)
         while not self._stopping:
-            self._wake.wait(self._period)
+            # An explicit flush puts the next one off.
+            if not self._wake.wait(self._due - time.monotonic()) and time.monotonic() < self._due:
+                continue
             self._wake.clear()
             if self._sheet.length - self._released > _MOST_WAITING_ROWS:
                 self._released = self._sheet.length  # One step alone must not fill the memory.
@@ -81,6 +84,7 @@ class Flusher:
 
     def _write(self) -> None:
         with self._writing:
+            self._due = time.monotonic() + self._period
             # Taken in this order and written in the reverse, so a listed step is a whole one.
             scalars = self._journal.take_scalars()
             batches = self._sheet.collect(self._released)

@@ -64,7 +64,8 @@ class Tabulator:
         if not any(len(batch.fields) for batch in batches):
             return SUMMARY_SCHEMA.empty_table()
         # Transposing a page at a time keeps it in the cache.
-        fields = np.concatenate([batch.fields.T for batch in batches], axis=1)
+        fields = np.empty((at.ROW_FIELDS, sum(len(batch.fields) for batch in batches)))
+        np.concatenate([batch.fields.T for batch in batches], axis=1, out=fields)
         step, series, call, code = (
             fields[field].astype(np.int64) for field in (at.STEP, at.SERIES, at.CALL, at.CODE)
         )

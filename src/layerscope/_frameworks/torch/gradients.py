@@ -42,6 +42,13 @@ class GradientCatcher:
             hook = partial(self._on_base, plan, track, call, _View(tensor, base))
             base.grad_fn.register_prehook(hook)
 
+    def catch_linear(self, plan: Plan, track: Track, call: Call, output: Tensor) -> None:
+        """A quicker `catch`. Only a Linear's output views its base, so they share a gradient."""
+        base = internals.view_base(output)
+        if base is not None and base.nbytes == output.nbytes and output.is_contiguous():
+            output = base
+        self.catch(plan, track, call, output)
+
     def release(self) -> None:
         """Remove the hooks on leaves, which outlive the step's graph."""
         while self._leaf_hooks:

@@ -1,5 +1,6 @@
 """Hooks on the layers: inputs, outputs and their gradients."""
 
+import enum
 from collections.abc import Callable, Iterator
 from itertools import islice
 from traceback import walk_stack
@@ -28,6 +29,14 @@ _CHANNELS_FIRST = (
     *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm),
 )
 _FEATURES_LAST = (nn.Linear, nn.Bilinear, nn.Embedding, nn.LayerNorm, nn.RNNBase)
+
+
+class Hooks(enum.Enum):
+    """Which module hooks a step needs. Each one costs time, even when it does nothing."""
+
+    ENTRIES = enum.auto()
+    OUTPUTS = enum.auto()
+    ALL = enum.auto()
 
 
 class ModuleHook(Guarded):
@@ -82,22 +91,35 @@ class LayerProbe:
         self._open_calls: list[int] = []
         self._outputs: dict[str, _Port] = {}
         self._inputs: dict[str, _Port] = {}
-        self._handles: list[RemovableHandle] = []
+        self._is_linear = type(layer.module) is nn.Linear and "forward" not in vars(layer.module)
+        self._before_hook: RemovableHandle | None = None
+        self._after_hook: RemovableHandle | None = None
 
-    def attach(self) -> None:
-        if self._handles:
-            return
-        module, boundary = self.layer.module, self._pass.observer.session.boundary
-        before = ModuleHook(boundary, "inputs", self._before)
-        after = ModuleHook(boundary, "activations", self._after)
-        self._handles = [
-            module.register_forward_pre_hook(before, with_kwargs=True),
-            module.register_forward_hook(after, with_kwargs=True, always_call=True),
-        ]
+    def set_hooks(self, hooks: Hooks) -> None:
+        """An entry keeps both hooks whatever is asked, and only a leaf can do with one."""
+        after = self.is_entry or hooks is not Hooks.ENTRIES
+        before = self.is_entry or hooks is Hooks.ALL or (after and not self.layer.leaf)
+        self._install(before, after)
 
     def detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._install(False, False)
+
+    def _install(self, before: bool, after: bool) -> None:
+        module, boundary = self.layer.module, self._pass.observer.session.boundary
+        if before and self._before_hook is None:
+            hook = ModuleHook(boundary, "inputs", self._before)
+            self._before_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
+        elif not before and self._before_hook is not None:
+            self._before_hook.remove()
+            self._before_hook = None
+        if after and self._after_hook is None:
+            hook = ModuleHook(boundary, "activations", self._after)
+            self._after_hook = module.register_forward_hook(
+                hook, with_kwargs=True, always_call=True
+            )
+        elif not after and self._after_hook is not None:
+            self._after_hook.remove()
+            self._after_hook = None
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         shared = self._pass
@@ -114,11 +136,7 @@ class LayerProbe:
         plan = shared.plan
         if plan is None:
             return
-        if not shared.recomputing:
-            if self._step != plan.step:
-                self._step, self._call, self.has_run = plan.step, -1, True
-            self._call += 1
-        self._open_calls.append(self._call)
+        self._open_calls.append(self._count_call(plan))
         wanted = plan.wanted if self.chosen else ()
         values = "input" in wanted or (self.takes_batch and plan.recorded)
         if values or "input_grad" in wanted:
@@ -126,15 +144,17 @@ class LayerProbe:
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         shared = self._pass
+        if shared.outermost is None and self._before_hook is None and len(rest) == 2:
+            self._before(module, args, rest[0])  # An inner leaf, called by itself after all.
         plan = shared.plan
         if shared.outermost is self:
             if shared.recursion:
                 shared.recursion -= 1
             else:
                 shared.outermost = shared.plan = None
-        if plan is None or not self._open_calls:
+        if plan is None:
             return
-        call = self._open_calls.pop()
+        call = self._open_calls.pop() if self._open_calls else self._count_call(plan)
         # After an exception, PyTorch leaves the keyword arguments out.
         if not self.chosen or len(rest) != 2:
             return
@@ -153,6 +173,13 @@ class LayerProbe:
             # The inputs tell whether this layer made the NaN or only passed it on.
             self._take_inputs(Plan(plan.step, True, plan.measured), call, args, kwargs, True, False)
 
+    def _count_call(self, plan: Plan) -> int:
+        if not self._pass.recomputing:
+            if self._step != plan.step:
+                self._step, self._call, self.has_run = plan.step, -1, True
+            self._call += 1
+        return self._call
+
     def _take(
         self, plan: Plan, port: _Port, call: int, tensor: Tensor, value: bool, gradient: bool
     ) -> bool:
@@ -163,7 +190,10 @@ class LayerProbe:
             return True
         if gradient:
             if tensor.requires_grad and torch.is_grad_enabled():
-                shared.gradients.catch(plan, port.gradient, call, tensor)
+                # A tap needs the gradient in the output's own shape.
+                quick = self._is_linear and not plan.taps and port.value.unit_axis == -1
+                catch = shared.gradients.catch_linear if quick else shared.gradients.catch
+                catch(plan, port.gradient, call, tensor)
             elif internals.in_custom_function():
                 if call == 0:
                     port.awaiting.clear()

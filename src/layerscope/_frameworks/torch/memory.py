@@ -1,5 +1,7 @@
 """Finds, or makes, densely packed host memory with a tensor's elements for the kernel to read."""
 
+from math import prod
+
 import torch
 from torch import Tensor, nn
 
@@ -11,29 +13,37 @@ Elements = tuple[Tensor, int, int, int]
 
 _CODES = {getattr(torch, name): code for name, code in CODES.items() if hasattr(torch, name)}
 _PLAIN = (Tensor, nn.Parameter)
-_STRIDED = torch.strided
+_BEYOND_ANY_OFFSET = 1 << 40
 
 
 class UnreadableError(Exception):
     """The tensor has no values that can be read; the message says why."""
 
 
+def locate_plain(tensor: Tensor) -> tuple[int, int, torch.Size] | None:
+    """Return the address, format code and shape of an ordinary contiguous CPU tensor.
+
+    Between two layers the caches are cold, and each question put to PyTorch costs microseconds.
+    So this asks as few as it can, and lets sparse, nested and wrapped tensors refuse them.
+    """
+    if type(tensor) not in _PLAIN or not tensor.is_cpu:
+        return None
+    try:
+        code, address, shape = _CODES[tensor.dtype], tensor.data_ptr(), tensor.shape
+    except (KeyError, RuntimeError):
+        return None
+    if address < _BEYOND_ANY_OFFSET and address <= 8 * tensor.storage_offset():
+        return None  # Where the storage has been freed, the address is only the offset.
+    # A lazily negated view skips elements, so it is contiguous only if it has just one.
+    if not tensor.is_contiguous() or (prod(shape) == 1 and tensor.is_neg()):
+        return None
+    return address, code, shape
+
+
 def locate(tensor: Tensor) -> Elements:
-    """Return a tensor's stored elements. Those of a sparse one leave out its implied zeros."""
-    code = _CODES.get(tensor.dtype)
-    if (
-        code is not None
-        and type(tensor) in _PLAIN
-        and tensor.is_cpu
-        and tensor.layout is _STRIDED
-        and not tensor.is_nested
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-    ):
-        address = _address(tensor)
-        # Where the storage has been freed, the address is only the offset.
-        if address > 8 * tensor.storage_offset():
-            return tensor, address, code, tensor.numel()
+    """Return any tensor's stored elements. Those of a sparse one leave out its implied zeros."""
+    if plain := locate_plain(tensor):
+        return tensor, plain[0], plain[1], prod(plain[2])
     dense = _make_dense(tensor)
     return dense, _address(dense), _CODES[dense.dtype], dense.numel()
 

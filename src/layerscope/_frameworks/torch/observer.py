@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from layerscope._frameworks.torch.memory import (
     dtype_name,
     is_sparse,
     locate,
+    locate_plain,
 )
 from layerscope._record.plan import Plan
 from layerscope._record.session import Session
@@ -22,20 +25,39 @@ from layerscope._summary.sheet import UnitHistory
 from layerscope._summary.team import team_of
 
 # Below this many elements, reading a tensor again is cheaper than remembering it.
-_WORTH_REMEMBERING = 1 << 15
+_WORTH_REMEMBERING = 1 << 16
+_CHANCES = 2
+
+# Address, format code, count, scale, unit history, units and their stride.
+_Elements = tuple[int, int, int, float, UnitHistory, int, int]
 
 
 class Track:
     """One kind of one tensor."""
 
-    __slots__ = ("always", "histories", "series", "unit_axis")
+    __slots__ = ("_histories", "always", "chances", "series", "unit_axis")
 
     def __init__(self, series: Series, unit_axis: int | None = None) -> None:
         self.series = series
         self.unit_axis = unit_axis
         # Whether it gets statistics on every recorded step, whatever the kinds chosen.
         self.always = False
-        self.histories: dict[int, UnitHistory] = {}
+        # How many more times it is remembered, in case the next tensor is the same one.
+        self.chances = _CHANCES
+        self._histories: dict[int, UnitHistory] = {}
+
+    def history(self, call: int) -> UnitHistory:
+        slot = call if call < LAST_CALL else LAST_CALL
+        return self._histories.get(slot) or self._histories.setdefault(slot, UnitHistory())
+
+
+class _Reading(NamedTuple):
+    key: tuple[object, ...]
+    row: int
+    track: Track
+    tensor: weakref.ref[Tensor]
+    version: int
+    finite: bool
 
 
 class Observer:
@@ -43,7 +65,7 @@ class Observer:
         self.session = session
         self._sheet = session.sheet
         self._team = team_of(internals.NATIVE_LIBRARY)
-        self._latest: tuple[tuple[object, ...], weakref.ref[Tensor], int, int, bool] | None = None
+        self._latest: _Reading | None = None
 
     def follow_thread_count(self) -> None:
         self._sheet.use_threads(self._team, torch.get_num_threads())
@@ -76,33 +98,22 @@ class Observer:
                 self.tap(plan, series, call, tensor, scale)
                 if series.kind not in plan.measured and not (track.always and plan.recorded):
                     return True
-            dense, address, code, count = locate(tensor)
+            plain = locate_plain(tensor)
+            if plain is None:
+                return self._observe_unusual(plan, track, call, tensor, scale)
         except UnreadableError as error:
             self.cannot_observe(plan, series, str(error))
             return True
 
-        history, units, stride, implied = None, 0, 0, 0
-        if dense is not tensor and is_sparse(tensor):
-            implied = tensor.numel() - count
-        elif track.unit_axis is not None and count and dense.ndim > 1:
-            units = dense.size(track.unit_axis)
-            stride = dense.stride(track.unit_axis) if units > 1 else 1
-            slot = min(call, LAST_CALL)
-            history = track.histories.get(slot) or track.histories.setdefault(slot, UnitHistory())
-
-        large = count >= _WORTH_REMEMBERING and dense is tensor and not tensor.is_inference()
-        if large:
-            # A child's output is often its parent's too, and then has the same gradient.
-            key = (address, code, count, scale, units, stride, series.kind)
-            if (finite := self._repeat(plan, series, call, key)) is not None:
-                return finite
-        row = self._sheet.length
-        finite = self._sheet.add(
-            plan.step, series, call, address, code, count, scale, history, units, stride, implied
-        )
-        if large and series.kind.startswith("activation") and self._sheet.length == row + 1:
-            self._latest = (key, weakref.ref(tensor), internals.version(tensor), row, finite)
-        return finite
+        address, code, shape = plain
+        count, axis = prod(shape), track.unit_axis
+        if axis is None or len(shape) < 2:
+            return self._sheet.add(plan.step, series, call, address, code, count, scale)
+        stride = 1 if axis == -1 else prod(shape[2:])
+        elements = address, code, count, scale, track.history(call), shape[axis], stride
+        if count >= _WORTH_REMEMBERING and (track.chances or self._latest):
+            return self._observe_once(plan, track, call, tensor, elements)
+        return self._sheet.add(plan.step, series, call, *elements)
 
     def tap(self, plan: Plan, series: Series, call: int, tensor: Tensor, scale: float = 1) -> None:
         if taps := plan.taps.get(series.kind):
@@ -123,19 +134,40 @@ class Observer:
     def cannot_observe(self, plan: Plan, series: Series, reason: str) -> None:
         self.session.journal.unobserved(plan.step, f"{series.kind} {series.name!r}", reason)
 
-    def _repeat(
-        self, plan: Plan, series: Series, call: int, key: tuple[object, ...]
-    ) -> bool | None:
-        if self._latest is None:
-            return None
-        latest_key, reference, version, row, finite = self._latest
+    def _observe_unusual(
+        self, plan: Plan, track: Track, call: int, tensor: Tensor, scale: float
+    ) -> bool:
+        dense, address, code, count = locate(tensor)
+        history, units, stride, implied = None, 0, 0, 0
+        if is_sparse(tensor):
+            implied = tensor.numel() - count
+        elif track.unit_axis is not None and dense.ndim > 1:
+            history, units = track.history(call), dense.size(track.unit_axis)
+            stride = dense.stride(track.unit_axis) if units > 1 else 1
+        elements = address, code, count, scale, history, units, stride, implied
+        return self._sheet.add(plan.step, track.series, call, *elements)
+
+    def _observe_once(
+        self, plan: Plan, track: Track, call: int, tensor: Tensor, elements: _Elements
+    ) -> bool:
+        """A child's output is often its parent's too, and then has the same gradient."""
+        sheet, series = self._sheet, track.series
+        key = (*elements[:4], *elements[5:], series.kind)
+        latest, self._latest = self._latest, None
+        row = sheet.length
         # Only the very next row: over longer spans, memory also changes behind PyTorch's back.
-        if latest_key != key or row != self._sheet.length - 1:
-            return None
-        earlier = reference()
-        if earlier is None or internals.version(earlier) != version:
-            return None
-        if not self._sheet.repeat(plan.step, series, call, row):
-            return None
-        self._latest = (key, reference, version, row + 1, finite)
+        if (
+            latest is not None
+            and (latest.key, latest.row) == (key, row - 1)
+            and (earlier := latest.tensor()) is not None
+            and internals.version(earlier) == latest.version
+            and sheet.repeat(plan.step, series, call, latest.row)
+        ):
+            finite, latest.track.chances = latest.finite, _CHANCES
+        else:
+            finite = sheet.add(plan.step, series, call, *elements)
+        if track.chances and sheet.length == row + 1 and not tensor.is_inference():
+            track.chances -= 1
+            version = internals.version(tensor)
+            self._latest = _Reading(key, row, track, weakref.ref(tensor), version, finite)
         return finite

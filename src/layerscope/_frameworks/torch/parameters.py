@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch.leaves import tensor_leaves
-from layerscope._frameworks.torch.memory import UnreadableError, check_readable, locate
+from layerscope._frameworks.torch.memory import UnreadableError, is_sparse, locate
 from layerscope._frameworks.torch.observer import Observer, Track
 from layerscope._frameworks.torch.structure import Slot
 from layerscope._record.plan import Plan
@@ -90,13 +90,12 @@ class ParameterProbe:
 
     def _remember(self, plan: Plan) -> None:
         parameter = self.parameter
-        whole = parameter.is_complex() or parameter.layout is not torch.strided
         try:
-            if whole or "update" in plan.taps:
-                check_readable(parameter)
+            held, address, code, count = locate(parameter)
+            lossy = held is not parameter and (parameter.is_complex() or is_sparse(parameter))
+            if lossy or "update" in plan.taps:
                 self._copy = parameter.detach().clone()
             else:
-                _held, address, code, count = locate(parameter)
                 baseline, self._copy = self._baseline, None
                 if baseline is None or baseline.code != code or baseline.count != count:
                     baseline = self._baseline = Baseline(code, count, parameter.element_size())

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from layerscope._frameworks.torch import internals, scalers
 from layerscope._frameworks.torch.dataflow import Survey
 from layerscope._frameworks.torch.inventory import Inventory
-from layerscope._frameworks.torch.layers import LAYER_KINDS, LayerProbe, Pass
+from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, Pass
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, inverse, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
@@ -38,8 +38,8 @@ class TorchWatcher:
             for optimizer in optimizers
         ]
         self._inventory = Inventory(models, self._optimizers, self._pass)
-        self._inner_hooks: bool | None = None
-        self._set_inner_hooks(True)
+        self._hooks: Hooks | None = None
+        self._set_hooks(Hooks.ALL)
         # The first layer that was called in this step.
         self._first_entry: LayerProbe | None = None
         self._entries_known = False
@@ -68,12 +68,12 @@ class TorchWatcher:
         if plan.wanted or plan.recorded:
             self._observer.follow_thread_count()
             if inventory.refresh(plan.step):
-                self._inner_hooks, self._survey_due = None, True
+                self._hooks, self._survey_due = None, True
             self._trained_in_train_mode = self._any_trained_model_in_train_mode()
         needed = not LAYER_KINDS.isdisjoint(plan.wanted)
         idle = not plan.recorded and self._session.stride <= _KEEP_HOOKS_STRIDE
         if not (idle and self._entries_known):
-            self._set_inner_hooks(needed or not self._entries_known)
+            self._set_hooks(self._hooks_for(plan))
         if needed and self._survey_due:
             self._pass.survey, self._survey_due = Survey(), False
         if not self._optimizers:
@@ -126,7 +126,7 @@ class TorchWatcher:
         if not (torch.is_grad_enabled() or self._is_checkpointed(args) or self._is_inference()):
             return self._enter_without_gradients(probe)
 
-        probe.is_entry = True
+        self._admit_entry(probe)
         for optimizer in self._optimizers:
             optimizer.notice_forward()
         whole = probe.is_root and len(self._inventory.structure.roots) == 1
@@ -154,7 +154,7 @@ class TorchWatcher:
         session, inventory = self._session, self._inventory
         frozen = inventory.is_trained(probe.layer.module) is False
         if frozen and self._any_trained_model_in_train_mode() == self._trained_in_train_mode:
-            probe.is_entry = True
+            self._admit_entry(probe)
             opened = session.phase is Phase.OPEN
             return self._plan_if_needed(
                 session.plan if opened else session.plan_for(session.upcoming_step)
@@ -164,12 +164,12 @@ class TorchWatcher:
             for other in inventory.layers.values()
         ):
             # Any hook would turn off its fused kernel, and so change the validation's rounding.
-            self._set_inner_hooks(False)
+            self._set_hooks(Hooks.ENTRIES)
         return None
 
     def _plan_if_needed(self, plan: Plan) -> Plan | None:
         if not LAYER_KINDS.isdisjoint(plan.wanted):
-            self._set_inner_hooks(True)
+            self._set_hooks(self._hooks_for(plan))
             return plan
         return plan if plan.recorded else None
 
@@ -179,14 +179,21 @@ class TorchWatcher:
             root.training for root in inventory.structure.roots if inventory.is_trained(root)
         )
 
-    def _set_inner_hooks(self, wanted: bool) -> None:
-        if wanted != self._inner_hooks:
-            self._inner_hooks = wanted
+    def _hooks_for(self, plan: Plan) -> Hooks:
+        if not self._entries_known or "input" in plan.wanted or "input_grad" in plan.wanted:
+            return Hooks.ALL
+        return Hooks.ENTRIES if LAYER_KINDS.isdisjoint(plan.wanted) else Hooks.OUTPUTS
+
+    def _set_hooks(self, hooks: Hooks) -> None:
+        if hooks is not self._hooks:
+            self._hooks = hooks
             for probe in self._inventory.layers.values():
-                if wanted or probe.is_entry:
-                    probe.attach()
-                else:
-                    probe.detach()
+                probe.set_hooks(hooks)
+
+    def _admit_entry(self, probe: LayerProbe) -> None:
+        if not probe.is_entry:
+            probe.is_entry = True
+            probe.set_hooks(Hooks.ALL)
 
     def _take_state(self, plan: Plan) -> None:
         for probe in self._inventory.parameters.values():
