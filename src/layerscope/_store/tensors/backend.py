@@ -1,0 +1,110 @@
+"""Where a run's Zarr keys and snapshot indexes are kept: plain files, or Icechunk."""
+
+from typing import Protocol
+
+from layerscope._errors import FormatError, UsageError
+from layerscope._store.folder import Folder
+from layerscope._store.segments import Origin
+from layerscope._store.tensors.settings import STORES, SnapshotSettings
+
+ARRAYS = "tensors"
+INDEXES = "snapshots"
+_SUFFIX = ".parquet"
+
+
+class Backend(Protocol):
+    """Failures are OSError; a missing key or index is a FileNotFoundError."""
+
+    def write(self, key: str, data: bytes) -> None:
+        """Set a Zarr v3 key: a ``zarr.json`` or a chunk. Parents are written before children."""
+
+    def read(self, key: str) -> bytes:
+        """Return a key's value. Any thread may call this, ``write`` and ``delete``."""
+
+    def delete(self, key: str) -> None:
+        """Remove a key, if it is there."""
+
+    def publish(self, name: str, index: bytes, step: int, tag: str | None) -> None:
+        """Write a snapshot's commit mark. A name has only letters, digits and hyphens."""
+
+    def retract(self, name: str) -> None:
+        """Remove a commit mark, if it is there."""
+
+    def index_names(self) -> list[str]:
+        """Return the names of the commit marks that are visible now, in any order."""
+
+    def read_index(self, name: str) -> bytes:
+        """Return what was published under a name. It never changes."""
+
+    def flush(self) -> None:
+        """Make all that was published visible to readers."""
+
+    def close(self) -> None:
+        """Flush, and let go of the store."""
+
+
+class ZarrBackend:
+    """One file for each key and each index."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def write(self, key: str, data: bytes) -> None:
+        self._folder.write(f"{ARRAYS}/{key}", data)
+
+    def read(self, key: str) -> bytes:
+        return self._folder.read(f"{ARRAYS}/{key}")
+
+    def delete(self, key: str) -> None:
+        self._folder.delete(f"{ARRAYS}/{key}")
+
+    def publish(self, name: str, index: bytes, step: int, tag: str | None) -> None:
+        self._folder.write(index_file(name), index)
+
+    def retract(self, name: str) -> None:
+        self._folder.delete(index_file(name))
+
+    def index_names(self) -> list[str]:
+        files = self._folder.list(INDEXES)
+        return [file.removesuffix(_SUFFIX) for file in files if file.endswith(_SUFFIX)]
+
+    def read_index(self, name: str) -> bytes:
+        return self._folder.read(index_file(name))
+
+    def flush(self) -> None:
+        """A file is visible as soon as it is written."""
+
+    def close(self) -> None:
+        """No file is held open."""
+
+
+def index_file(name: str) -> str:
+    return f"{INDEXES}/{name}{_SUFFIX}"
+
+
+def open_for_writing(
+    folder: Folder, origin: Origin, settings: SnapshotSettings, start_step: int
+) -> Backend:
+    if settings.store == "zarr":
+        return ZarrBackend(folder)
+    from layerscope._store.tensors import icechunk_backend  # An optional dependency.
+
+    return icechunk_backend.open_for_writing(folder, origin, settings, start_step)
+
+
+def open_for_reading(folder: Folder, store: str, version: str | None = None) -> Backend:
+    if store not in STORES:
+        raise FormatError(
+            f"The run at {folder.path} keeps its tensors in {store!r}, a store that this "
+            "layerscope does not know. Upgrade layerscope to read them."
+        )
+    if store == "icechunk":
+        from layerscope._store.tensors import icechunk_backend  # An optional dependency.
+
+        return icechunk_backend.open_for_reading(folder, version)
+    if version is not None:
+        raise UsageError(
+            f"The run at {folder.path} has no versions. Leave `version` out, or record with "
+            'store="icechunk".'
+        )
+    return ZarrBackend(folder)
