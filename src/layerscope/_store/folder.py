@@ -3,9 +3,9 @@
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -16,6 +16,9 @@ class Folder(Protocol):
     """Immutable files under one root. Names are relative, with ``/``. Failures are OSError."""
 
     path: str
+    remote: bool
+    # Secrets: they never go into the run, a message or a repr.
+    storage_options: dict[str, Any]
 
     def is_file(self) -> bool:
         """Tell whether a file stands where the root should be."""
@@ -35,11 +38,19 @@ class Folder(Protocol):
         outlasts a power cut, so that what it replaces may be deleted.
         """
 
+    def read(self, name: str) -> bytes:
+        """Return a whole file."""
+
+    def write(self, name: str, data: bytes | memoryview, *, exclusive: bool = False) -> None:
+        """Write a file as ``create`` does."""
+
     def delete(self, name: str) -> None:
         """Remove a file, if it is there."""
 
 
-def open_folder(path: str | os.PathLike[str]) -> Folder:
+def open_folder(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> Folder:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
         raise UnsupportedError(f"A run's path must be a str or a Path, not {type(path).__name__}.")
@@ -47,11 +58,16 @@ def open_folder(path: str | os.PathLike[str]) -> Folder:
         raise UsageError(f"{url[0]} URLs are not supported yet. Give the path of a local folder.")
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path. Give the path of a folder.")
+    if storage_options:
+        raise UsageError(f"{text} is a local folder, which takes no storage_options.")
     return LocalFolder(text)
 
 
 class LocalFolder:
+    remote = False
+
     def __init__(self, path: str) -> None:
+        self.storage_options: dict[str, Any] = {}
         self.path = os.path.abspath(os.path.expanduser(path))
 
     def is_file(self) -> bool:
@@ -90,6 +106,14 @@ class LocalFolder:
         finally:
             with suppress(OSError):
                 os.unlink(temporary)
+
+    def read(self, name: str) -> bytes:
+        with open(os.path.join(self.path, name), "rb") as file:
+            return file.read()
+
+    def write(self, name: str, data: bytes | memoryview, *, exclusive: bool = False) -> None:
+        with self.create(name, exclusive=exclusive) as sink:
+            sink.write(data)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
