@@ -1,8 +1,11 @@
 """What recording every step costs, as a multiple of the bare training step.
 
-Each contender trains its own copy of the model, in blocks of about a second that take turns in
-rotating order. A recorder's block ends with a flush. It is also charged for closing, and for any
-CPU time that its threads take during the others' blocks.
+Each contender trains its own copy of the model, in short blocks that take turns in rotating order.
+A timer would flush during the others' blocks, so each recorder is instead flushed inside its own,
+as often as layerscope's default timer would. It is also charged for closing, and for any CPU time
+that its threads take during the others' blocks.
+
+On a virtual machine, a round from which the host stole CPU time is run again, for every contender.
 
 Identical copies of a model can differ in speed by where their memory lies. So all copies are
 built afresh several times, in rotating order, the interval covers the spread between builds, and
@@ -32,12 +35,17 @@ CONTROL_TOLERANCE = 0.01
 RECORDERS = {
     "bare": None,
     "control": None,
-    "layerscope": lambda model, optimizer, path: layerscope.watch(model, optimizer, path=path),
+    "layerscope": lambda model, optimizer, path: layerscope.watch(
+        model, optimizer, path=path, flush_seconds=3600
+    ),
     "tensorboard": _baselines.TensorBoard,
     "reductions": _baselines.Reductions,
 }
 SLOW = ("tensorboard", "reductions")
 WARM_UP_STEPS = 3
+FLUSH_PERIOD = 1.3
+MOST_STOLEN = 0.015
+TRIES = 6
 
 
 class Contender:
@@ -45,7 +53,7 @@ class Contender:
         self.name, self.path = name, Path(folder) / name
         model, optimizer, self.step = getattr(workloads, workload)()
         self.recorder = RECORDERS[name] and RECORDERS[name](model, optimizer, self.path)
-        self.seconds, self.page_faults = [], 0
+        self.seconds, self.page_faults, self.unflushed = [], 0, FLUSH_PERIOD
         self.train(WARM_UP_STEPS)
 
     def train(self, steps):
@@ -54,7 +62,9 @@ class Contender:
             self.loss = self.step()
             if self.recorder:
                 self.recorder.log(loss=self.loss)
-        if self.recorder:
+        self.unflushed += time.perf_counter() - start
+        if self.recorder and self.unflushed >= FLUSH_PERIOD:
+            self.unflushed %= FLUSH_PERIOD
             self.recorder.flush()
         return time.perf_counter() - start
 
@@ -75,24 +85,45 @@ def page_faults():
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
+def stolen_seconds():
+    return getattr(psutil.cpu_times(), "steal", 0.0)
+
+
+def run_round(contenders, steps):
+    """Return whether the host left it alone, each one's figures, and the stray CPU time."""
+    stolen, stray, figures = stolen_seconds(), 0.0, {}
+    for contender in contenders:
+        threads, faults = background_seconds(), page_faults()
+        figures[contender] = contender.train(steps), page_faults() - faults
+        if not contender.recorder:
+            stray += sum(t - threads.get(i, 0) for i, t in background_seconds().items())
+    elapsed = sum(seconds for seconds, _ in figures.values())
+    return stolen_seconds() - stolen <= MOST_STOLEN * elapsed, figures, stray
+
+
 def race(names, workload, rounds, steps, folder):
     """Time one build of the contenders. Return them, and each one's seconds outside its blocks."""
     contenders = [Contender(name, workload, folder) for name in names]
-    stray = 0.0
+    stray, played = 0.0, 0
     for turn in range(rounds):
         # Reversing every other lap keeps a contender from always following the same one.
-        for contender in rotated(contenders[:: -1 if turn // len(names) % 2 else 1], turn):
-            threads, faults = background_seconds(), page_faults()
-            contender.seconds.append(contender.train(steps))
-            contender.page_faults += page_faults() - faults
-            if not contender.recorder:
-                stray += sum(t - threads.get(i, 0) for i, t in background_seconds().items())
-    extra = {c.name: c.close() + (stray if c.recorder else 0) for c in contenders}
+        order = rotated(contenders[:: -1 if turn // len(names) % 2 else 1], turn)
+        for _ in range(TRIES):
+            undisturbed, figures, strayed = run_round(order, steps)
+            played, stray = played + 1, stray + strayed
+            if undisturbed:
+                break
+        for contender, (seconds, faults) in figures.items():
+            contender.seconds.append(seconds)
+            contender.page_faults += faults
+    extra = {
+        c.name: (c.close() + (stray if c.recorder else 0)) * rounds / played for c in contenders
+    }
     if len({contender.loss for contender in contenders}) != 1:
         sys.exit("The contenders' losses differ, so they did not do the same work.")
     for contender in contenders:
         if contender.name == "layerscope":
-            check_complete(contender.path, WARM_UP_STEPS + rounds * steps)
+            check_complete(contender.path, WARM_UP_STEPS + played * steps)
     return contenders, extra
 
 
@@ -160,7 +191,7 @@ def benchmark(workload, options):
         ratios = measure(["bare", *fast], workload, builds, options.rounds // builds, steps)
     for name in options.only:
         if name in SLOW:
-            measure(["bare", name], workload, 1, max(2, options.rounds // 16), min(steps, 8))
+            measure(["bare", name], workload, 1, max(2, options.rounds // 24), min(steps, 8))
 
     steady = abs(ratios.get("control", 1) - 1) <= CONTROL_TOLERANCE
     met = ratios.get("layerscope", 0) <= TARGETS[workload]
@@ -189,9 +220,9 @@ def main():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--workload", choices=TARGETS, help="default: both")
-    parser.add_argument("--rounds", type=int, default=96, help="over all builds")
+    parser.add_argument("--rounds", type=int, default=240, help="over all builds")
     parser.add_argument("--builds", type=int, default=4)
-    parser.add_argument("--block-seconds", type=float, default=1.0)
+    parser.add_argument("--block-seconds", type=float, default=0.15)
     parser.add_argument("--only", nargs="+", default=[*RECORDERS], metavar="NAMES")
     parser.add_argument("--fixed-heap", action="store_true", help=fix_heap.__doc__)
     options = parser.parse_args()
