@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -16,8 +17,14 @@ from layerscope._store.names import as_strings, match_names, parse_kinds
 from layerscope._store.reader import RunReader
 from layerscope._store.segments import Segment
 from layerscope._store.selection import Steps
+from layerscope._store.tensors import cap_note
 from layerscope._summary import histogram
 from layerscope._summary.schema import LAST_CALL
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from layerscope._store.tensors.queries import Tensors
 
 
 class Histogram(NamedTuple):
@@ -66,6 +73,7 @@ class Run:
             "gaps": [dict(gap) for gap in catalog.gaps],
             "unobserved": [dict(item) for item in catalog.unobserved],
             "thinned": reader.thinned(),
+            "thinned_snapshots": cap_note.read(reader.folder),
             "damaged": [{"file": name, "reason": why} for name, why in reader.damaged.items()],
         }
 
@@ -140,6 +148,25 @@ class Run:
             edges[-1] = max(edges[-1], _widen(row["max"][0].as_py()))
         return Histogram(edges, dense)
 
+    def tensor(
+        self, name: str, *, step: int, kind: str = "weight", call: int = 0, index: Any = None
+    ) -> NDArray[Any]:
+        """Return a tensor exactly as it was stored at a step.
+
+        ``index`` is a basic NumPy index, as in ``np.s_[0, 2:5]``. Only its chunks are read.
+        """
+        return self._snapshots.query(name, kind, call).read(step, index)
+
+    def history(
+        self, name: str, *, kind: str = "weight", call: int = 0, steps: Steps = None
+    ) -> "xr.DataArray":
+        """Return a tensor over its stored steps. Values are read only when they are used."""
+        return self._snapshots.query(name, kind, call).history(steps)
+
+    def snapshots(self) -> pd.DataFrame:
+        """Return one row for each stored tensor, step and call."""
+        return self._snapshots.frame()
+
     def sql(self, query: str) -> pd.DataFrame:
         """Run a DuckDB query over the tables ``stats``, ``scalars`` and ``events``."""
         from layerscope._store.sql import run_query  # Only this method needs DuckDB loaded.
@@ -153,6 +180,12 @@ class Run:
             span = f"steps {min(s.first_step for s in found)}-{max(s.last_step for s in found)}"
         layers = len(self._catalog().layers)
         return f"<Run {self.path!r}: {self._reader.status()}, {span}, {layers} layers>"
+
+    @cached_property
+    def _snapshots(self) -> "Tensors":
+        from layerscope._store.tensors.queries import Tensors  # Loads the codecs.
+
+        return Tensors(self._reader, self._version, self._catalog)
 
     def _catalog(self) -> Catalog:
         segments = self._reader.segments("events")
