@@ -44,6 +44,10 @@ class FormatError(LayerscopeError, ValueError):
     """Stored data is damaged, or in a format that this version cannot read."""
 
 
+class MissingPackageError(LayerscopeError, ImportError):
+    """An optional package is needed, and is not installed."""
+
+
 class NonFiniteError(LayerscopeError, FloatingPointError):
     """A NaN or infinity was about to reach the weights."""
 
