@@ -70,7 +70,7 @@ class TensorQuery:
             self._explain_absence(step)
         places, arrange = parse_index(... if index is None else index, found.stored.shape)
         # Frameworks refuse the negative strides that a reversed slice leaves.
-        values = self._reader.read(found, places)[arrange]
+        values: NDArray[Any] = self._reader.read(found, places)[arrange]
         return values.copy() if any(stride < 0 for stride in values.strides) else values
 
     def history(self, steps: Steps) -> "xr.DataArray":

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +93,7 @@ class SnapshotReader:
         """Return the indexes in view, by step. Within a step, a later one wins."""
         marks = [mark for mark in self._list() if step in (None, mark.step)]
         marks.sort(key=lambda m: (m.step, m.origin.attempt, -m.origin.rank, m.sequence))
-        cutoff_of = cache(self._run.cutoff)
+        cutoff_of = self._run.attempts.cutoffs()
         visible = []
         for mark in marks:
             cutoff = cutoff_of(mark.origin.attempt)
