@@ -3,6 +3,7 @@
 import os
 
 from hypothesis import HealthCheck, settings
+from s3 import s3  # noqa: F401
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

@@ -66,7 +66,7 @@ def test_a_killed_run_opens_and_holds_what_it_had_shown(path):
     kept = steps_of(run, "update", "0.weight")
     assert kept == list(range(len(kept)))
     assert len(kept) >= len(shown)
-    assert (run.meta["status"], run.meta["damaged"]) == ("running", [])
+    assert (run.meta["status"], run.meta["damaged"]) == ("interrupted", [])
 
 
 def test_steps_that_ended_two_seconds_before_a_kill_are_kept(path):

@@ -66,9 +66,9 @@ def events(*rows):
     return table_of("events", step=steps, type=types, data=[json.dumps(item) for item in data])
 
 
-def new_writer(path, errors=None, max_bytes=10**10, meta=None):
+def new_writer(path, errors=None, max_bytes=10**10, meta=None, **options):
     def fail(error):
         raise error
 
     on_error = fail if errors is None else errors.append
-    return RunWriter(str(path), meta=meta or {}, max_bytes=max_bytes, on_error=on_error)
+    return RunWriter(str(path), meta=meta or {}, max_bytes=max_bytes, on_error=on_error, **options)

@@ -60,8 +60,8 @@ def test_nothing_is_overwritten(tmp_path):
     for path, message in [("run", "already holds a run"), ("", "other files"), ("notes", "a file")]:
         with pytest.raises(RunExistsError, match=message):
             new_writer(tmp_path / path)
-    with pytest.raises(UsageError, match="s3://"):
-        new_writer("s3://bucket/run")
+    with pytest.raises(UsageError, match="ftp:// URLs are not supported"):
+        new_writer("ftp://127.0.0.1/run")
     with pytest.raises(StorageError, match="Cannot create"):
         new_writer(tmp_path / ("x" * 300))
     with pytest.raises(StorageError, match="Cannot create"):
@@ -140,7 +140,7 @@ def test_kill_loses_nothing_that_was_appended(tmp_path, appends):
         written += process.stdout.readlines()
     run = open_run(tmp_path)
     assert assert_whole(run.stats()) >= int(written[-1])
-    assert run.meta["status"] == "running"
+    assert run.meta["status"] == "interrupted"
 
 
 @pytest.mark.filterwarnings("error")

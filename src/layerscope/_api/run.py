@@ -10,12 +10,12 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from layerscope._api import versions
 from layerscope._errors import NotRecordedError, UsageError, did_you_mean
 from layerscope._store import frames
 from layerscope._store.events import Catalog, read_catalog
 from layerscope._store.names import as_strings, match_names, parse_kinds
 from layerscope._store.reader import RunReader
-from layerscope._store.segments import Segment
 from layerscope._store.selection import Steps
 from layerscope._store.tensors import cap_note
 from layerscope._summary import histogram
@@ -40,21 +40,23 @@ def open_run(
     storage_options: Mapping[str, Any] | None = None,
     version: str | None = None,
 ) -> "Run":
-    """Open a run, live or finished. Each query sees all that has been written by then."""
-    reader = RunReader(path)
-    if storage_options:
-        raise UsageError(f"{reader.path} is a local folder, which takes no storage_options.")
-    if version is not None:
-        raise UsageError(f"The run at {reader.path} has no versions. Leave `version` out.")
-    return Run(reader)
+    """Open a run, live or finished. Each query sees all that has been written by then.
+
+    ``version`` is a commit's id, a tag or a branch of a run with ``store="icechunk"``.
+    """
+    reader = RunReader(path, storage_options)
+    if version is None:
+        return Run(reader)
+    return Run(versions.reader_at(reader, version), version)
 
 
 class Run:
     """A recorded run. Get one from ``open_run``."""
 
-    def __init__(self, reader: RunReader) -> None:
+    def __init__(self, reader: RunReader, version: str | None = None) -> None:
         self._reader = reader
-        self._events: tuple[list[Segment], Catalog] = ([], Catalog())
+        self._version = version
+        self._events: tuple[object, Catalog] = (None, Catalog())
 
     @property
     def path(self) -> str:
@@ -65,11 +67,13 @@ class Run:
         """How the run was recorded, its status, and whatever it lacks."""
         reader, catalog = self._reader, self._catalog()
         reader.check_footers()
+        attempts = reader.attempts.describe()
         return {
             **reader.manifest["meta"],
             "format_version": reader.manifest["format_version"],
             "created": reader.manifest.get("created"),
-            "status": reader.status(),
+            "status": attempts[-1]["status"],
+            "attempts": attempts,
             "gaps": [dict(gap) for gap in catalog.gaps],
             "unobserved": [dict(item) for item in catalog.unobserved],
             "thinned": reader.thinned(),
@@ -167,6 +171,14 @@ class Run:
         """Return one row for each stored tensor, step and call."""
         return self._snapshots.frame()
 
+    def versions(self) -> pd.DataFrame:
+        """Return one row for each commit of an Icechunk run, on any branch, oldest first."""
+        return versions.log(self._reader)
+
+    def tag(self, name: str, version: str | None = None) -> str:
+        """Name a version for good, by default the one that is open. Return its id."""
+        return versions.tag(self._reader, name, self._version if version is None else version)
+
     def sql(self, query: str) -> pd.DataFrame:
         """Run a DuckDB query over the tables ``stats``, ``scalars`` and ``events``."""
         from layerscope._store.sql import run_query  # Only this method needs DuckDB loaded.
@@ -174,7 +186,7 @@ class Run:
         return run_query(self._reader, query)
 
     def __repr__(self) -> str:
-        found = self._reader.segments("scalars") + self._reader.segments("stats")
+        found = self._reader.visible("scalars") + self._reader.visible("stats")
         span = "no steps"
         if found:
             span = f"steps {min(s.first_step for s in found)}-{max(s.last_step for s in found)}"
@@ -188,9 +200,9 @@ class Run:
         return Tensors(self._reader, self._version, self._catalog)
 
     def _catalog(self) -> Catalog:
-        segments = self._reader.segments("events")
-        if segments != self._events[0]:
-            self._events = (segments, read_catalog(self._reader))
+        sources = (self._reader.segments("events"), self._reader.attempts.in_view())
+        if sources != self._events[0]:
+            self._events = (sources, read_catalog(self._reader))
         return self._events[1]
 
     def _scalars(self, source: str) -> pd.DataFrame:

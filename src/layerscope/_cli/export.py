@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from layerscope._cli.options import Kind, Name, RunPath
+from layerscope._cli.options import (
+    Attempt,
+    Kind,
+    Name,
+    RunPath,
+    StorageOptions,
+    parse_storage_options,
+)
 from layerscope._cli.output import tell
 from layerscope._errors import LayerscopeError, StorageError, UsageError
 from layerscope._view.text import counted
@@ -47,6 +54,8 @@ def export(
     table: Annotated[Table, typer.Option(help="Which table to write.")] = Table.stats,
     kind: Kind = None,
     name: Name = None,
+    attempt: Attempt = None,
+    storage: StorageOptions = None,
 ) -> None:
     """Write one of a run's tables as CSV, Parquet or JSON Lines."""
     from layerscope._api.run import open_run
@@ -54,7 +63,7 @@ def export(
 
     target = None if output is None or output == "-" else Path(output).expanduser()
     format = _choose_format(target, format)
-    run = open_run(path)
+    run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt)
     tables = _rows(run, table, kind, name)
     if target is None:
         if format is Format.parquet and sys.stdout.isatty():

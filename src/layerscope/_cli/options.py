@@ -4,7 +4,21 @@ from typing import Annotated
 
 import typer
 
-RunPath = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder.")]
+from layerscope._errors import UsageError
+
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder or URL.")]
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--storage-option",
+        metavar="NAME=VALUE",
+        help="For a URL: endpoint, region... May be repeated. AWS_* variables work too.",
+    ),
+]
+Attempt = Annotated[
+    int | None,
+    typer.Option("--attempt", metavar="N", help="The run as this attempt left it, from 0."),
+]
 Kind = Annotated[
     str | None,
     typer.Option("--kind", metavar="KIND", help="One kind of tensor: weight, grad, activation..."),
@@ -14,3 +28,10 @@ Name = Annotated[
     typer.Option("--name", metavar="GLOB", help="Only these names. * and ? are wildcards."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def parse_storage_options(pairs: list[str] | None) -> dict[str, str]:
+    parts = [pair.partition("=") for pair in pairs or ()]
+    if not all(name and equals for name, equals, _ in parts):
+        raise UsageError("--storage-option takes NAME=VALUE, as in region=eu-west-1.")
+    return {name: value for name, _, value in parts}

@@ -4,7 +4,15 @@ from typing import Annotated
 
 import typer
 
-from layerscope._cli.options import AsJson, Kind, Name, RunPath
+from layerscope._cli.options import (
+    AsJson,
+    Attempt,
+    Kind,
+    Name,
+    RunPath,
+    StorageOptions,
+    parse_storage_options,
+)
 from layerscope._cli.output import console, print_json, print_view
 
 Stat = Annotated[
@@ -14,7 +22,13 @@ Stat = Annotated[
 
 
 def show(
-    path: RunPath, kind: Kind = None, stat: Stat = None, name: Name = None, as_json: AsJson = False
+    path: RunPath,
+    kind: Kind = None,
+    stat: Stat = None,
+    name: Name = None,
+    as_json: AsJson = False,
+    attempt: Attempt = None,
+    storage: StorageOptions = None,
 ) -> None:
     """Show every layer of a run, live or finished.
 
@@ -23,7 +37,7 @@ def show(
     from layerscope._api.run import open_run
     from layerscope._view import overview, overview_json, overview_terminal
 
-    run = open_run(path)
+    run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt)
     found = overview.gather(
         run._reader, run._catalog(), lambda: run.meta, kind=kind, stat=stat, name=name
     )

@@ -58,7 +58,9 @@ def _read(folder: Folder, file: Written, rows: int) -> Generator[pa.RecordBatch,
             if found != file.rows:
                 raise ValueError(f"it has {found} rows, not {file.rows}")
     except parquet.READ_ERRORS as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", 0) not in _LASTING:
+        if isinstance(error, MemoryError | StorageError):
+            raise
+        if getattr(error, "errno", 0) not in _LASTING:
             raise
         # Merges go around it from now on, and readers get what is left of it.
         file.damaged = True

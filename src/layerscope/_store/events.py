@@ -88,11 +88,24 @@ class Catalog:
 
 
 def read_events(reader: RunReader) -> Iterator[tuple[int, str, Record]]:
-    """Yield each event's step, type and data, by step and then by arrival."""
-    table = reader.read("events", columns=["step", "type", "data"])
-    rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
-    for step, event, data in sorted(rows, key=lambda row: row[0]):
-        yield step, event, json.loads(data)
+    """Yield each event's step, type and data, by attempt, then by step, then by arrival."""
+    table = reader.read("events", columns=["attempt", "step", "type", "data"])
+    rows = list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+    cutoff = reader.attempts.cutoffs()
+    tagged = min((attempt for attempt, _, event, _ in rows if event == "tags"), default=None)
+    # An attempt starts with no tags in force.
+    resets = [
+        (attempt.number, start, "tags", '{"tags": {}}')
+        for attempt in reader.attempts.in_view()
+        if tagged is not None and attempt.number > tagged
+        if (start := attempt.start_step) is not None
+        if (end := cutoff(attempt.number)) is None or start < end
+    ]
+    for attempt, step, event, text in sorted(resets + rows, key=lambda row: row[:2]):
+        data = json.loads(text)
+        if event == "gap" and (end := cutoff(attempt)) is not None:
+            data["last_step"] = min(data["last_step"], end - 1)
+        yield step, event, data
 
 
 def read_catalog(reader: RunReader) -> Catalog:

@@ -1,17 +1,18 @@
-"""Every access to a run's files, behind an interface that an object store can also offer."""
+"""Every access to a run's files, behind one interface for disks and object stores."""
 
 import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
 
 from layerscope._errors import UnsupportedError, UsageError
 
 
+@runtime_checkable
 class Folder(Protocol):
     """Immutable files under one root. Names are relative, with ``/``. Failures are OSError."""
 
@@ -54,8 +55,17 @@ def open_folder(
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
         raise UnsupportedError(f"A run's path must be a str or a Path, not {type(path).__name__}.")
+    if not isinstance(storage_options, Mapping | None):
+        kind = type(storage_options).__name__
+        raise UnsupportedError(f"storage_options must be a dict, not {kind}.")
     if url := re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
-        raise UsageError(f"{url[0]} URLs are not supported yet. Give the path of a local folder.")
+        if url[0].lower() not in ("s3://", "gs://", "az://"):
+            raise UsageError(
+                f"{url[0]} URLs are not supported. Give a folder, or an s3://, gs:// or az:// URL."
+            )
+        from layerscope._store.remote import RemoteFolder  # Local runs need no obstore loaded.
+
+        return RemoteFolder(text, storage_options or {})
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path. Give the path of a folder.")
     if storage_options:

@@ -1,9 +1,9 @@
-"""The JSON files of a run: ``run.json``, which marks it, and each writer's last word."""
+"""The JSON files of a run: ``run.json``, which marks it, its attempts, and each writer's last word."""
 
 import json
 import re
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerscope._errors import FormatError, NotFoundError, RunExistsError, StorageError
 from layerscope._store.folder import Folder
@@ -11,30 +11,71 @@ from layerscope._store.segments import Origin
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
+LOCK = ".lock"
+_ADVICE = "Choose a new or empty folder; nothing is ever overwritten."
 
 
-def create_run(folder: Folder, meta: dict[str, Any]) -> None:
-    """Claim an empty or absent folder for a new run."""
-    advice = "Choose a new or empty folder; nothing is ever overwritten."
-    taken = RunExistsError(f"{folder.path} already holds a run. {advice}")
+class Attempt(NamedTuple):
+    number: int
+    # None if its file is damaged.
+    start_step: int | None
+    created: str | None
+    writer: dict[str, Any]
+
+
+def holds_run(folder: Folder) -> bool:
+    """Tell a run from a place where one can be created. Anything else is refused."""
     if folder.is_file():
-        raise RunExistsError(f"{folder.path} is a file. {advice}")
-    manifest = {"format": "layerscope", "format_version": FORMAT_VERSION, "created": _now()}
+        raise RunExistsError(f"{folder.path} is a file. {_ADVICE}")
+    # A writer that died before it had created its run may have left these.
+    entries = [n for n in folder.list() if n != LOCK and not re.fullmatch(r"\.\w{32}\.tmp", n)]
+    if entries and MANIFEST not in entries:
+        raise RunExistsError(f"{folder.path} holds other files ({min(entries)!r}). {_ADVICE}")
+    return bool(entries)
+
+
+def taken(folder: Folder) -> RunExistsError:
+    return RunExistsError(
+        f"{folder.path} already holds a run. {_ADVICE} To continue that run, pass resume=True."
+    )
+
+
+def attempt_name(number: int) -> str:
+    return f"attempts/a{number:03d}.json" if number else MANIFEST
+
+
+def add_attempt(
+    folder: Folder, number: int, start_step: int, writer: dict[str, Any], meta: dict[str, Any]
+) -> bool:
+    """Record an attempt, unless another writer was first. Attempt 0 creates the run."""
+    content = {"format": "layerscope", "format_version": FORMAT_VERSION, "created": _now()}
+    content |= {"start_step": start_step, "writer": writer, "meta": meta}
     try:
-        # A writer that died before it had created its run may have left a temporary file.
-        entries = [name for name in folder.list() if not re.fullmatch(r"\.\w{32}\.tmp", name)]
-        if not entries:
-            _write(folder, MANIFEST, manifest | {"meta": meta}, exclusive=True)
-    except OSError as error:
-        if isinstance(error, FileExistsError) and MANIFEST in folder.list():
-            raise taken from None
-        raise StorageError(
-            f"Cannot create a run at {folder.path}: {error}. Choose a folder that can be written."
-        ) from error
-    if MANIFEST in entries:
-        raise taken
-    if entries:
-        raise RunExistsError(f"{folder.path} holds other files ({min(entries)!r}). {advice}")
+        _write(folder, attempt_name(number), content, exclusive=True)
+    except FileExistsError:
+        return False
+    return True
+
+
+def later_attempts(folder: Folder) -> set[int]:
+    matches = (re.fullmatch(r"a(\d+)\.json", name) for name in folder.list("attempts"))
+    return {int(match[1]) for match in matches if match}
+
+
+def read_attempt(folder: Folder, number: int) -> Attempt:
+    content = _read_or_empty(folder, attempt_name(number))
+    _refuse_newer(folder, content.get("format_version"))
+    return parse_attempt(number, content)
+
+
+def parse_attempt(number: int, content: dict[str, Any]) -> Attempt:
+    start, writer = content.get("start_step"), content.get("writer")
+    return Attempt(
+        number,
+        start if isinstance(start, int) and start >= 0 else None,
+        content.get("created"),
+        writer if isinstance(writer, dict) else {},
+    )
 
 
 def read_manifest(folder: Folder) -> dict[str, Any]:
@@ -47,11 +88,7 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
     except (ValueError, RecursionError):
         manifest = {}
     version = manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise FormatError(
-            f"The run at {folder.path} has format version {version}, and this layerscope reads "
-            f"up to version {FORMAT_VERSION}. Upgrade layerscope to open it."
-        )
+    _refuse_newer(folder, version)
     if version != FORMAT_VERSION or not isinstance(manifest.get("meta"), dict):
         raise FormatError(
             f"{folder.path}/{MANIFEST} is damaged, or was not written by layerscope. Any Parquet "
@@ -65,17 +102,24 @@ def write_status(folder: Folder, origin: Origin, status: str, flushes: dict[str,
     _write(folder, name, {"status": status, "closed": _now(), "flushes": flushes})
 
 
-def read_statuses(folder: Folder) -> dict[Origin, dict[str, Any]]:
+def read_statuses(
+    folder: Folder, known: dict[Origin, dict[str, Any]]
+) -> dict[Origin, dict[str, Any]]:
     """Return what each writer that has closed left behind; empty where that is unreadable."""
     statuses = {}
     for name in folder.list("status"):
         if match := re.fullmatch(r"a(\d+)-r(\d+)\.json", name):
-            try:
-                status = _read(folder, f"status/{name}")
-            except (OSError, ValueError):
-                status = {}
-            statuses[Origin(*map(int, match.groups()))] = status
+            origin = Origin(*map(int, match.groups()))
+            statuses[origin] = known.get(origin) or _read_or_empty(folder, f"status/{name}")
     return statuses
+
+
+def _refuse_newer(folder: Folder, version: object) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise FormatError(
+            f"The run at {folder.path} has format version {version}, and this layerscope reads "
+            f"up to version {FORMAT_VERSION}. Upgrade layerscope to open it."
+        )
 
 
 def _explain_absence(folder: Folder) -> str:
@@ -88,13 +132,13 @@ def _explain_absence(folder: Folder) -> str:
         return f"{start}: {error}"
     if not entries:
         return f"{start}: the folder is empty or does not exist."
-    runs = [name for name in entries[:200] if _holds_run(folder, name)]
+    runs = [name for name in entries[:200] if _has_manifest(folder, name)]
     if runs:
         return f"{start}, but there are runs inside it: {', '.join(map(repr, runs[-5:]))}."
     return f"{start}: the folder has no {MANIFEST}. Give the path that was passed to watch()."
 
 
-def _holds_run(folder: Folder, directory: str) -> bool:
+def _has_manifest(folder: Folder, directory: str) -> bool:
     try:
         folder.open(f"{directory}/{MANIFEST}").close()
     except OSError:
@@ -107,12 +151,20 @@ def _now() -> str:
 
 
 def _read(folder: Folder, name: str) -> dict[str, Any]:
-    with folder.open(name) as file:
-        content = json.loads(file.read())
+    content = json.loads(folder.read(name))
     return content if isinstance(content, dict) else {}
+
+
+def _read_or_empty(folder: Folder, name: str) -> dict[str, Any]:
+    try:
+        return _read(folder, name)
+    except (OSError, ValueError, RecursionError) as error:
+        # A store that is out of reach says nothing about the file.
+        if isinstance(error, StorageError):
+            raise
+        return {}
 
 
 def _write(folder: Folder, name: str, content: dict[str, Any], exclusive: bool = False) -> None:
     text = json.dumps(content, indent=2, default=str) + "\n"
-    with folder.create(name, exclusive=exclusive) as sink:
-        sink.write(text.encode())
+    folder.write(name, text.encode(), exclusive=exclusive)

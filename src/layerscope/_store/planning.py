@@ -71,8 +71,9 @@ def thinning(files: Sequence[Written], max_bytes: int) -> list[tuple[list[Writte
     strides = _strides(files, max_bytes)
     return [
         (group, stride)
-        for (stride, damaged), pairs in groupby(
-            zip(files, strides, strict=True), lambda pair: (pair[1], pair[0].damaged)
+        for (stride, damaged, _), pairs in groupby(
+            zip(files, strides, strict=True),
+            lambda pair: (pair[1], pair[0].damaged, pair[0].segment.origin),
         )
         if stride > 1 and not damaged
         for group in _groups([file for file, _ in pairs], stride)

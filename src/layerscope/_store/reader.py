@@ -1,9 +1,11 @@
 """The one reader of a run's tables, live or finished, in Arrow."""
 
 import os
+import sys
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -13,11 +15,15 @@ import pyarrow.parquet as pq
 
 from layerscope._errors import LayerscopeWarning, StorageError
 from layerscope._store import manifest, parquet, segments
+from layerscope._store.attempts import Attempts
 from layerscope._store.columns import to_arrow, to_numpy
-from layerscope._store.folder import open_folder
-from layerscope._store.segments import Segment
+from layerscope._store.folder import Folder, open_folder
+from layerscope._store.segments import Origin, Segment
 from layerscope._store.selection import Selection, Steps, parse_steps
 from layerscope._store.tables import SCHEMAS, TableName
+
+# What these events say of the model still holds after their step is abandoned.
+_ANNOUNCEMENTS = frozenset({"layers", "tensors", "dataflow"})
 
 
 class _Footer(NamedTuple):
@@ -30,13 +36,22 @@ class _Footer(NamedTuple):
 class RunReader:
     """Each query sees every row that was flushed before it began, exactly once."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._folder = open_folder(path)
-        self.path = self._folder.path
-        self.manifest = manifest.read_manifest(self._folder)
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | Folder,
+        storage_options: Mapping[str, Any] | None = None,
+        attempt: int | None = None,
+        last_step: int | None = None,
+    ) -> None:
+        """``attempt`` hides all later attempts, and ``last_step`` all later steps."""
+        self.folder = path if isinstance(path, Folder) else open_folder(path, storage_options)
+        self.path = self.folder.path
+        self.manifest = manifest.read_manifest(self.folder)
+        self.last_step = last_step
         # What queries so far could not read, and why.
         self.damaged: dict[str, str] = {}
         self._footers: dict[Segment, _Footer] = {}
+        self.attempts = Attempts(self.folder, self.manifest, attempt, self._report)
 
     def schema(self, table: TableName, columns: Sequence[str] | None = None) -> pa.Schema:
         stored = parquet.STORED[table]
@@ -93,7 +108,8 @@ class RunReader:
             # Read first: a writer that had closed by then has no files still to come.
             flushes = {
                 origin: status.get("flushes", {}).get(table, 0)
-                for origin, status in manifest.read_statuses(self._folder).items()
+                for origin, status in self.attempts.statuses().items()
+                if self._shows(origin)
             }
             # A listing taken during a merge can miss both the inputs and the output.
             seen = self._list(table)
@@ -114,22 +130,37 @@ class RunReader:
         return found
 
     def status(self) -> str:
-        """Return "running" until the run is closed, then "finished" or "failed"."""
-        statuses = manifest.read_statuses(self._folder)
-        latest = max((origin.attempt for origin in statuses), default=0)
-        words = {s.get("status", "unknown") for o, s in statuses.items() if o.attempt == latest}
-        return "failed" if "failed" in words else str(min(words, default="running"))
+        """Return how the latest attempt ended, or "running"."""
+        return str(self.attempts.describe()[-1]["status"])
 
     def thinned(self) -> list[dict[str, int]]:
         """Return the stretches of steps that the size cap thinned, each with its stride."""
         stretches = []
-        for (_, stride), group in groupby(self.segments("stats"), lambda s: (s.origin, s.stride)):
+        for (_, stride), group in groupby(self.visible("stats"), lambda s: (s.origin, s.stride)):
             if stride > 1:
                 whole = segments.joined(list(group), stride)
                 stretches.append(
                     {"first_step": whole.first_step, "last_step": whole.last_step, "every": stride}
                 )
         return stretches
+
+    def cutoff(self, attempt: int) -> int | None:
+        """Return the attempt's first step that a later resume abandoned; 0 if it is out of view."""
+        return self.attempts.cutoffs()(attempt)
+
+    def visible(self, table: TableName) -> list[Segment]:
+        """Return the files with steps in view, each with its range cut down to those."""
+        found, cutoff = self.segments(table), self.attempts.cutoffs()
+        ends = (self._end(cutoff(segment.origin.attempt)) for segment in found)
+        return [
+            segment._replace(last_step=min(segment.last_step, end - 1))
+            for segment, end in zip(found, ends, strict=True)
+            if segment.first_step < end
+        ]
+
+    def _end(self, cutoff: int | None) -> int:
+        end = sys.maxsize if cutoff is None else cutoff
+        return end if self.last_step is None else min(end, self.last_step + 1)
 
     def check_footers(self) -> None:
         """Find missing and truncated files without reading their rows."""
@@ -138,21 +169,32 @@ class RunReader:
             deque(self._scan(table, ["step"], nothing), maxlen=0)
 
     def _list(self, table: TableName) -> set[Segment]:
-        parsed = (segments.parse(table, name) for name in self._folder.list(table))
-        return {segment for segment in parsed if segment}
+        parsed = (segments.parse(table, name) for name in self.folder.list(table))
+        return {segment for segment in parsed if segment and self._shows(segment.origin)}
+
+    def _shows(self, origin: Origin) -> bool:
+        return self.attempts.last is None or origin.attempt <= self.attempts.last
 
     def _scan(
         self, table: TableName, columns: list[str], selection: Selection
     ) -> Iterator[pa.RecordBatch]:
         # Each item is a file, and the flushes that are wanted from it.
         pending = deque((s, s.first_flush, s.last_flush) for s in self.segments(table))
+        # Read after the listing, so that every listed attempt is known.
+        cutoff = self.attempts.cutoffs()
         while pending:
             segment, first, last = pending.popleft()
-            if not selection.has_step_in(segment.first_step, segment.last_step):
+            wanted = selection
+            if segment.last_step >= (end := self._end(cutoff(segment.origin.attempt))):
+                spared = _ANNOUNCEMENTS if table == "events" else frozenset()
+                wanted = replace(selection, end=end, spared_types=spared)
+            if not wanted.has_step_in(segment.first_step, segment.last_step):
                 continue
             try:
-                with self._folder.open(segment.name) as file:
-                    yield from self._read(file, segment, range(first, last + 1), columns, selection)
+                with self.folder.open(segment.name) as file:
+                    found = self._read(file, segment, range(first, last + 1), columns, wanted)
+                    # An object can be merged away while it is open, and must then yield nothing.
+                    yield from list(found) if self.folder.remote else found
             except FileNotFoundError:
                 successor = self._successor(segment)
                 if successor is None:
@@ -183,12 +225,14 @@ class RunReader:
         whole = flushes == range(segment.first_flush, segment.last_flush + 1)
         keys = selection.columns + ([] if whole else ["flush"])
         others = [name for name in dict.fromkeys(columns) if name not in keys]
+        # Arrow's threads would call back into Python to fetch an object's bytes.
+        threads = not self.folder.remote
         for group in groups:
             try:
                 arrays, rows = {}, None
                 # Keys come first, since bounds let through groups that hold no wanted row.
                 if keys:
-                    arrays = _read_group(reader, group, keys)
+                    arrays = _read_group(reader, group, keys, threads)
                     mask = selection.mask(pa.RecordBatch.from_pydict(arrays))
                     if not whole:
                         flush = to_numpy(arrays["flush"])
@@ -196,7 +240,9 @@ class RunReader:
                     if not mask.any():
                         continue
                     rows = None if mask.all() else to_arrow(np.flatnonzero(mask))
-                arrays |= _read_group(reader, group, others)
+                arrays |= _read_group(reader, group, others, threads)
+            except FileNotFoundError:
+                raise
             except parquet.READ_ERRORS as error:
                 self._report(segment.name, error)
                 continue
@@ -215,7 +261,7 @@ class RunReader:
         return footer
 
     def _report(self, name: str, cause: Exception | str) -> None:
-        if isinstance(cause, MemoryError):
+        if isinstance(cause, MemoryError | StorageError):
             raise cause
         self.damaged[name] = reason = " ".join(str(cause).split()).rstrip(".")
         warnings.warn(
@@ -242,10 +288,12 @@ def _bounds(group: pq.RowGroupMetaData, segment: Segment) -> dict[str, tuple[Any
     return bounds
 
 
-def _read_group(reader: pq.ParquetFile, group: int, columns: list[str]) -> dict[str, pa.Array]:
+def _read_group(
+    reader: pq.ParquetFile, group: int, columns: list[str], threads: bool
+) -> dict[str, pa.Array]:
     if not columns:
         return {}
-    table = reader.read_row_group(group, columns, use_threads=len(columns) > 3)
+    table = reader.read_row_group(group, columns, use_threads=threads and len(columns) > 3)
     # Checksums cover a page's values but not its header.
     if len(table) != reader.metadata.row_group(group).num_rows:
         raise ValueError("rows are missing")

@@ -51,8 +51,13 @@ class Selection:
 
     labels: Mapping[str, Collection[str]] = field(default_factory=dict)
     steps: range | NDArray[np.int64] | None = None
+    # Rows from this step on are hidden, apart from events of the spared types.
+    end: int | None = None
+    spared_types: Collection[str] = ()
 
     def has_step_in(self, first: int, last: int) -> bool:
+        if self.end is not None and not self.spared_types and first >= self.end:
+            return False
         if self.steps is None:
             return True
         if isinstance(self.steps, range):
@@ -71,13 +76,19 @@ class Selection:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.labels, *(["step"] if self.steps is not None else [])]
+        names = [*self.labels, *(["type"] if self.spared_types else [])]
+        by_step = self.steps is not None or self.end is not None
+        return [*dict.fromkeys(names), *(["step"] if by_step else [])]
 
     def mask(self, batch: pa.RecordBatch) -> NDArray[np.bool_]:
         mask = np.ones(len(batch), np.bool_)
         for label, values in self.labels.items():
-            wanted = [value in values for value in batch[label].dictionary.to_pylist()]
-            mask &= np.array(wanted, np.bool_)[to_numpy(batch[label].indices)]
+            mask &= _is_among(batch[label], values)
+        if self.end is not None:
+            shown = to_numpy(batch["step"]) < self.end
+            if self.spared_types:
+                shown |= _is_among(batch["type"], self.spared_types)
+            mask &= shown
         if isinstance(self.steps, range):
             steps = to_numpy(batch["step"])
             mask &= (steps >= self.steps.start) & (steps < self.steps.stop)
@@ -85,3 +96,8 @@ class Selection:
         elif self.steps is not None:
             mask &= np.isin(to_numpy(batch["step"]), self.steps)
         return mask
+
+
+def _is_among(column: pa.DictionaryArray, values: Collection[str]) -> NDArray[np.bool_]:
+    wanted = [value in values for value in column.dictionary.to_pylist()]
+    return np.array(wanted, np.bool_)[to_numpy(column.indices)]

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerscope._errors import StorageError
-from layerscope._store import manifest, parquet, planning
+from layerscope._store import manifest, opening, parquet, planning
 from layerscope._store.columns import concatenate, sort_rows, to_arrow, to_numpy
 from layerscope._store.compaction import rewrite
 from layerscope._store.folder import open_folder
@@ -25,7 +25,7 @@ _RESERVE_BYTES = 1 << 18
 
 
 class RunWriter:
-    """Creates a run and appends to its tables.
+    """Creates or resumes a run, and appends to its tables.
 
     ``on_error`` hears of failures in compaction and in ``close``, possibly on another thread.
     """
@@ -38,13 +38,21 @@ class RunWriter:
         max_bytes: int,
         on_error: Callable[[Exception], None],
         rank: int = 0,
+        storage_options: Mapping[str, Any] | None = None,
+        resume: bool = False,
+        start_step: int | None = None,
     ) -> None:
-        self._folder = open_folder(path)
-        self.path = self._folder.path
-        manifest.create_run(self._folder, meta)
-        with suppress(OSError), self._folder.create(_RESERVE) as sink:
-            sink.write(os.urandom(_RESERVE_BYTES))
-        self._origin = Origin(attempt=0, rank=rank)
+        self.folder = open_folder(path, storage_options)
+        self.path = self.folder.path
+        self._claim, attempt, self.start_step, self.meta = opening.begin(
+            self.folder, meta, resume, start_step
+        )
+        self._claim.keep(attempt, on_error)
+        self.origin = Origin(attempt, rank)
+        self.resumed = attempt > 0
+        if not self.folder.remote:
+            with suppress(OSError):
+                self.folder.write(_RESERVE, os.urandom(_RESERVE_BYTES))
         self._max_bytes = max_bytes
         self._on_error = on_error
         self._process = os.getpid()
@@ -52,6 +60,13 @@ class RunWriter:
         # `append` only adds at the end, and compaction only replaces earlier items.
         self._files: dict[TableName, list[Written]] = {table: [] for table in SCHEMAS}
         self._replaced: list[Segment] = []
+        # Earlier attempts' statistics count against the cap. Their rows are counted only then.
+        self._earlier_sizes: dict[Segment, int] = {}
+        self._adopted: list[Written] = []
+        if self.resumed:
+            self._attempt(self._find_earlier_files)
+        # Failed writes, which an object store may have carried out all the same.
+        self._doubtful: set[Segment] = set()
         self._thin_above = max_bytes
         self._appending = threading.Lock()
         self._appended = threading.Event()
@@ -71,17 +86,23 @@ class RunWriter:
             flush = self._flushes[table]
             batch = self._complete(table, rows, flush)
             steps = to_numpy(batch["step"])
-            segment = Segment(table, self._origin, flush, flush, int(steps.min()), int(steps.max()))
-            with self._folder.create(segment.name) as sink:
+            segment = Segment(table, self.origin, flush, flush, int(steps.min()), int(steps.max()))
+            for stray in [other for other in self._doubtful if other.table == table]:
+                self.folder.delete(stray.name)
+                self._doubtful.remove(stray)
+            self._doubtful.add(segment)
+            with self.folder.create(segment.name) as sink:
                 with parquet.open_writer(sink, table) as writer:
                     writer.write_batch(batch, parquet.ROW_GROUP_ROWS)
                 size = sink.tell()
+            self._doubtful.remove(segment)
             self._flushes[table] += 1
             self._files[table].append(Written(segment, len(batch), size))
         self._appended.set()
 
     def release_reserve(self) -> None:
-        self._attempt(lambda: self._folder.delete(_RESERVE))
+        if not self.folder.remote:
+            self._attempt(lambda: self.folder.delete(_RESERVE))
 
     def close(self, status: str = "finished") -> None:
         """Compact what is left and record the status. Starts no thread, so it works at exit."""
@@ -92,6 +113,15 @@ class RunWriter:
                 return
             self._closing.set()
         self._appended.set()
+        try:
+            self._finish(status)
+        finally:
+            self._claim.release()
+
+    def _find_earlier_files(self) -> None:
+        self._earlier_sizes, self._replaced = opening.earlier_files(self.folder, self.origin)
+
+    def _finish(self, status: str) -> None:
         self._thread.join()
         self.release_reserve()
         # Before merging too, while recent steps are apart and can be spared.
@@ -99,7 +129,7 @@ class RunWriter:
         self._attempt(self._merge_tails)
         self._attempt(self._apply_cap)
         flushes: dict[str, int] = dict(self._flushes.items())
-        self._attempt(lambda: manifest.write_status(self._folder, self._origin, status, flushes))
+        self._attempt(lambda: manifest.write_status(self.folder, self.origin, status, flushes))
 
     def _complete(self, table: TableName, rows: pa.Table, flush: int) -> pa.RecordBatch:
         """Return the rows as they are stored."""
@@ -107,7 +137,7 @@ class RunWriter:
         if not rows.schema.equals(schema):
             rows = rows.select(schema.names).cast(schema)
         batch = sort_rows(concatenate(rows.to_batches()), parquet.SORT_LABELS[table])
-        added = [to_arrow(np.full(len(rows), value, np.int32)) for value in (*self._origin, flush)]
+        added = [to_arrow(np.full(len(rows), value, np.int32)) for value in (*self.origin, flush)]
         return pa.RecordBatch.from_arrays([*batch.columns, *added], schema=parquet.STORED[table])
 
     def _compact_until_closed(self) -> None:
@@ -143,11 +173,15 @@ class RunWriter:
                 self._replace(group)
 
     def _stats_bytes(self) -> int:
-        return sum(file.size for file in self._files["stats"][:])
+        known = sum(file.size for file in self._adopted + self._files["stats"])
+        return known + sum(self._earlier_sizes.values())
 
     def _apply_cap(self) -> None:
         while (size := self._stats_bytes()) > self._max_bytes:
-            plan = planning.thinning(self._files["stats"][:], self._max_bytes)
+            for segment, stored in list(self._earlier_sizes.items()):
+                self._adopted.append(opening.adopt(self.folder, segment, stored))
+                del self._earlier_sizes[segment]
+            plan = planning.thinning(self._adopted + self._files["stats"], self._max_bytes)
             for group, stride in plan:
                 self._replace(group, stride)
             if not plan:
@@ -169,10 +203,11 @@ class RunWriter:
 
     def _replace(self, group: list[Written], stride: int = 1) -> None:
         try:
-            successor = rewrite(self._folder, group, stride)
+            successor = rewrite(self.folder, group, stride)
         finally:
             pa.default_memory_pool().release_unused()
-        files = self._files[successor.segment.table]
+        own = successor.segment.origin == self.origin
+        files = self._files[successor.segment.table] if own else self._adopted
         start = files.index(group[0])
         files[start : start + len(group)] = [successor]
         self._replaced += [file.segment for file in group]
@@ -180,5 +215,5 @@ class RunWriter:
 
     def _delete_replaced(self) -> None:
         while self._replaced:
-            self._folder.delete(self._replaced[-1].name)
+            self.folder.delete(self._replaced[-1].name)
             self._replaced.pop()

@@ -43,7 +43,7 @@ def render(overview: Overview, width: int, *, ascii_only: bool = False) -> Rende
 
 def _title(overview: Overview) -> Text:
     status, steps = overview.meta["status"], len(overview.steps)
-    facts = [{"running": "running (or killed)"}.get(status, status), counted(steps, "step")]
+    facts = [status, counted(steps, "step")]
     if overview.recorded_steps != steps:
         facts.append(f"{overview.recorded_steps:,} with statistics")
     if overview.skipped_steps:

@@ -1,0 +1,87 @@
+"""A run's attempts as a reader sees them: which steps each one keeps, and how it ended."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from layerscope._errors import NotRecordedError, UsageError
+from layerscope._store import claims, manifest
+from layerscope._store.folder import Folder
+from layerscope._store.manifest import Attempt
+from layerscope._store.segments import Origin
+
+
+class Attempts:
+    """Each call looks again, since the run may have been resumed or closed meanwhile."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        run_manifest: dict[str, Any],
+        last: int | None,
+        on_damage: Callable[[str, str], None],
+    ) -> None:
+        self._folder, self._on_damage = folder, on_damage
+        # These files never change, so each is read once.
+        self._known = {0: manifest.parse_attempt(0, {"start_step": 0} | run_manifest)}
+        self._statuses: dict[Origin, dict[str, Any]] = {}
+        self.last = None if last is None else self._check(last)
+
+    def in_view(self) -> list[Attempt]:
+        return [a for a in self._all() if self.last is None or a.number <= self.last]
+
+    def statuses(self) -> dict[Origin, dict[str, Any]]:
+        self._statuses = manifest.read_statuses(self._folder, self._statuses)
+        return self._statuses
+
+    def is_closed(self, number: int) -> bool:
+        return any(origin.attempt == number for origin in self.statuses())
+
+    def cutoffs(self) -> Callable[[int], int | None]:
+        """Return what gives an attempt's first hidden step, as things stand now."""
+        starts = [(a.number, a.start_step) for a in self.in_view() if a.start_step is not None]
+
+        def cutoff(number: int) -> int | None:
+            if self.last is not None and number > self.last:
+                return 0
+            return min((start for later, start in starts if later > number), default=None)
+
+        return cutoff
+
+    def describe(self) -> list[dict[str, Any]]:
+        """Return one record for each attempt in view."""
+        attempts, cutoff, latest = self.in_view(), self.cutoffs(), self._all()[-1]
+        # In this order: a writer records its status, and only then lets go of its claim.
+        alive = not self.is_closed(latest.number) and claims.is_alive(self._folder, latest)
+        statuses = self.statuses()
+        records = []
+        for attempt in attempts:
+            own = (s for origin, s in statuses.items() if origin.attempt == attempt.number)
+            words = {str(status.get("status", "unknown")) for status in own}
+            unclosed = "running" if alive and attempt is latest else "interrupted"
+            records.append(
+                {
+                    "attempt": attempt.number,
+                    "created": attempt.created,
+                    "start_step": attempt.start_step,
+                    "hidden_from": cutoff(attempt.number),
+                    "status": "failed" if "failed" in words else min(words, default=unclosed),
+                }
+            )
+        return records
+
+    def _all(self) -> list[Attempt]:
+        for number in manifest.later_attempts(self._folder) - self._known.keys():
+            attempt = self._known[number] = manifest.read_attempt(self._folder, number)
+            if attempt.start_step is None:
+                self._on_damage(manifest.attempt_name(number), "it has no start_step")
+        return [self._known[number] for number in sorted(self._known)]
+
+    def _check(self, attempt: Any) -> int:
+        if isinstance(attempt, bool) or not hasattr(attempt, "__index__"):
+            raise UsageError(f"attempt must be a whole number, from 0; got {attempt!r:.80}.")
+        numbers = [known.number for known in self._all()]
+        if (number := operator.index(attempt)) not in numbers:
+            span = f"attempts 0 to {numbers[-1]}" if numbers[-1] else "only attempt 0"
+            raise NotRecordedError(f"The run at {self._folder.path} has {span}, not {number}.")
+        return number

@@ -1,0 +1,204 @@
+"""Tells a live writer from a dead one: by a file lock where there are locks, else by a lease."""
+
+import errno
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from layerscope._errors import RunExistsError, StorageError
+from layerscope._store import manifest
+from layerscope._store.folder import Folder
+from layerscope._store.manifest import LOCK, Attempt
+
+if sys.platform != "win32":
+    import fcntl
+
+BEAT_SECONDS = 4.0
+# A writer on another machine is dead once we have watched it stay silent for this long.
+LEASE_SECONDS = 15.0
+# Judging by the time in a heartbeat must allow for clocks that disagree.
+STALE_SECONDS = 120.0
+
+_held: dict[str, "Claim"] = {}
+
+
+class Claim:
+    """The right to write one attempt. It belongs to the attempt, so ranks can share it."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._token = os.urandom(8).hex()
+        self._descriptor = _lock(folder)
+        self._released = threading.Event()
+        self._heart: threading.Thread | None = None
+        # Stored with the attempt.
+        self.writer: dict[str, Any] = {"token": self._token}
+        if self._descriptor is None:
+            self.writer |= {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
+            self.writer |= {"process_start": _process_start(os.getpid()), "time": time.time()}
+        _held[self._token] = self
+
+    def wait_for_end_of(self, attempt: Attempt) -> None:
+        """Return once an attempt that was never closed is known to be dead; refuse if it lives."""
+        if "machine" not in attempt.writer:
+            return
+        alive = _process_lives(attempt.writer)
+        if alive is None:
+            first = _last_beat(self._folder, attempt)
+            deadline = time.monotonic() + LEASE_SECONDS * (time.time() - first < STALE_SECONDS)
+            while not alive and time.monotonic() < deadline:
+                time.sleep(BEAT_SECONDS / 4)
+                alive = _last_beat(self._folder, attempt) > first
+        if alive:
+            writer = attempt.writer
+            raise in_use(self._folder, f"process {writer.get('pid')} on {writer.get('host')!r}")
+        self.writer["time"] = time.time()
+
+    def keep(self, attempt: int, on_error: Callable[[Exception], None]) -> None:
+        if self._descriptor is None:
+            self._heart = threading.Thread(
+                target=self._beat, args=(attempt, on_error), name="layerscope-lease", daemon=True
+            )
+            self._heart.start()
+
+    def release(self) -> None:
+        self._released.set()
+        if self._heart:
+            self._heart.join()
+        if _held.pop(self._token, None) and self._descriptor is not None:
+            _unlock(self._descriptor)
+
+    def _beat(self, attempt: int, on_error: Callable[[Exception], None]) -> None:
+        last = time.monotonic()
+        while not self._released.wait(BEAT_SECONDS):
+            # The writer's own calls report a store that fails.
+            with suppress(OSError):
+                self._folder.write(_beat_name(attempt), str(time.time()).encode())
+                lapsed = time.monotonic() - last > LEASE_SECONDS
+                if lapsed and attempt + 1 in manifest.later_attempts(self._folder):
+                    on_error(
+                        StorageError(
+                            f"Another process resumed {self._folder.path} while this one was "
+                            f"silent. Read this one's steps with open_run(attempt={attempt})."
+                        )
+                    )
+                    return
+                last = time.monotonic()
+
+
+def in_use(folder: Folder, writer: str = "another recorder") -> RunExistsError:
+    return RunExistsError(
+        f"The run at {folder.path} is being written by {writer}. Close or stop that one first, "
+        "or choose another path."
+    )
+
+
+def is_alive(folder: Folder, attempt: Attempt) -> bool:
+    """Tell, without waiting, whether the latest attempt's writer may still be at work."""
+    if "machine" not in attempt.writer:
+        return _is_locked(folder)
+    alive = _process_lives(attempt.writer)
+    return time.time() - _last_beat(folder, attempt) < STALE_SECONDS if alive is None else alive
+
+
+def _lock(folder: Folder) -> int | None:
+    """Return a descriptor that holds the run's lock, or None where there are no locks."""
+    if folder.remote or sys.platform == "win32":
+        return None
+    os.makedirs(folder.path, exist_ok=True)
+    descriptor = os.open(os.path.join(folder.path, LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+    # A reader that asks for the status holds the lock for an instant.
+    for _ in range(20):
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return descriptor
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.EACCES):
+                os.close(descriptor)
+                return None
+        time.sleep(0.01)
+    os.close(descriptor)
+    raise in_use(folder)
+
+
+def _unlock(descriptor: int) -> None:
+    # Closing alone would leave the lock with a child that is just being forked.
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
+def _is_locked(folder: Folder) -> bool:
+    if folder.remote or sys.platform == "win32":
+        return False
+    try:
+        descriptor = os.open(os.path.join(folder.path, LOCK), os.O_RDONLY)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return True
+    finally:
+        _unlock(descriptor)
+    return False
+
+
+def _machine() -> str:
+    """Name the space of process ids. Containers can share a host name and nothing else."""
+    parts = [socket.gethostname()]
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        parts += [file.read().strip(), os.readlink("/proc/self/ns/pid")]
+    return " ".join(parts)
+
+
+def _process_start(pid: int) -> float | None:
+    """Return seconds since boot, which setting the clock does not move; None if it has ended."""
+    import psutil  # A local run never needs it.
+
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return float(process.create_time() - psutil.boot_time())
+    except psutil.Error:
+        return None
+
+
+def _process_lives(writer: dict[str, Any]) -> bool | None:
+    """Return None for a writer that cannot be seen from this machine."""
+    pid, began = writer.get("pid"), writer.get("process_start")
+    if writer["machine"] != _machine() or not (isinstance(pid, int) and isinstance(began, float)):
+        return None
+    if pid == os.getpid():
+        return writer.get("token") in _held
+    start = _process_start(pid)
+    return start is not None and abs(start - began) < 1.5
+
+
+def _beat_name(attempt: int) -> str:
+    return f"attempts/a{attempt:03d}.heartbeat"
+
+
+def _last_beat(folder: Folder, attempt: Attempt) -> float:
+    with suppress(FileNotFoundError, ValueError):
+        return float(folder.read(_beat_name(attempt.number)))
+    began = attempt.writer.get("time")
+    return began if isinstance(began, float) else 0.0
+
+
+def _disown() -> None:
+    """A forked child shares its parent's locks, and would keep a dead run claimed."""
+    for claim in _held.values():
+        if claim._descriptor is not None:
+            os.close(claim._descriptor)
+    _held.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

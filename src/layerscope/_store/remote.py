@@ -1,0 +1,154 @@
+"""A run's folder in an object store."""
+
+import functools
+import io
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import pyarrow as pa
+from obstore.exceptions import AlreadyExistsError, BaseError
+
+from layerscope._errors import StorageError
+from layerscope._store.cloud import Cloud
+from layerscope._store.retries import Result, Retrier, is_passing
+
+_REQUEST_SECONDS = 30.0
+_PROBE_SECONDS = 2.0
+_CONNECT_SECONDS = 4.0
+# Most files take one request, and a large one about one for each row group that is read.
+_BLOCK_BYTES = 2 << 20
+
+
+class RemoteFolder:
+    remote = True
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
+        self._cloud = cloud = Cloud(url, storage_options)
+        self.path = cloud.url
+        self.storage_options = cloud.options
+        self._process = os.getpid()
+        self._client = cloud.client(_REQUEST_SECONDS)
+        prober = cloud.client(_PROBE_SECONDS, insist=True)
+        self._retrier = Retrier(lambda: prober.head("run.json"))
+        # The latest listing of each directory, which saves asking for a file's size.
+        self._sizes: dict[str, dict[str, int]] = {}
+        cloud.check_credentials()
+        self._connect()
+
+    def is_file(self) -> bool:
+        return False
+
+    def list(self, directory: str = "") -> dict[str, int]:
+        found = self._call(lambda: self._client.list_with_delimiter(directory or None))
+        sizes = {prefix.rpartition("/")[2]: 0 for prefix in found["common_prefixes"]}
+        for item in found["objects"]:
+            # Some tools mark a folder with an empty object of the folder's own name.
+            if item["path"].strip("/") != directory:
+                sizes[item["path"].rpartition("/")[2]] = item["size"]
+        self._sizes[directory] = sizes
+        return dict(sizes)
+
+    def open(self, name: str) -> pa.NativeFile:
+        directory, _, base = name.rpartition("/")
+        size = self._sizes.get(directory, {}).get(base)
+        if size is None:
+            size = self._call(lambda: self._client.head(name))["size"]
+
+        def fetch(start: int, end: int) -> bytes:
+            return bytes(self._call(lambda: self._client.get_range(name, start=start, end=end)))
+
+        return pa.PythonFile(_BlockFile(size, fetch), mode="r")
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._call(lambda: self._client.get(name).bytes()))
+
+    @contextmanager
+    def create(
+        self, name: str, *, exclusive: bool = False, durable: bool = False
+    ) -> Iterator[pa.NativeFile]:
+        sink = pa.BufferOutputStream()
+        yield sink
+        self.write(name, memoryview(sink.getvalue()), exclusive=exclusive)
+
+    def write(self, name: str, data: bytes | memoryview, *, exclusive: bool = False) -> None:
+        content, tries = bytes(data), 0
+
+        def put() -> None:
+            nonlocal tries
+            tries += 1
+            mode = "create" if exclusive else "overwrite"
+            self._client.put(name, content, mode=mode, max_concurrency=4)
+
+        try:
+            self._call(put, writes=True)
+        except FileExistsError:
+            # An earlier try may have arrived, and only its answer been lost.
+            if tries == 1 or self.read(name) != content:
+                raise
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call(lambda: self._client.delete(name), writes=True)
+
+    def _connect(self) -> None:
+        """Fail soon on a wrong bucket, key or endpoint, which no patience would cure."""
+        client = self._cloud.client(_CONNECT_SECONDS, insist=True)
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        while True:
+            try:
+                next(iter(client.list(chunk_size=1)), None)
+                return
+            except (BaseError, OSError, ValueError) as error:
+                if not is_passing(error) or time.monotonic() > deadline:
+                    raise StorageError(
+                        f"Cannot reach {self.path}: {self._cloud.describe(error)}. Check that "
+                        "the bucket exists, and the endpoint, region and credentials in "
+                        "storage_options or the environment."
+                    ) from None
+            time.sleep(0.5)
+
+    def _call(self, request: Callable[[], Result], *, writes: bool = False) -> Result:
+        if os.getpid() != self._process:
+            raise StorageError(f"{self.path} was opened before a fork, and cannot be used here.")
+        # Never chained: obstore's own messages can hold secrets.
+        try:
+            return self._retrier.call(request, writes=writes)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"{self.path}: {self._cloud.describe(error)}") from None
+        except AlreadyExistsError:
+            raise FileExistsError(f"The file already exists in {self.path}") from None
+        except (BaseError, OSError, ValueError) as error:
+            verb = "write to" if writes else "read"
+            reason = self._cloud.describe(error)
+            raise StorageError(f"Cannot {verb} {self.path}: {reason}.") from None
+
+
+class _BlockFile(io.RawIOBase):
+    """Blocks are counted from the end, where Parquet's footer is."""
+
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self._size, self._position = size, 0
+        self._fetch = functools.lru_cache(maxsize=3)(fetch)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        stop = self._size if size < 0 else min(self._position + size, self._size)
+        parts = []
+        while self._position < stop:
+            end = self._size - (self._size - self._position - 1) // _BLOCK_BYTES * _BLOCK_BYTES
+            start = max(end - _BLOCK_BYTES, 0)
+            parts.append(self._fetch(start, end)[self._position - start : stop - start])
+            self._position = min(end, stop)
+        return b"".join(parts)
