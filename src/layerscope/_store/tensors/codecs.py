@@ -20,9 +20,10 @@ def _prepare_blosc() -> None:
     blosc.use_threads = False
     # Its first call makes a multiprocessing lock. That settles the start method, and the user's
     # own `set_start_method` would then fail.
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    blosc.get_mutex()
-    multiprocessing.set_start_method(chosen, force=True)
+    if hasattr(blosc, "get_mutex"):  # Gone in numcodecs 0.17.
+        chosen = multiprocessing.get_start_method(allow_none=True)
+        blosc.get_mutex()
+        multiprocessing.set_start_method(chosen, force=True)
 
 
 _prepare_blosc()

@@ -1,0 +1,112 @@
+"""Runs Icechunk's coroutines from plain code: bounded in time, retried, and failing as OSError."""
+
+import asyncio
+import atexit
+import os
+import re
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from layerscope._errors import LayerscopeError, MissingPackageError, StorageError
+from layerscope._store.folder import Folder
+
+try:
+    import filelock as filelock
+    import icechunk as icechunk
+except ImportError as error:
+    raise MissingPackageError(
+        f'Runs with store="icechunk" need the package {error.name}. '
+        'Install it with: pip install "layerscope[icechunk]"'
+    ) from error
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 25.0
+REMOTE_SECONDS = 30.0
+_LOCAL_SECONDS = 600.0
+_FAILURES = (icechunk.IcechunkError, icechunk.ConflictError, ValueError, KeyError, TimeoutError)
+_LASTING = re.compile(r"not found|NoSuch|AccessDenied|InvalidAccessKey|SignatureDoesNot|exists")
+_SECRET_OPTION = re.compile(r"key|token|secret|password|credential", re.IGNORECASE)
+
+_PROCESS = os.getpid()
+# Never closed: Icechunk's threads may still be waking a loop whose call has returned.
+_idle_loops: list[asyncio.AbstractEventLoop] = []
+
+if "ICECHUNK_LOG" not in os.environ:
+    # It warns of concurrent local commits, which a lock rules out, and logs what it also raises.
+    icechunk.set_logs_filter("off")
+
+
+def in_forked_child() -> bool:
+    return os.getpid() != _PROCESS
+
+
+def call(folder: Folder, work: Callable[[], Awaitable[T]], extra_seconds: float = 0) -> T:
+    """Return the result of ``work``, which must be safe to repeat."""
+    if in_forked_child():
+        raise StorageError(
+            "Icechunk hangs in a process forked from one that has used it. Start this process "
+            'with the "spawn" method, as in multiprocessing.get_context("spawn").'
+        )
+    limit = (REMOTE_SECONDS if folder.remote else _LOCAL_SECONDS) + extra_seconds
+    deadline, pause = time.monotonic() + RETRY_SECONDS, 0.1
+    while True:
+        try:
+            return _wait_for(work, limit)
+        except LayerscopeError:
+            raise
+        except _FAILURES as error:
+            reason = _describe(error, folder) or f"no answer in {limit:.0f} s"
+            if not folder.remote or _LASTING.search(reason) or time.monotonic() > deadline:
+                # Not chained, since Icechunk's own message can quote the storage options.
+                raise StorageError(f"Icechunk failed at {folder.path}: {reason}") from None
+        time.sleep(pause)
+        pause = min(2 * pause, 2.0)
+
+
+@atexit.register
+def settle() -> None:
+    """Let Icechunk's threads leave the interpreter, which aborts if it ends while they are in."""
+    time.sleep(0.02)
+
+
+def _wait_for(work: Callable[[], Awaitable[T]], seconds: float) -> T:
+    async def bounded() -> T:
+        async with asyncio.timeout(seconds):
+            return await work()
+
+    def run() -> T:
+        try:
+            loop = _idle_loops.pop()
+        except IndexError:
+            loop = asyncio.new_event_loop()
+        task = loop.create_task(bounded())
+        try:
+            return loop.run_until_complete(task)
+        finally:
+            task.cancel()  # After Ctrl-C, it must not go on during a later call.
+            _idle_loops.append(loop)
+
+    if not _has_running_loop():
+        return run()
+    # A notebook's thread already runs a loop, and cannot run a second.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+def _has_running_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _describe(error: Exception, folder: Folder) -> str:
+    text = re.sub(r"\x1b\[[\d;]*m|[|`├╰│─▶×]+-?>?", " ", str(error).split("context:")[0])  # noqa: RUF001
+    for option, value in folder.storage_options.items():
+        if _SECRET_OPTION.search(option) and isinstance(value, str) and len(value) > 5:
+            text = text.replace(value, "...")
+    return " ".join(text.split()).removeprefix("x ")[:400]

@@ -1,0 +1,229 @@
+"""A run's Icechunk repository: its commits, branches and tags."""
+
+import json
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any, Self, TypeVar
+
+from layerscope._errors import FormatError
+from layerscope._store.folder import Folder
+from layerscope._store.tensors.icechunk_calls import call, filelock, icechunk
+from layerscope._store.tensors.icechunk_storage import REPOSITORY, open_storage
+
+T = TypeVar("T")
+
+BRANCHES = "branches"
+# The metadata key under which a commit keeps its Contents.
+_KEY = "layerscope"
+# A commit rewrites each manifest that it touches, so each covers only this many snapshots.
+_MANIFEST_SLOTS = 32
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one commit changes: the indexes that it adds and removes, and their steps."""
+
+    attempt: int
+    first_step: int
+    step: int
+    published: list[str] = field(default_factory=list)
+    retracted: list[str] = field(default_factory=list)
+
+    def as_metadata(self) -> dict[str, Any]:
+        return {_KEY: asdict(self)}
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    parent: str | None
+    time: datetime
+    message: str
+    # None for the empty first commit, and for one that another program made.
+    contents: Contents | None
+
+
+class Repository:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._repository = self.call(
+            lambda: icechunk.Repository.open_async(open_storage(folder), _config())
+        )
+        self._commits: dict[str, Commit] = {}
+
+    @classmethod
+    def open(cls, folder: Folder) -> Self | None:
+        """Return None if the run has no repository yet."""
+        # Listed first, since it is written only after the repository has been created.
+        was_created = bool(folder.list(BRANCHES))
+        has_main = "ref.json" in folder.list(f"{REPOSITORY}/refs/branch.main")
+        # A repository that was upgraded to Icechunk 2 has its branches in one file.
+        if not has_main and "repo" not in folder.list(REPOSITORY):
+            if was_created:
+                raise FormatError(
+                    f"The repository at {folder.path}/{REPOSITORY} has lost its main branch. "
+                    "Restore it from a copy."
+                )
+            return None
+        return cls(folder)
+
+    @classmethod
+    def open_or_create(cls, folder: Folder) -> Self:
+        with _lock(folder):
+            if found := cls.open(folder):
+                return found
+            call(folder, lambda: _create(folder))
+        return cls(folder)
+
+    def call(self, work: Callable[[], Awaitable[T]], extra_seconds: float = 0) -> T:
+        return call(self.folder, work, extra_seconds)
+
+    def lock(self) -> AbstractContextManager[object]:
+        return _lock(self.folder)
+
+    def branch_names(self) -> set[str]:
+        return self.call(self._repository.list_branches_async)
+
+    def tag_names(self) -> set[str]:
+        return self.call(self._repository.list_tags_async)
+
+    def tip(self, branch: str) -> str:
+        return self.call(lambda: self._repository.lookup_branch_async(branch))
+
+    def tagged(self, tag: str) -> str:
+        return self.call(lambda: self._repository.lookup_tag_async(tag))
+
+    def commit(self, commit_id: str) -> Commit:
+        if commit_id not in self._commits:
+            info = self.call(lambda: self._repository.lookup_snapshot_async(commit_id))
+            self._commits[commit_id] = Commit(
+                info.id, info.parent_id, info.written_at, info.message, self._contents(info)
+            )
+        return self._commits[commit_id]
+
+    def ancestry(self, commit_id: str | None) -> Iterator[Commit]:
+        """Yield a commit, then each one before it."""
+        while commit_id is not None:
+            commit = self.commit(commit_id)
+            yield commit
+            commit_id = commit.parent
+
+    def index_names(self, commit_id: str) -> set[str]:
+        names: set[str] = set()
+        for commit in reversed(list(self.ancestry(commit_id))):
+            if commit.contents:
+                names.update(commit.contents.published)
+                names.difference_update(commit.contents.retracted)
+        return names
+
+    def reading(self, commit_id: str) -> icechunk.Session:
+        return self.call(lambda: self._repository.readonly_session_async(snapshot_id=commit_id))
+
+    async def writing(self, branch: str) -> icechunk.Session:
+        return await self._repository.writable_session_async(branch)
+
+    async def tip_contents(self, branch: str) -> tuple[str, Contents | None]:
+        tip = await self._repository.lookup_branch_async(branch)
+        return tip, self._contents(await self._repository.lookup_snapshot_async(tip))
+
+    def point_branch(self, branch: str, commit_id: str) -> None:
+        async def point() -> None:
+            if branch in await self._repository.list_branches_async():
+                await self._repository.reset_branch_async(branch, commit_id)
+            else:
+                await self._repository.create_branch_async(branch, commit_id)
+
+        with self.lock():
+            self.call(point)
+
+    def add_tag(self, tag: str, commit_id: str) -> bool:
+        """Return False if the name is, or once was, on another commit. Tags never move."""
+        files = self.folder.list(f"{REPOSITORY}/refs/tag.{tag}")
+        if "ref.json.deleted" in files:
+            return False
+
+        async def add() -> bool:
+            try:
+                await self._repository.create_tag_async(tag, commit_id)
+            except icechunk.IcechunkError as error:
+                if "already exists" not in str(error):
+                    raise
+                return await self._repository.lookup_tag_async(tag) == commit_id
+            return True
+
+        with self.lock():
+            return self.call(add)
+
+    def attempt_branches(self) -> dict[int, str]:
+        """Return the branch that each attempt wrote to, in order of attempt."""
+        existing, branches = self.branch_names(), {}
+        for file in self.folder.list(BRANCHES):
+            if match := re.fullmatch(r"a(\d+)\.json", file):
+                try:
+                    branch = str(json.loads(self.folder.read(f"{BRANCHES}/{file}"))["branch"])
+                except (ValueError, KeyError, TypeError):
+                    raise FormatError(f"{self.folder.path}/{BRANCHES}/{file} is damaged.") from None
+                # A writer can die between naming its branch and creating it.
+                if branch in existing:
+                    branches[int(match[1])] = branch
+        return dict(sorted(branches.items()))
+
+    def latest_branch(self) -> str:
+        return next(reversed(self.attempt_branches().values()), "main")
+
+    def note_branch(self, attempt: int, branch: str) -> None:
+        text = json.dumps({"branch": branch}) + "\n"
+        self.folder.write(f"{BRANCHES}/a{attempt:03d}.json", text.encode())
+
+    def _contents(self, info: icechunk.SnapshotInfo) -> Contents | None:
+        if (stored := info.metadata.get(_KEY)) is None:
+            return None
+        try:
+            steps = (int(stored[key]) for key in ("attempt", "first_step", "step"))
+            attempt, first_step, step = steps
+            names = ([str(name) for name in stored[key]] for key in ("published", "retracted"))
+            return Contents(attempt, first_step, step, *names)
+        except (ValueError, KeyError, TypeError):
+            raise FormatError(f"Commit {info.id} of {self.folder.path} is damaged.") from None
+
+
+def _lock(folder: Folder) -> AbstractContextManager[object]:
+    """Object stores refuse the loser of a race. A local folder would silently lose its commit."""
+    if folder.remote:
+        return nullcontext()
+    return filelock.FileLock(os.path.join(folder.path, ".icechunk.lock"), timeout=30)
+
+
+async def _create(folder: Folder) -> None:
+    # A writer that died while creating it has left files, and Icechunk wants none.
+    for directory in ("snapshots", "transactions", "refs/branch.main"):
+        for file in folder.list(f"{REPOSITORY}/{directory}"):
+            folder.delete(f"{REPOSITORY}/{directory}/{file}")
+    # Icechunk 1 cannot open what Icechunk 2 makes by default.
+    version: dict[str, Any] = {} if icechunk.__version__.startswith("1.") else {"spec_version": 1}
+    await icechunk.Repository.create_async(open_storage(folder), **version)
+
+
+def _config() -> icechunk.RepositoryConfig:
+    """Given at each opening and never saved, since each Icechunk version has its own fields."""
+    splitting = icechunk.ManifestSplittingConfig.from_dict(
+        {
+            icechunk.ManifestSplitCondition.AnyArray(): {
+                icechunk.ManifestSplitDimCondition.Axis(0): _MANIFEST_SLOTS
+            }
+        }
+    )
+    retries = icechunk.StorageRetriesSettings(
+        max_tries=2, initial_backoff_ms=50, max_backoff_ms=200
+    )
+    return icechunk.RepositoryConfig(
+        caching=icechunk.CachingConfig(num_snapshot_nodes=5_000, num_chunk_refs=200_000),
+        storage=icechunk.StorageSettings(retries=retries),
+        manifest=icechunk.ManifestConfig(
+            preload=icechunk.ManifestPreloadConfig(max_total_refs=0), splitting=splitting
+        ),
+    )
