@@ -124,6 +124,17 @@ def test_the_cap_thins_by_age_and_keeps_what_is_shared(tmp_path):
         run.tensor("a", step=1)
 
 
+def test_the_cap_spares_small_saved_tensors_while_the_model_takes_more(tmp_path):
+    with writing(tmp_path, max_bytes=2_000_000) as run:
+        for step in range(41):
+            run.save(step, {"note": np.array(step)}, "custom")
+            if step % 4 == 0:
+                run.save(step, {"w": noise(step, 100_000)})
+    run = layerscope.open_run(tmp_path)
+    assert list(run.history("note").values) == list(range(41))
+    assert 3 < len(run.history("w")) < 7
+
+
 def test_a_cap_that_is_too_small_keeps_the_ends_and_warns_once(tmp_path):
     with writing(tmp_path, max_bytes=1) as run, pytest.warns(LayerscopeWarning) as caught:
         for step in range(3):
@@ -152,7 +163,7 @@ from tensors.stores import model_at, writing
 
 root, store = sys.argv[1:]
 if store == "icechunk":
-    import layerscope._store.tensors.icechunk_backend
+    import icechunk  # Loaded but never used here, so that the children start quickly.
 random.seed(0)
 for kill in range(50):
     run, start = kill // 5, kill % 5 * 1000

@@ -3,29 +3,40 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from layerscope._store.tensors.index import Entry, Mark
 from layerscope._store.tensors.layout import Stored
 
+# About the size of one array's zarr.json.
 _METADATA_BYTES = 800
 
 
-@dataclass
-class _Snapshot:
-    """All that one attempt committed at one step."""
+class _Key(NamedTuple):
+    attempt: int
+    step: int
+    # The user's own tensors are thinned apart, since they come at their own pace and size.
+    custom: bool
 
+
+@dataclass
+class Snapshot:
+    """What the cap drops as one."""
+
+    key: _Key
     indexes: dict[Mark, int] = field(default_factory=dict)
     uses: list[Stored] = field(default_factory=list)
     # The histories whose ends it may be: the model's, its weights', and each saved name's.
     series: set[tuple[str, str]] = field(default_factory=set)
     tagged: bool = False
+    added_bytes: int = 0
 
 
 class Ledger:
-    """Counts the uses of one rank's stored tensors. Snapshots go by attempt and step."""
+    """Counts the uses of one rank's stored tensors."""
 
     def __init__(self) -> None:
-        self._snapshots: dict[tuple[int, int], _Snapshot] = {}
+        self._snapshots: dict[_Key, Snapshot] = {}
         self._uses: Counter[Stored] = Counter()
         self._arrays: set[str] = set()
         self.unused: set[Stored] = set()
@@ -45,39 +56,31 @@ class Ledger:
 
     def add(self, mark: Mark, index_bytes: int, entries: Sequence[Entry], tagged: bool) -> None:
         """Note a published index, whose entries are held."""
-        snapshot = self._snapshots.setdefault((mark.origin.attempt, mark.step), _Snapshot())
+        key = _Key(mark.origin.attempt, mark.step, {e.kind for e in entries} == {"custom"})
+        snapshot = self._snapshots.setdefault(key, Snapshot(key))
         snapshot.indexes[mark] = index_bytes
         snapshot.tagged |= tagged
+        snapshot.added_bytes += index_bytes
         self.size += index_bytes
         for entry in entries:
             snapshot.uses.append(entry.stored)
+            if self._uses[entry.stored] == 1:
+                snapshot.added_bytes += entry.stored.stored_bytes
             snapshot.series.add(("custom", entry.name) if entry.kind == "custom" else ("model", ""))
             if entry.kind == "weight":
                 snapshot.series.add(("weight", ""))
 
-    def next_to_drop(self) -> list[Mark]:
-        """Return the indexes of the snapshot that the rule gives up next, if there is one."""
-        first: dict[tuple[str, str], tuple[int, int]] = {}
-        latest = {}
-        for key in sorted(self._snapshots):
-            for series in self._snapshots[key].series:
-                first.setdefault(series, key)
-                latest[series] = key
-        kept = {*first.values(), *latest.values()}
-        keys = sorted(self._snapshots, key=lambda key: key[::-1])
-        steps = [step for _, step in keys]
-        around = [*steps[:1], *steps, *steps[-1:]]
-        costs = [
-            ((around[place + 2] - around[place]) / (steps[-1] - steps[place] + 1), key)
-            for place, key in enumerate(keys)
-            if key not in kept and not self._snapshots[key].tagged
+    def next_to_drop(self) -> Snapshot | None:
+        """Return the snapshot that the rule gives up next, if there is one."""
+        choices = [
+            _choose([s for key, s in sorted(self._snapshots.items()) if key.custom == custom])
+            for custom in (False, True)
         ]
-        # Last commit first, so that a kill in between leaves what an earlier kill could have.
-        return sorted(self._snapshots[min(costs)[1]].indexes, reverse=True) if costs else []
+        return max(choices, key=lambda choice: choice[0])[1]
 
-    def release(self, marks: Sequence[Mark]) -> None:
+    def release(self, snapshot: Snapshot) -> None:
         """Forget a snapshot, once all its indexes are retracted."""
-        snapshot = self._snapshots.pop((marks[0].origin.attempt, marks[0].step))
+        del self._snapshots[snapshot.key]
         self.size -= sum(snapshot.indexes.values())
         for stored in snapshot.uses:
             self._uses[stored] -= 1
@@ -85,3 +88,26 @@ class Ledger:
                 del self._uses[stored]
                 self.unused.add(stored)
                 self.size -= stored.stored_bytes
+
+
+def _choose(snapshots: Sequence[Snapshot]) -> tuple[int, Snapshot | None]:
+    """Return the size of those that may go, and the one that leaves the least gap for its age."""
+    first: dict[tuple[str, str], _Key] = {}
+    latest = {}
+    for snapshot in snapshots:
+        for series in snapshot.series:
+            first.setdefault(series, snapshot.key)
+            latest[series] = snapshot.key
+    kept = {*first.values(), *latest.values()}
+    ordered = sorted(snapshots, key=lambda snapshot: snapshot.key.step)
+    steps = [snapshot.key.step for snapshot in ordered]
+    around = [*steps[:1], *steps, *steps[-1:]]
+    costs = {
+        place: (around[place + 2] - around[place]) / (steps[-1] - steps[place] + 1)
+        for place, snapshot in enumerate(ordered)
+        if snapshot.key not in kept and not snapshot.tagged
+    }
+    if not costs:
+        return 0, None
+    size = sum(ordered[place].added_bytes for place in costs)
+    return size, ordered[min(costs, key=costs.__getitem__)]

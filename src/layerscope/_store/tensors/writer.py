@@ -194,12 +194,13 @@ class SnapshotWriter:
 
     def _thin(self, ledger: cap.Ledger, max_bytes: int) -> None:
         # The note, the indexes, then the data: a kill anywhere leaves every index whole.
-        while ledger.size > max_bytes and (marks := ledger.next_to_drop()):
-            self._dropped.add(marks[0].step)
+        while ledger.size > max_bytes and (snapshot := ledger.next_to_drop()):
+            self._dropped.add(snapshot.key.step)
             cap_note.write(self._folder, self._origin, max_bytes, self._dropped)
-            for mark in marks:
+            # Last commit first, so that a kill here leaves what an earlier kill could have.
+            for mark in sorted(snapshot.indexes, reverse=True):
                 self._backend.retract(mark.name)
-            ledger.release(marks)
+            ledger.release(snapshot)
         for stored in ledger.unused - {entry.stored for entry in self._uncommitted}:
             for copies in (self._known, self._inherited):
                 if copies.get(stored.hash) == stored:
