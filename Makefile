@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+NEWEST ?= .venv-newest
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -8,13 +9,18 @@ EXTRAS = $(shell $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"], sep=",")')
 BENCHMARKS := $(filter-out __init__ workloads _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-newest lint format bench
 
 demo: $(VENV)/.installed
 	@$(BIN)/layerscope demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The newest zarr and icechunk need a newer Python. There is no framework in that environment.
+test-newest: $(VENV)/.installed-dev $(NEWEST)/.installed
+	LAYERSCOPE_OTHER_PYTHON=$(abspath $(BIN))/python $(NEWEST)/bin/pytest -n 2 \
+		$(addprefix tests/,summary store tensors versions cli) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -44,4 +50,10 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable ".[$(EXTRAS)]" --group dev
+	@touch $@
+
+$(NEWEST)/.installed: pyproject.toml
+	test -x $(NEWEST)/bin/pip || "$$(.ci/find-python 3.13)" -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check --upgrade \
+		--editable ".[icechunk]" zarr icechunk hypothesis psutil pytest pytest-xdist
 	@touch $@

@@ -91,6 +91,7 @@ def test_demo_without_torch_names_the_extra(tmp_path):
 
 
 def test_demo_learns_and_can_run_twice(cli, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     assert cli("demo", "--steps", 1).exit_code == 0
     (first,) = (tmp_path / "layerscope-runs").iterdir()

@@ -3,13 +3,13 @@ import os
 
 import numpy as np
 import pytest
-import torch
 from summary.oracle import add, assert_figures, rows_of
 
 from layerscope._summary.formats import numpy_dtype
 from layerscope._summary.sheet import Sheet
 from layerscope._summary.team import team_of
 
+torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX threads and fork")
 
 
