@@ -39,12 +39,16 @@ def open_run(
     *,
     storage_options: Mapping[str, Any] | None = None,
     version: str | None = None,
+    attempt: int | None = None,
 ) -> "Run":
     """Open a run, live or finished. Each query sees all that has been written by then.
 
-    ``version`` is a commit's id, a tag or a branch of a run with ``store="icechunk"``.
+    ``version`` is a commit's id, a tag or a branch of a run with ``store="icechunk"``. With
+    ``attempt``, the run is as that attempt left it, before any later resume.
     """
-    reader = RunReader(path, storage_options)
+    if version is not None and attempt is not None:
+        raise UsageError("A version belongs to one attempt. Give version or attempt, not both.")
+    reader = RunReader(path, storage_options, attempt)
     if version is None:
         return Run(reader)
     return Run(versions.reader_at(reader, version), version)
