@@ -31,26 +31,22 @@ def watch(
     optimizer: Any = None,
     *,
     path: str | os.PathLike[str] | None = None,
-    config: Mapping[str, Any] | None = None,
+    config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Recorder:
     """Record every layer of a model, or of a dict of models, until the recorder is closed.
 
-    ``optimizer`` may be a list. ``config`` holds the same options as the keywords, which win.
+    ``optimizer`` may be a list. ``config`` is a dict or YAML file of options; keywords win.
     Bad options raise here; after that, no failure of the recorder ends the training.
     """
-    if not isinstance(config, Mapping | None):
-        raise UnsupportedError(f"config must be a dict of options, not {type(config).__name__}.")
-    chosen = parse_options(
-        {**(config or {}), **options, **({} if path is None else {"path": path})}
-    )
+    chosen = parse_options(config, options if path is None else options | {"path": path})
     subject = _find_subject(model, optimizer, chosen)
     lifetime.close_watchers_of(subject.roots)
     meta = {
         **subject.describe(),
         "layerscope_version": __version__,
         "python_version": platform.python_version(),
-        "options": chosen.model_dump(exclude={"path"}),
+        "options": chosen.shareable(),
     }
     session = Session(_new_path() if chosen.path is None else chosen.path, chosen, meta)
     session.watcher = subject.watch(session)

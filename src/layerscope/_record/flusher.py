@@ -17,6 +17,8 @@ from layerscope._summary.sheet import Sheet
 _EARLY_FLUSH_ROWS = 65_536
 _MOST_WAITING_ROWS = 4 * _EARLY_FLUSH_ROWS
 STORAGE_TOPIC = "storage"
+# How long training waits for a store that makes no progress, before data is dropped.
+PATIENCE_SECONDS = 60.0
 
 
 class Flusher:

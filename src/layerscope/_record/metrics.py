@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from layerscope._summary.formats import CODES
 from layerscope._summary.rows import Series
 from layerscope._summary.sheet import Sheet
 
@@ -16,6 +18,13 @@ def as_number(value: Any) -> float:
         raise TypeError(f"{value!r:.60} is text, not a number")
     # `item` spares the warning that a tensor with a gradient gives to `float`.
     return float(value.item() if hasattr(value, "item") else value)
+
+
+def numeric_array(value: Any) -> NDArray[Any]:
+    array = np.asarray(value)
+    if array.dtype.name not in (*CODES, "complex64", "complex128"):
+        raise TypeError(f"this {type(value).__name__} holds {array.dtype.name}, not numbers")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 class Metric:

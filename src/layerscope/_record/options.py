@@ -1,66 +1,56 @@
 """The options of ``watch``, checked before anything is recorded."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from layerscope._errors import UnsupportedError, UsageError, did_you_mean
+from layerscope._record.option_types import (
+    Bytes,
+    Count,
+    Kinds,
+    PathText,
+    Patterns,
+    Positive,
+    Types,
+    Whole,
+    one_of,
 )
-
-from layerscope._errors import UsageError, did_you_mean
+from layerscope._store.tensors.settings import ALGORITHMS, Compression, SnapshotSettings
 from layerscope._summary.schema import KINDS
 
 _OPTIONAL_KINDS = ("input", "input_grad", "optimizer_state")
+_ICECHUNK_ONLY = ("commit_every", "branch", "tag_snapshots")
+_SECRET = "storage_options"
+_DEFAULTS = SnapshotSettings()
 
 
-def _as_tuple(value: object) -> object:
-    if isinstance(value, str | type):
-        return (value,)
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else value
-
-
-def _class_name(value: object) -> object:
-    return value.__name__ if isinstance(value, type) else value
-
-
-def _not_a_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-def _known_kind(kind: str) -> str:
-    if kind not in KINDS:
-        hint = did_you_mean(kind, KINDS) or f" The kinds are {', '.join(KINDS)}."
-        raise ValueError(f"there is no kind {kind!r}.{hint}")
-    return kind
-
-
-def _as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_not_a_bool)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_bool)]
-Patterns = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]
-Types = Annotated[
-    tuple[Annotated[str, BeforeValidator(_class_name)], ...], BeforeValidator(_as_tuple)
-]
-Kinds = Annotated[
-    tuple[Annotated[str, AfterValidator(_known_kind)], ...], BeforeValidator(_as_tuple)
-]
-
-
-class Options(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    path: Annotated[str | None, BeforeValidator(_as_text)] = None
+
+class _Codec(_Strict):
+    algorithm: Annotated[str, one_of("algorithm", ALGORITHMS)] = _DEFAULTS.compression.algorithm
+    level: Annotated[Whole, Field(le=9)] = _DEFAULTS.compression.level
+    shuffle: bool = _DEFAULTS.compression.shuffle
+
+
+def _named_codec(value: object) -> object:
+    return {"algorithm": value} if isinstance(value, str) else value
+
+
+Codec = Annotated[_Codec, BeforeValidator(_named_codec)]
+ChunkBytes = Annotated[Bytes, Field(ge=1 << 10, le=1 << 28)]
+
+
+class Options(_Strict):
+    path: PathText | None = None
+    storage_options: dict[str, Any] | None = Field(None, repr=False)
+    resume: bool = False
+    start_step: Whole | None = None
+
     every: Count = 1
     kinds: Kinds = tuple(kind for kind in KINDS if kind not in _OPTIONAL_KINDS)
     include: Patterns | None = None
@@ -68,23 +58,85 @@ class Options(BaseModel):
     include_types: Types | None = None
     budget: Annotated[Positive, Field(lt=1)] | None = None
     flush_seconds: Positive | None = None
-    max_bytes: Count = 10**10
+    max_bytes: Bytes = 10**10
+
+    snapshot_every: Count | None = None
+    snapshot: Kinds = ("weight", "buffer", "grad")
+    snapshot_memory: Annotated[Bytes, Field(ge=1 << 10)] = 10**9
+    max_snapshot_bytes: Bytes | None = None
+    compression: Codec = _Codec()
+    gradient_compression: Codec | None = None
+    chunk_bytes: ChunkBytes = _DEFAULTS.chunk_bytes
+    gradient_chunk_bytes: ChunkBytes | None = None
+
+    store: Annotated[str, one_of("store", ["zarr", "icechunk"])] = _DEFAULTS.store
+    commit_every: Count = _DEFAULTS.commit_every
+    branch: Annotated[str, Field(min_length=1, max_length=200)] = _DEFAULTS.branch
+    tag_snapshots: bool = _DEFAULTS.tag_snapshots
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.resume and self.path is None:
+            raise ValueError("resume needs the path of the run to continue")
+        if self.store == "icechunk" and self.max_snapshot_bytes:
+            raise ValueError("max_snapshot_bytes needs store='zarr', since Icechunk keeps history")
+        for name in _ICECHUNK_ONLY:
+            if self.store != "icechunk" and getattr(self, name) != getattr(_DEFAULTS, name):
+                raise ValueError(f"{name} needs store='icechunk'")
+        return self
+
+    def shareable(self) -> dict[str, Any]:
+        """Return what may be written into the run."""
+        return self.model_dump(exclude={"path", _SECRET})
+
+    def snapshot_settings(self) -> SnapshotSettings:
+        gradients = self.gradient_compression
+        return SnapshotSettings(
+            store=self.store,
+            compression=Compression(**self.compression.model_dump()),
+            gradient_compression=Compression(**gradients.model_dump()) if gradients else None,
+            chunk_bytes=self.chunk_bytes,
+            gradient_chunk_bytes=self.gradient_chunk_bytes,
+            max_bytes=self.max_snapshot_bytes,
+            commit_every=self.commit_every,
+            branch=self.branch,
+            tag_snapshots=self.tag_snapshots,
+        )
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
+def parse_options(config: object, keywords: Mapping[str, Any]) -> Options:
+    """Check the options of a config, a dict or a YAML file, overridden by the keywords."""
+    source = ""
+    if isinstance(config, str | os.PathLike):
+        from layerscope._record.config_file import read_config  # Most runs need no YAML.
+
+        config, source = read_config(config), f"In the config {os.fspath(config)}: "
+    if not isinstance(config, Mapping | None):
+        raise UnsupportedError(
+            f"config must be a dict or the path of a YAML file, not {type(config).__name__}."
+        )
     try:
-        return Options.model_validate(dict(given))
+        return Options.model_validate({**(config or {}), **keywords})
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(problem) for problem in error.errors()[:5])
-        raise UsageError(" ".join(problems)) from None
+        problems = [
+            ("" if not item["loc"] or item["loc"][0] in keywords else source) + _explain(item)
+            for item in error.errors()[:5]
+        ]
+        raise UsageError(" ".join(dict.fromkeys(problems))) from None
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    name = str(problem["loc"][0])
-    if problem["type"] in ("extra_forbidden", "invalid_key"):
-        known = Options.model_fields
-        hint = did_you_mean(name, known) or f" The options are {', '.join(known)}."
-        return f"There is no option {name!r}.{hint}"
+    place = [part[:80] for part in problem["loc"] if isinstance(part, str)]
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if problem["type"] in ("extra_forbidden", "invalid_key") and place[:1] != [_SECRET]:
+        name = str(problem["loc"][-1])[:80]
+        known = (_Codec if len(problem["loc"]) > 1 else Options).model_fields
+        hint = did_you_mean(name, known) or f" The options are {', '.join(known)}."
+        return f"There is no option {'.'.join([*place[:-1], name])!r}.{hint}"
+    if not place:
+        return f"The option {reason}."
+    if problem["type"] == "model_type":
+        reason = "it should be an algorithm's name, or a dict of algorithm, level and shuffle"
+    value = "that" if place[0] == _SECRET else f"{problem['input']!r:.80}"
     ending = "" if reason.endswith((".", "?")) else "."
-    return f"The option {name} cannot be {problem['input']!r:.80}: {reason}{ending}"
+    return f"The option {'.'.join(place)} cannot be {value}: {reason}{ending}"

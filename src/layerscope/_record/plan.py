@@ -21,4 +21,7 @@ class Plan:
     wanted: frozenset[str] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.wanted = self.measured.union(self.taps)
+        self.set_taps(self.taps)
+
+    def set_taps(self, taps: Mapping[str, Sequence[Tap]]) -> None:
+        self.taps, self.wanted = taps, self.measured.union(taps)

@@ -38,6 +38,23 @@ class Recorder:
         """Tag the steps from the one in progress, or the next, onwards. None removes a tag."""
         self._guard("tags", self._mark)(tags)
 
+    def save(self, name: str, tensor: Any) -> None:
+        """Store a whole tensor or array under the current step, as the kind ``custom``."""
+        self._guard(f"tensor {name!r}", self._session.save)(str(name), tensor)
+
+    def snapshot(self, tag: str | None = None) -> int | None:
+        """Store the weights as they are now, and the other kinds as their step makes them.
+
+        Return that step: the one in progress, or else the next. ``tag`` needs Icechunk.
+        """
+        if tag is not None and self._session.options.store != "icechunk":
+            message = "Only store='icechunk' has tags, so snapshots are stored without theirs."
+            self._session.boundary.warn("snapshot tags", message)
+            tag = None
+        take = self._guard("a snapshot", self._session.snapshot_now)
+        step: int | None = take(None if tag is None else str(tag))
+        return step
+
     def metric(self, kind: str) -> Callable[[Function], Function]:
         """Decorate a function from a tensor of this kind to a number or a dict of numbers."""
         if not isinstance(kind, str) or kind not in _TENSOR_KINDS:
@@ -70,7 +87,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Write all that has been recorded, and wait for it. The step goes on."""
-        self._guard("statistics", self._session.flusher.flush)()
+        self._guard("statistics", self._session.flush)()
 
     def close(self) -> None:
         """Write what is left and remove every hook."""

@@ -4,7 +4,10 @@ import enum
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from layerscope._record.boundary import Boundary
 from layerscope._record.budget import Budget
@@ -13,11 +16,13 @@ from layerscope._record.journal import Journal
 from layerscope._record.metrics import Metric
 from layerscope._record.options import Options
 from layerscope._record.plan import Plan, Tap
+from layerscope._record.snapshots import Snapshots
 from layerscope._store.writer import RunWriter
 from layerscope._summary.rows import Series
 from layerscope._summary.sheet import Sheet
 
 _LOCAL_FLUSH_SECONDS = 2.0
+_REMOTE_FLUSH_SECONDS = 60.0
 
 
 class Phase(enum.Enum):
@@ -37,6 +42,12 @@ class Watcher(Protocol):
     def end_step(self, plan: Plan) -> None:
         """Observe what could not be known before the step was over."""
 
+    def take_state(self, plan: Plan) -> None:
+        """Observe the weights, buffers and optimizer state as they are now."""
+
+    def to_array(self, tensor: Any) -> NDArray[Any]:
+        """Return the exact values, which need only last until the tensor changes."""
+
     def count_step(self) -> None:
         """Act on the user's ``rec.step()``."""
 
@@ -49,11 +60,21 @@ class Session:
 
     def __init__(self, path: str, options: Options, meta: dict[str, Any]) -> None:
         self.options = options
-        self.step = 0
+        self.writer = RunWriter(
+            path,
+            meta=meta,
+            max_bytes=options.max_bytes,
+            on_error=self._warn_of_store,
+            storage_options=options.storage_options,
+            resume=options.resume,
+            start_step=options.start_step,
+        )
+        self.step: int = self.writer.start_step
         self.phase = Phase.IDLE
         self.plan = Plan(self.step)
         # Whether each call of the model is a step, for want of anything better to count.
         self.counts_calls = False
+        self.has_optimizer = True
         self.sheet = Sheet()
         self.journal = Journal()
         self.boundary = Boundary(self.journal, lambda: self.step)
@@ -71,10 +92,14 @@ class Session:
         self._start_watching = self.boundary.guard("weights", lambda p: self.watcher.start_step(p))
         self._end_watching = self.boundary.guard("updates", lambda p: self.watcher.end_step(p))
 
-        self.writer = RunWriter(
-            path, meta=meta, max_bytes=options.max_bytes, on_error=self._warn_of_store
-        )
-        flush_seconds = options.flush_seconds or _LOCAL_FLUSH_SECONDS
+        with ExitStack() as on_failure:
+            on_failure.callback(self.writer.close, "failed")
+            self.snapshots = Snapshots(
+                self.writer, options, self.boundary, lambda tensor: self.watcher.to_array(tensor)
+            )
+            on_failure.pop_all()
+        usual = _REMOTE_FLUSH_SECONDS if self.writer.folder.remote else _LOCAL_FLUSH_SECONDS
+        flush_seconds = options.flush_seconds or usual
         self.flusher = Flusher(
             self.writer, self.sheet, self._series, self.journal, self.boundary, flush_seconds
         )
@@ -103,10 +128,31 @@ class Session:
         self._metrics.setdefault(kind, {})[name] = self.boundary.guard(f"metric {name!r}", metric)
 
     def plan_for(self, step: int) -> Plan:
-        if self._paused or step % self.stride:
+        if self._paused:
             return Plan(step)
-        taps = {kind: list(metrics.values()) for kind, metrics in self._metrics.items()}
+        taps = {kind: [tap] for kind, tap in self.snapshots.taps_for(step).items()}
+        if step % self.stride:
+            return Plan(step, taps=taps)
+        for kind, metrics in self._metrics.items():
+            taps.setdefault(kind, []).extend(metrics.values())
         return Plan(step, True, self._kinds, taps)
+
+    def snapshot_now(self, tag: str | None) -> int:
+        step = self.upcoming_step
+        self._store_state(step, self.snapshots.state_kinds or ["weight", "buffer"], tag)
+        self.snapshots.demand(step)
+        if self._started is not None and step == self.step and not self._paused:
+            self._started.set_taps(self.plan_for(step).taps)
+        return step
+
+    def save(self, name: str, tensor: Any) -> None:
+        series = Series(-1, "custom", storable(name), "")
+        self.snapshots.take_apart(self.step, lambda tap: tap(self.step, series, 0, tensor))
+
+    def flush(self) -> None:
+        self.flusher.flush()
+        self.snapshots.commit(self.step - (self.phase is not Phase.COMPLETE))
+        self.snapshots.flush(self.step)
 
     def open_step(self) -> None:
         """Note that training work is happening, which ends a step that is complete."""
@@ -140,6 +186,7 @@ class Session:
         self._end_watching(self._started or self.plan)
         self.complete_step()
         self.flusher.release()
+        self.snapshots.commit(self.step)
         if self._budget and self.plan.recorded:
             self._recorded_steps += 1
             self._budget.account(
@@ -157,14 +204,29 @@ class Session:
 
     def close(self, status: str) -> None:
         guard = self.boundary.guard
-        if self.phase is not Phase.IDLE:
+        began = self.phase is not Phase.IDLE or self.step > self.writer.start_step
+        # A pass that no optimizer followed is no step: its number is still the next to train.
+        if self.phase is Phase.COMPLETE or (self.phase is Phase.OPEN and not self.has_optimizer):
             guard("the last step", self.end_step)()
-        if self.step == 0:
+        guard("a snapshot", self._take_last_snapshot)()
+        if not began:
             reason = "no training step took place while the recorder was open"
-            self.journal.unobserved(0, "the whole model", reason)
+            self.journal.unobserved(self.step, "the whole model", reason)
         guard("the end of the run", self.watcher.detach)()
+        guard("a snapshot", self.snapshots.close)(self.step)
         guard("the last steps", self.flusher.close)(status)
         self.boundary.open = False
+
+    def _take_last_snapshot(self) -> None:
+        self.snapshots.commit(self.step)
+        if self.options.snapshot_every and (kinds := self.snapshots.state_kinds):
+            self._store_state(self.step, kinds)
+
+    def _store_state(self, step: int, kinds: list[str], tag: str | None = None) -> None:
+        def fill(tap: Tap) -> None:
+            self.watcher.take_state(Plan(step, taps={kind: [tap] for kind in kinds}))
+
+        self.snapshots.take_apart(step, fill, tag)
 
     def _warn_of_store(self, error: Exception) -> None:
         self.boundary.warn(

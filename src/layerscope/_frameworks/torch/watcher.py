@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.jit import is_tracing  # type: ignore[attr-defined]
@@ -12,13 +13,14 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals, scalers
+from layerscope._frameworks.torch.arrays import to_array
 from layerscope._frameworks.torch.dataflow import Survey
 from layerscope._frameworks.torch.inventory import Inventory
 from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, Pass
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, inverse, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
-from layerscope._record.metrics import as_number
+from layerscope._record.metrics import as_number, numeric_array
 from layerscope._record.plan import Plan
 from layerscope._record.session import Phase, Session
 
@@ -47,7 +49,7 @@ class TorchWatcher:
         self._trained_in_train_mode = True
         self._loss_scale: float | None = None
         # These three serve loops with no optimizer.
-        session.counts_calls = not optimizers
+        session.counts_calls, session.has_optimizer = not optimizers, bool(optimizers)
         self._has_seen_gradients = False
         self._gradient_hooks: dict[ParameterProbe, RemovableHandle] = {}
 
@@ -91,6 +93,14 @@ class TorchWatcher:
         if "update" in plan.taps:
             for probe in self._inventory.parameters.values():
                 probe.forget()
+
+    def take_state(self, plan: Plan) -> None:
+        if self._inventory.refresh(plan.step):
+            self._hooks, self._survey_due = None, True
+        self._take_state(plan)
+
+    def to_array(self, tensor: Any) -> NDArray[Any]:
+        return to_array(tensor) if isinstance(tensor, Tensor) else numeric_array(tensor)
 
     def count_step(self) -> None:
         session = self._session

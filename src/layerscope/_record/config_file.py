@@ -1,0 +1,109 @@
+"""Reads a YAML file of options, as people type them."""
+
+import os
+from typing import Any, ClassVar
+
+import yaml
+
+from layerscope._errors import FormatError, NotFoundError, StorageError
+
+_MOST_BYTES = 1_000_000
+_MOST_VALUES = 20_000
+_DEEPEST = 20
+_KEPT_TYPES = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves values as text, for each option to read in its own way.
+
+    YAML's guesses are wrong too often: 1e-3 is text, 010 is 8, and the layer 1.10 is 1.1.
+    """
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TYPES]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value!r:.60} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the file's options. One that is left empty is left out."""
+    name = os.path.expanduser(os.fspath(path))
+    content = _read_bytes(name)
+    try:
+        _check_size(content, name)
+        document = yaml.load(content, _TextLoader)
+    except FormatError:
+        raise
+    # The last three come from values that do not fit an explicit tag, as in `!!int x`.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+        raise FormatError(f"The config {name} is not valid YAML: {_explain(error)}") from None
+    if not isinstance(document, dict | None):
+        raise FormatError(
+            f"The config {name} must hold one option a line, as in 'every: 10', "
+            "with a space after the colon."
+        )
+    return {key: value for key, value in (document or {}).items() if value is not None}
+
+
+def _read_bytes(name: str) -> bytes:
+    try:
+        with open(name, "rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except (FileNotFoundError, ValueError):
+        raise NotFoundError(f"There is no config file {name!r:.200}. Check the path.") from None
+    except OSError as error:
+        raise StorageError(
+            f"Cannot read the config {name!r:.200}: {error.strerror}. Give the path of a YAML file."
+        ) from None
+    if len(content) > _MOST_BYTES:
+        raise FormatError(f"The config {name} is over the limit of 1 MB. Is it the right file?")
+    return content
+
+
+def _check_size(content: bytes, name: str) -> None:
+    """Count the values as they would be with every alias expanded, without expanding any."""
+    total = 0
+    sizes: dict[str | None, int] = {}
+    begun: list[tuple[str | None, int]] = []
+    for event in yaml.parse(content, _TextLoader):
+        if isinstance(event, yaml.AliasEvent):
+            inside_itself = any(anchor == event.anchor for anchor, _ in begun)
+            total += _MOST_VALUES if inside_itself else sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 100
+            total += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            begun.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = begun.pop()
+            sizes[anchor] = total - before
+        if total > _MOST_VALUES or len(begun) > _DEEPEST:
+            raise FormatError(
+                f"The config {name} expands to over {_MOST_VALUES:,} values or {_DEEPEST} levels. "
+                "Shorten it, or write its aliases out."
+            )
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, yaml.reader.ReaderError):
+        return f"it has an unreadable character at position {error.position}. Save it as UTF-8."
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return f"{error!s:.200}."
+    description = f"{error.context} {error.problem}"
+    hint = ""
+    if "alias" in description:
+        hint = " Put quotes around a pattern that begins with *."
+    elif "\\t" in description:
+        hint = " Indent with spaces, not tabs."
+    return f"line {error.problem_mark.line + 1}: {error.problem!s:.200}.{hint}"

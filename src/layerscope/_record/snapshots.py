@@ -1,0 +1,98 @@
+"""Decides which whole tensors are kept, and groups them into snapshots."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from layerscope._record.boundary import Boundary
+from layerscope._record.options import Options
+from layerscope._record.plan import Tap
+from layerscope._store.writer import RunWriter
+from layerscope._summary.rows import Series
+
+if TYPE_CHECKING:
+    from layerscope._record.staging import Batch, Stage
+
+# What exists between steps, and so can be taken at any moment.
+_STATE_KINDS = ("weight", "buffer", "optimizer_state")
+
+
+class Snapshots:
+    def __init__(
+        self,
+        writer: RunWriter,
+        options: Options,
+        boundary: Boundary,
+        to_array: Callable[[Any], NDArray[Any]],
+    ) -> None:
+        self._writer, self._options, self._boundary = writer, options, boundary
+        self._to_array = to_array
+        self._stage: Stage | None = None
+        self._batches: dict[int, Batch] = {}
+        self._demanded: int | None = None
+        self._tap = boundary.guard("a snapshot", self._take)
+        if options.snapshot_every or options.store != "zarr":
+            self._open_stage()  # Now, so that a store that cannot work is an error in `watch`.
+
+    @property
+    def state_kinds(self) -> list[str]:
+        return [kind for kind in self._options.snapshot if kind in _STATE_KINDS]
+
+    def taps_for(self, step: int) -> dict[str, Tap]:
+        every, kinds = self._options.snapshot_every, self._options.snapshot
+        if every and step % every == 0:
+            return dict.fromkeys(kinds, self._tap)
+        if step == self._demanded:
+            return {kind: self._tap for kind in kinds if kind not in _STATE_KINDS}
+        return {}
+
+    def demand(self, step: int) -> None:
+        """Also keep the kinds that only exist while this step runs."""
+        self._demanded = step
+
+    def take_apart(self, step: int, fill: Callable[[Tap], None], tag: str | None = None) -> None:
+        """Store, as a snapshot of their own, the tensors that ``fill`` shows to a tap."""
+        stage, batch = self._open_stage(), _new_batch(step)
+
+        def tap(_: int, series: Series, call: int, tensor: Any) -> None:
+            stage.put(batch, series.kind, series.name, call, self._to_array(tensor))
+
+        fill(tap)
+        stage.commit(batch, tag)
+
+    def commit(self, last_step: int) -> None:
+        for step in [step for step in self._batches if step <= last_step]:
+            self._open_stage().commit(self._batches.pop(step))
+
+    def flush(self, step: int) -> None:
+        if self._stage is not None:
+            self._stage.flush(step)
+
+    def close(self, step: int) -> None:
+        if self._stage is not None:
+            self._stage.close(step)
+
+    def _take(self, step: int, series: Series, call: int, tensor: Any) -> None:
+        batch = self._batches.get(step) or self._batches.setdefault(step, _new_batch(step))
+        self._open_stage().put(batch, series.kind, series.name, call, self._to_array(tensor))
+
+    def _open_stage(self) -> "Stage":
+        if self._stage is None:
+            # Imported late, so that a run without snapshots does not wait for the codecs.
+            from layerscope._record.staging import Stage
+            from layerscope._store.tensors.writer import SnapshotWriter
+
+            run, settings = self._writer, self._options.snapshot_settings()
+            self._stage = Stage(
+                lambda note: SnapshotWriter(run.folder, run.origin, settings, run.start_step, note),
+                self._boundary,
+                self._options.snapshot_memory,
+            )
+        return self._stage
+
+
+def _new_batch(step: int) -> "Batch":
+    from layerscope._record.staging import Batch
+
+    return Batch(step)

@@ -1,0 +1,162 @@
+"""Copies tensors aside, within a fixed amount of memory, and stores them on a background thread."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope._record.boundary import Boundary
+from layerscope._record.flusher import PATIENCE_SECONDS, STORAGE_TOPIC
+from layerscope._store.tensors.writer import SnapshotWriter
+
+_ALIGNMENT = 64
+# The share of the memory cap that is left for compressing.
+_SCRATCH_SHARE = 8
+
+
+@dataclass
+class Batch:
+    """Tensors that are stored together or not at all."""
+
+    step: int
+    entries: list[Any] = field(default_factory=list)
+    lost: bool = False
+
+
+class _Job(NamedTuple):
+    work: Callable[[], None]
+    batch: Batch
+    # The part of the arena that is in use until the job is done.
+    span: tuple[int, int] | None = None
+
+
+class Stage:
+    def __init__(
+        self,
+        open_writer: Callable[[Callable[[], None]], SnapshotWriter],
+        boundary: Boundary,
+        memory: int,
+    ) -> None:
+        self._writer = open_writer(self._note_progress)
+        self._boundary = boundary
+        # Only pages that were used take memory, and using them again spares the page faults.
+        self._arena = np.empty(memory - memory // _SCRATCH_SHARE, np.uint8)
+        self._spans: deque[tuple[int, int]] = deque()
+        self._jobs: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._progress_at = time.monotonic()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="layerscope-snapshots", daemon=True)
+        self._thread.start()
+
+    def put(self, batch: Batch, kind: str, name: str, call: int, array: NDArray[Any]) -> None:
+        """Return once the caller is free to change the array. Wait if the store is behind."""
+        if batch.lost:
+            return
+        size = -(-max(array.nbytes, 1) // _ALIGNMENT) * _ALIGNMENT
+        fits = size <= len(self._arena)
+
+        def store() -> None:
+            batch.entries.append(self._writer.put(batch.step, kind, name, call, array))
+
+        with self._changed:
+            if not fits:
+                self._submit(_Job(store, batch))
+                self._wait(batch, lambda: not self._jobs)
+            elif self._wait(batch, lambda: self._free_start(size) is not None):
+                start = self._free_start(size) or 0
+                room = self._arena[start : start + array.nbytes]
+                copy = room.view(array.dtype).reshape(array.shape)
+                np.copyto(copy, array)
+                array = copy
+                self._spans.append((start, start + size))
+                self._submit(_Job(store, batch, self._spans[-1]))
+
+    def commit(self, batch: Batch, tag: str | None = None) -> None:
+        with self._changed:
+            self._submit(_Job(lambda: self._writer.commit(batch.step, batch.entries, tag), batch))
+
+    def flush(self, step: int) -> None:
+        self._finish(step, self._writer.flush)
+
+    def close(self, step: int) -> None:
+        self._finish(step, self._writer.close)
+        with self._changed:
+            self._stopping = True
+            for job in list(self._jobs):
+                self._give_up(job.batch)
+            self._changed.notify_all()
+
+    def _finish(self, step: int, work: Callable[[], None]) -> None:
+        with self._changed:
+            self._submit(_Job(work, Batch(step)))
+            self._wait(None, lambda: not self._jobs)
+
+    def _free_start(self, size: int) -> int | None:
+        """The arena is a ring: spans are freed in the order in which they were taken."""
+        if not self._spans:
+            return 0
+        oldest, end = self._spans[0][0], self._spans[-1][1]
+        if end <= oldest:
+            return end if end + size <= oldest else None
+        if end + size <= len(self._arena):
+            return end
+        return 0 if size <= oldest else None
+
+    def _submit(self, job: _Job) -> None:
+        if not self._jobs:
+            self._note_progress()
+        self._jobs.append(job)
+        self._changed.notify_all()
+
+    def _wait(self, batch: Batch | None, done: Callable[[], bool]) -> bool:
+        while not done():
+            patience = self._progress_at + PATIENCE_SECONDS - time.monotonic()
+            if patience <= 0:
+                if batch is not None:
+                    self._give_up(batch)
+                return False
+            self._changed.wait(patience)
+        return True
+
+    def _give_up(self, batch: Batch) -> None:
+        self._lose(batch, TimeoutError(f"the store made no progress for {PATIENCE_SECONDS:g} s"))
+
+    def _lose(self, batch: Batch, error: Exception) -> None:
+        if not batch.lost:
+            batch.lost = True
+            self._boundary.lose("a snapshot", error, (batch.step, batch.step), STORAGE_TOPIC)
+
+    def _note_progress(self) -> None:
+        self._progress_at = time.monotonic()
+
+    def _run(self) -> None:
+        attempt = self._boundary.sibling().guard("a snapshot", self._attempt)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._stopping)
+                if self._stopping:
+                    self._arena = np.empty(0, np.uint8)
+                    return
+                job = self._jobs[0]
+            if not job.batch.lost and not attempt(job):
+                job.batch.lost = True
+            with self._changed:
+                if self._jobs.popleft().span:
+                    self._spans.popleft()
+                self._changed.notify_all()
+            del job
+
+    def _attempt(self, job: _Job) -> bool:
+        try:
+            job.work()
+        except OSError as error:
+            self._lose(job.batch, error)
+            return False
+        self._note_progress()
+        return True
