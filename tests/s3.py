@@ -67,6 +67,9 @@ def _serving(weed, folder):
     finally:
         process.kill()
         process.wait()
+        for number in (master, volume, filer, port):
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{number + 10_000}.sock"):
+                leftover.unlink(missing_ok=True)
 
 
 def _free_ports(count):
@@ -90,14 +93,17 @@ def _make_bucket(server, process):
         region="us-east-1",
         endpoint_override=server.endpoint,
         allow_bucket_creation=True,
+        request_timeout=60,
         retry_strategy=AwsStandardS3RetryStrategy(max_attempts=1),
     )
     deadline = time.monotonic() + 90
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             files.create_dir(BUCKET)
-            with files.open_output_stream(f"{BUCKET}/ready") as sink:
-                sink.write(b"ready")
+            # The server holds its first writes for some seconds, which no test should meet.
+            for name in ("first", "second"):
+                with files.open_output_stream(f"{BUCKET}/ready/{name}") as sink:
+                    sink.write(bytes(1 << 20))
             return True
         time.sleep(0.2)
     return False

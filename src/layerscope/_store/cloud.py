@@ -85,7 +85,7 @@ class Cloud:
         for key, value in sorted(self._settings.items(), key=lambda item: -len(str(item[1]))):
             if isinstance(value, str) and len(value) > 5:
                 summary = summary.replace(value, f"<{key}>")
-        return " ".join(re.sub(r"\?\S+", "", summary).split()).rstrip(".")[:400]
+        return " ".join(re.sub(r"\?\S+", "", summary).split()).rstrip(".:")[:400]
 
     def _check_settings(self) -> None:
         # obstore panics on text that cannot go into a request.

@@ -1,4 +1,4 @@
-"""The JSON files of a run: ``run.json``, which marks it, its attempts, and each writer's last word."""
+"""The JSON files of a run: ``run.json``, its later attempts, and each writer's last word."""
 
 import json
 import re

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 from obstore.exceptions import AlreadyExistsError, BaseError
@@ -24,18 +24,19 @@ _BLOCK_BYTES = 2 << 20
 
 class RemoteFolder:
     remote = True
+    _first_process: ClassVar[int | None] = None
 
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         self._cloud = cloud = Cloud(url, storage_options)
         self.path = cloud.url
         self.storage_options = cloud.options
-        self._process = os.getpid()
         self._client = cloud.client(_REQUEST_SECONDS)
         prober = cloud.client(_PROBE_SECONDS, insist=True)
         self._retrier = Retrier(lambda: prober.head("run.json"))
         # The latest listing of each directory, which saves asking for a file's size.
         self._sizes: dict[str, dict[str, int]] = {}
         cloud.check_credentials()
+        self._refuse_after_fork()
         self._connect()
 
     def is_file(self) -> bool:
@@ -79,8 +80,9 @@ class RemoteFolder:
         def put() -> None:
             nonlocal tries
             tries += 1
-            mode = "create" if exclusive else "overwrite"
-            self._client.put(name, content, mode=mode, max_concurrency=4)
+            self._client.put(
+                name, content, mode="create" if exclusive else "overwrite", max_concurrency=4
+            )
 
         try:
             self._call(put, writes=True)
@@ -110,9 +112,17 @@ class RemoteFolder:
                     ) from None
             time.sleep(0.5)
 
+    def _refuse_after_fork(self) -> None:
+        """A fork does not copy obstore's threads, and a request would wait for them forever."""
+        RemoteFolder._first_process = RemoteFolder._first_process or os.getpid()
+        if RemoteFolder._first_process != os.getpid():
+            raise StorageError(
+                f"Cannot use {self.path} in a process forked from one that has used an object "
+                'store. Start this process with multiprocessing\'s "spawn" method.'
+            )
+
     def _call(self, request: Callable[[], Result], *, writes: bool = False) -> Result:
-        if os.getpid() != self._process:
-            raise StorageError(f"{self.path} was opened before a fork, and cannot be used here.")
+        self._refuse_after_fork()
         # Never chained: obstore's own messages can hold secrets.
         try:
             return self._retrier.call(request, writes=writes)

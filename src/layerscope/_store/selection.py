@@ -100,4 +100,5 @@ class Selection:
 
 def _is_among(column: pa.DictionaryArray, values: Collection[str]) -> NDArray[np.bool_]:
     wanted = [value in values for value in column.dictionary.to_pylist()]
-    return np.array(wanted, np.bool_)[to_numpy(column.indices)]
+    mask: NDArray[np.bool_] = np.array(wanted, np.bool_)[to_numpy(column.indices)]
+    return mask
