@@ -246,17 +246,21 @@ class _Writer:
         message = f"Step {last}" if first == last else f"Steps {first} to {last}"
         repository, branch, tries = self._repository, self._settings.branch, itertools.count()
 
+        async def landed() -> str | None:
+            """A commit can succeed with only its answer lost."""
+            tip, latest = await repository.tip_contents(branch)
+            return tip if latest == contents else None
+
         async def commit() -> str:
-            if next(tries):
-                # The commit may have landed with only its answer lost.
-                tip, latest = await repository.tip_contents(branch)
-                if latest == contents:
-                    return tip
+            if next(tries) and (tip := await landed()):
+                return tip
             try:
                 return await self._session.commit_async(message, contents.as_metadata())
             except icechunk.ConflictError:
-                await self._move_to_tip()
-                return await self._session.commit_async(message, contents.as_metadata())
+                if tip := await landed():
+                    return tip
+            await self._move_to_tip()
+            return await self._session.commit_async(message, contents.as_metadata())
 
         with repository.lock():
             commit_id = repository.call(commit, len(self._changed) * _SECONDS_PER_KEY)
