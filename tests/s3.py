@@ -58,9 +58,11 @@ def _serving(weed, folder):
         -master.port={master} -volume.port={volume} -filer.port={filer}
         -master.volumeSizeLimitMB=256 -volume.max=30
         -s3 -s3.port={port} -s3.port.iceberg=0 -s3.config=s3.json"""
+    # A new server waits 15 s before it makes a second volume, and by default it wants seven.
+    environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with open(folder / "log", "w") as log:
         command = [weed, "server", *flags.split()]
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
         server = Server(port)
         yield server if _make_bucket(server, process) else None
@@ -100,10 +102,9 @@ def _make_bucket(server, process):
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             files.create_dir(BUCKET)
-            # The server holds its first writes for some seconds, which no test should meet.
-            for name in ("first", "second"):
-                with files.open_output_stream(f"{BUCKET}/ready/{name}") as sink:
-                    sink.write(bytes(1 << 20))
+            # Its port opens before it can store data.
+            with files.open_output_stream(f"{BUCKET}/ready") as sink:
+                sink.write(bytes(1 << 20))
             return True
         time.sleep(0.2)
     return False
