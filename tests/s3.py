@@ -87,6 +87,8 @@ def _free_ports(count):
 
 
 def _make_bucket(server, process):
+    from obstore.exceptions import BaseError
+    from obstore.store import S3Store
     from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
 
     files = S3FileSystem(
@@ -95,16 +97,15 @@ def _make_bucket(server, process):
         region="us-east-1",
         endpoint_override=server.endpoint,
         allow_bucket_creation=True,
-        request_timeout=60,
         retry_strategy=AwsStandardS3RetryStrategy(max_attempts=1),
     )
+    store = S3Store(BUCKET, config=server.storage_options, client_options={"allow_http": True})
     deadline = time.monotonic() + 90
     while process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, BaseError):
             files.create_dir(BUCKET)
-            # Its port opens before it can store data.
-            with files.open_output_stream(f"{BUCKET}/ready") as sink:
-                sink.write(bytes(1 << 20))
+            # A new server can hold its first conditional write for 15 s, which no test should meet.
+            store.put(uuid.uuid4().hex, bytes(1 << 20), mode="create")
             return True
         time.sleep(0.2)
     return False
