@@ -163,7 +163,7 @@ from tensors.stores import model_at, writing
 
 root, store = sys.argv[1:]
 if store == "icechunk":
-    import icechunk  # Loaded but never used here, so that the children start quickly.
+    import filelock, zarr  # For the children to start quickly. Icechunk would not survive the fork.
 random.seed(0)
 for kill in range(50):
     run, start = kill // 5, kill % 5 * 1000
@@ -171,10 +171,12 @@ for kill in range(50):
     heard, told = os.pipe()
     if not (child := os.fork()):
         with writing(f"{root}/{run}", start, store=store, chunk_bytes=2400, max_bytes=cap) as live:
-            os.write(told, b" ")
+            # The others are timed from their first commit, so that a slow machine makes some.
+            if kill % 2:
+                os.write(told, b" ")
             for step in itertools.count(start):
                 live.save(step, model_at(step))
-                os.write(told, b"%d " % step)
+                os.write(told, b" %d " % step)
     os.close(told)
     with open(heard, "rb") as steps:
         steps.read(1)

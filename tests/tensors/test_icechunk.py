@@ -67,6 +67,26 @@ job.train([3]).close()
     assert open_run(tmp_path).versions()["step"].tolist() == [1, 3]
 
 
+def test_a_child_is_refused_if_its_parent_used_icechunk_directly(tmp_path):
+    code = """
+import os, signal, sys
+import icechunk
+icechunk.Repository.create(icechunk.in_memory_storage())
+if os.fork() == 0:
+    signal.alarm(60)
+    from layerscope._store.tensors import icechunk_calls
+    from versions.history import Job
+    icechunk_calls._PROBE_SECONDS = 0.2
+    try:
+        Job(sys.argv[1])
+    except OSError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert '"spawn"' in output_of(start(code, tmp_path))
+
+
 def test_concurrent_local_commits_lose_nothing(tmp_path):
     code = """
 import os, sys, time

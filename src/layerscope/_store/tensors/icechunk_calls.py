@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 from layerscope._errors import LayerscopeError, MissingPackageError, StorageError
@@ -26,6 +27,7 @@ T = TypeVar("T")
 RETRY_SECONDS = 25.0
 REMOTE_SECONDS = 30.0
 _LOCAL_SECONDS = 600.0
+_PROBE_SECONDS = 10.0
 _FAILURES = (icechunk.IcechunkError, icechunk.ConflictError, ValueError, KeyError, TimeoutError)
 _LASTING = re.compile(r"not found|NoSuch|AccessDenied|InvalidAccessKey|SignatureDoesNot|exists")
 _SECRET_OPTION = re.compile(r"key|token|secret|password|credential", re.IGNORECASE)
@@ -45,9 +47,9 @@ def in_forked_child() -> bool:
 
 def call(folder: Folder, work: Callable[[], Awaitable[T]], extra_seconds: float = 0) -> T:
     """Return the result of ``work``, which must be safe to repeat."""
-    if in_forked_child():
+    if in_forked_child() or not _threads_answer():
         raise StorageError(
-            "Icechunk hangs in a process forked from one that has used it. Start this process "
+            "Icechunk hangs in a process forked from one that has loaded it. Start this process "
             'with the "spawn" method, as in multiprocessing.get_context("spawn").'
         )
     limit = (REMOTE_SECONDS if folder.remote else _LOCAL_SECONDS) + extra_seconds
@@ -70,6 +72,17 @@ def call(folder: Folder, work: Callable[[], Awaitable[T]], extra_seconds: float 
 def settle() -> None:
     """Let Icechunk's threads leave the interpreter, which aborts if it ends while they are in."""
     time.sleep(0.02)
+
+
+@cache
+def _threads_answer() -> bool:
+    """The parent of a fork may have started Icechunk's threads without ever loading this module."""
+    storage = icechunk.in_memory_storage()
+    try:
+        _wait_for(lambda: icechunk.Repository.exists_async(storage), _PROBE_SECONDS)
+    except TimeoutError:
+        return False
+    return True
 
 
 def _wait_for(work: Callable[[], Awaitable[T]], seconds: float) -> T:
