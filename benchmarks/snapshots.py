@@ -128,7 +128,7 @@ def stall():
     yield (
         f"a 100 MB snapshot stalls for {snapshot:.0f} ms (the first for {ours[0]:.0f}), "
         f"torch.save for {save:.0f} ms (target: less)",
-        snapshot < save,
+        max(snapshot, ours[0]) < save,
     )
 
 

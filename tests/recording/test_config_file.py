@@ -30,6 +30,8 @@ def options_of(tmp_path, content, **options):
         "\ufeff" + PLAIN,
         PLAIN.replace("\n", "\r\n"),
         PLAIN.encode("utf-16"),
+        PLAIN.replace(" ", "\N{NO-BREAK SPACE}"),
+        PLAIN + "compression:\n  level:\n",
         PLAIN.replace("0.001", "1e-3").replace("2000000000", "2e9"),
         PLAIN.replace("10\n", '"10"\n').replace("0.001", "'0.001'"),
         PLAIN.replace("10\n", "010\n"),

@@ -1,6 +1,7 @@
 """Reads a YAML file of options, as people type them."""
 
 import os
+import re
 from typing import Any, ClassVar
 
 import yaml
@@ -10,6 +11,9 @@ from layerscope._errors import FormatError, NotFoundError, StorageError
 _MOST_BYTES = 1_000_000
 _MOST_VALUES = 20_000
 _DEEPEST = 20
+# Text copied from a web page has no-break spaces where YAML needs plain ones.
+_NO_BREAK = "\N{NO-BREAK SPACE}".encode()
+_COPIED_SPACES = re.compile(rb"(?:^|[:,-])(?: |\xc2\xa0)+", re.MULTILINE)
 _KEPT_TYPES = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
@@ -38,7 +42,7 @@ class _TextLoader(yaml.SafeLoader):
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Return the file's options. One that is left empty is left out."""
     name = os.path.expanduser(os.fspath(path))
-    content = _read_bytes(name)
+    content = _COPIED_SPACES.sub(lambda match: match[0].replace(_NO_BREAK, b" "), _read_bytes(name))
     try:
         _check_size(content, name)
         document = yaml.load(content, _TextLoader)
@@ -52,7 +56,15 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"The config {name} must hold one option a line, as in 'every: 10', "
             "with a space after the colon."
         )
-    return {key: value for key, value in (document or {}).items() if value is not None}
+    return _without_empty(document or {})
+
+
+def _without_empty(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_empty(value) if isinstance(value, dict) else value
+        for key, value in options.items()
+        if value is not None
+    }
 
 
 def _read_bytes(name: str) -> bytes:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from layerscope._record.boundary import Boundary
 from layerscope._record.flusher import PATIENCE_SECONDS, STORAGE_TOPIC
+from layerscope._record.ring import Ring
 from layerscope._store.tensors.writer import SnapshotWriter
 
-_ALIGNMENT = 64
 # The share of the memory cap that is left for compressing.
 _SCRATCH_SHARE = 8
 
@@ -31,8 +31,7 @@ class Batch:
 class _Job(NamedTuple):
     work: Callable[[], None]
     batch: Batch
-    # The part of the arena that is in use until the job is done.
-    span: tuple[int, int] | None = None
+    holds_memory: bool = False
 
 
 class Stage:
@@ -44,9 +43,7 @@ class Stage:
     ) -> None:
         self._writer = open_writer(self._note_progress)
         self._boundary = boundary
-        # Only pages that were used take memory, and using them again spares the page faults.
-        self._arena = np.empty(memory - memory // _SCRATCH_SHARE, np.uint8)
-        self._spans: deque[tuple[int, int]] = deque()
+        self._ring = Ring(memory - memory // _SCRATCH_SHARE)
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._progress_at = time.monotonic()
@@ -58,24 +55,25 @@ class Stage:
         """Return once the caller is free to change the array. Wait if the store is behind."""
         if batch.lost:
             return
-        size = -(-max(array.nbytes, 1) // _ALIGNMENT) * _ALIGNMENT
-        fits = size <= len(self._arena)
+        size = array.nbytes
 
         def store() -> None:
             batch.entries.append(self._writer.put(batch.step, kind, name, call, array))
 
         with self._changed:
-            if not fits:
+            if not self._ring.could_hold(size):
                 self._submit(_Job(store, batch))
                 self._wait(batch, lambda: not self._jobs)
-            elif self._wait(batch, lambda: self._free_start(size) is not None):
-                start = self._free_start(size) or 0
-                room = self._arena[start : start + array.nbytes]
-                copy = room.view(array.dtype).reshape(array.shape)
-                np.copyto(copy, array)
-                array = copy
-                self._spans.append((start, start + size))
-                self._submit(_Job(store, batch, self._spans[-1]))
+            elif self._wait(batch, lambda: self._ring.has_room(size)):
+                original, room = array, self._ring.take(size)
+                try:
+                    array = room.view(original.dtype).reshape(original.shape)
+                    np.copyto(array, original)
+                except KeyboardInterrupt as interruption:
+                    self._lose(batch, InterruptedError(repr(interruption)))
+                    raise
+                finally:
+                    self._submit(_Job(store, batch, holds_memory=True))
 
     def commit(self, batch: Batch, tag: str | None = None) -> None:
         with self._changed:
@@ -96,17 +94,6 @@ class Stage:
         with self._changed:
             self._submit(_Job(work, Batch(step)))
             self._wait(None, lambda: not self._jobs)
-
-    def _free_start(self, size: int) -> int | None:
-        """The arena is a ring: spans are freed in the order in which they were taken."""
-        if not self._spans:
-            return 0
-        oldest, end = self._spans[0][0], self._spans[-1][1]
-        if end <= oldest:
-            return end if end + size <= oldest else None
-        if end + size <= len(self._arena):
-            return end
-        return 0 if size <= oldest else None
 
     def _submit(self, job: _Job) -> None:
         if not self._jobs:
@@ -141,14 +128,14 @@ class Stage:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._stopping)
                 if self._stopping:
-                    self._arena = np.empty(0, np.uint8)
+                    del self._ring
                     return
                 job = self._jobs[0]
             if not job.batch.lost and not attempt(job):
                 job.batch.lost = True
             with self._changed:
-                if self._jobs.popleft().span:
-                    self._spans.popleft()
+                if self._jobs.popleft().holds_memory:
+                    self._ring.give_back_oldest()
                 self._changed.notify_all()
             del job
 

@@ -27,9 +27,9 @@ CODES = {name: code for code, name in enumerate(NAMES)}
 
 
 def numpy_dtype(name: str) -> np.dtype[np.generic]:
-    import ml_dtypes  # Slow to import, and seldom needed.
-
-    dtype: np.dtype[np.generic] = np.dtype(getattr(ml_dtypes, name, name))
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  # Teaches NumPy these names, but takes most of a second.
+    dtype: np.dtype[np.generic] = np.dtype(name)
     return dtype
 
 

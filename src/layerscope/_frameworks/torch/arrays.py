@@ -1,5 +1,6 @@
 """Shows a tensor to NumPy, bit for bit."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,12 @@ from layerscope._frameworks.torch.memory import UnreadableError, check_readable,
 from layerscope._summary.formats import CODES, numpy_dtype
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def prepare_formats(tensors: Iterable[Tensor | None]) -> None:
+    """Load what NumPy needs for these dtypes now, rather than in the first snapshot."""
+    for name in CODES.keys() & {dtype_name(tensor) for tensor in tensors if tensor is not None}:
+        numpy_dtype(name)
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:

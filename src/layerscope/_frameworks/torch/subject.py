@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from layerscope._errors import UnsupportedError, UsageError
+from layerscope._frameworks.torch.arrays import prepare_formats
 from layerscope._frameworks.torch.optimizers import unwrap_optimizer
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.watcher import TorchWatcher
@@ -22,6 +23,8 @@ class TorchSubject:
         self._optimizers = _as_optimizers(optimizer)
         structure = Structure(models)
         LayerFilter(options).check([layer.candidate() for layer in structure.layers.values()])
+        if options.snapshot_every:
+            prepare_formats(slot.tensor for slot in structure.parameters.values())
         self.roots: Sequence[object] = structure.roots
 
     def describe(self) -> dict[str, Any]:
