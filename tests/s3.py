@@ -58,11 +58,9 @@ def _serving(weed, folder):
         -master.port={master} -volume.port={volume} -filer.port={filer}
         -master.volumeSizeLimitMB=256 -volume.max=30
         -s3 -s3.port={port} -s3.port.iceberg=0 -s3.config=s3.json"""
-    # A new server waits 15 s before it makes a second volume, and by default it wants seven.
-    environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with open(folder / "log", "w") as log:
         command = [weed, "server", *flags.split()]
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
         server = Server(port)
         yield server if _make_bucket(server, process) else None
@@ -104,8 +102,9 @@ def _make_bucket(server, process):
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError, BaseError):
             files.create_dir(BUCKET)
-            # A new server can hold its first conditional write for 15 s, which no test should meet.
-            store.put(uuid.uuid4().hex, bytes(1 << 20), mode="create")
+            # A new server holds one of its first writes for about 15 s, which no test should meet.
+            for size in (1 << 20, 100, 100, 100):
+                store.put(f"ready/{uuid.uuid4().hex}/file", bytes(size), mode="create")
             return True
         time.sleep(0.2)
     return False
