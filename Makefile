@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 EXTRAS = $(shell $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"], sep=",")')
-BENCHMARKS := $(filter-out __init__ workloads _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
+BENCHMARKS := $(filter-out __init__ workloads _%,$(basename $(notdir $(wildcard benchmarks/*.py)))) faults
 
 .PHONY: demo test test-newest lint format bench
 

@@ -6,26 +6,32 @@ from typing import TYPE_CHECKING, Any
 from layerscope._errors import LayerscopeError, LayerscopeWarning, NonFiniteError
 
 if TYPE_CHECKING:
+    from layerscope._api.diagnose import diagnose
     from layerscope._api.run import Run, open_run
     from layerscope._api.watch import watch
+    from layerscope._diagnose.finding import Finding
     from layerscope._record.recorder import Recorder
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Finding",
     "LayerscopeError",
     "LayerscopeWarning",
     "NonFiniteError",
     "Recorder",
     "Run",
+    "diagnose",
     "open_run",
     "watch",
 ]
 
 # Loaded on first use, so that importing layerscope stays instant.
 _HOMES = {
+    "Finding": "_diagnose.finding",
     "Recorder": "_record.recorder",
     "Run": "_api.run",
+    "diagnose": "_api.diagnose",
     "open_run": "_api.run",
     "watch": "_api.watch",
 }

@@ -110,7 +110,7 @@ def parse_options(config: object, keywords: Mapping[str, Any]) -> Options:
     if isinstance(config, str | os.PathLike):
         from layerscope._record.config_file import read_config  # Most runs need no YAML.
 
-        config, source = read_config(config), f"In the config {os.fspath(config)}: "
+        source, config = f"In the config {os.fspath(config)}: ", read_config(config)
     if not isinstance(config, Mapping | None):
         raise UnsupportedError(
             f"config must be a dict or the path of a YAML file, not {type(config).__name__}."

@@ -33,6 +33,8 @@ class Catalog:
     training: dict[str, list[tuple[int, bool]]] = field(default_factory=dict)
     tags: list[tuple[int, Record]] = field(default_factory=list)
     dataflow: dict[str, Record] = field(default_factory=dict)
+    # Steps at which a weight was announced again, since another tensor had taken its place.
+    replaced_steps: set[int] = field(default_factory=set)
     gaps: list[Record] = field(default_factory=list)
     unobserved: list[Record] = field(default_factory=list)
 
@@ -43,6 +45,8 @@ class Catalog:
                     self.layers.setdefault(layer["layer"], {}).update(layer)
             case "tensors":
                 for tensor in data["tensors"]:
+                    if tensor["role"] == "weight" and ("weight", tensor["name"]) in self.tensors:
+                        self.replaced_steps.add(step)
                     self.tensors.setdefault((tensor["role"], tensor["name"]), {}).update(tensor)
             case "parameter_state":
                 for name, state in data["states"].items():

@@ -20,7 +20,7 @@ class Survey:
     """Is shown each output in the order of execution."""
 
     def __init__(self) -> None:
-        self.outputs: dict[str, dict[str, list[str]]] = {}
+        self.outputs: dict[str, dict[str, Any]] = {}
         self._names: dict[tuple[Any, int], list[str]] = {}
         self._visits = 0
 
@@ -28,11 +28,16 @@ class Survey:
         node = tensor.grad_fn
         if node is None or self._visits > _MOST_VISITS:
             return
-        self.outputs.setdefault(name, {"ops": [], "feeds": []})
+        self.outputs.setdefault(name, {"op": _operation(node), "ops": [], "feeds": [], "into": []})
         names = self._names.setdefault((node, tensor.output_nr), [])
         names.append(name)
         if len(names) == 1:
             self._trace_back(node, layer)
+
+    def add_argument(self, layer: str, tensor: Tensor) -> None:
+        """Note the outputs that a layer was handed as they were."""
+        for name in self._names.get((tensor.grad_fn, tensor.output_nr), ()):
+            _note(self.outputs[name]["into"], layer)
 
     def _trace_back(self, start: Any, layer: str) -> None:
         """Walk to the nearest earlier outputs, noting the operation that consumed each."""
@@ -41,7 +46,7 @@ class Survey:
         while pending:
             node, consumer = pending.pop()
             self._visits += 1
-            operation = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+            operation = _operation(node)
             if not _TRANSPARENT.fullmatch(operation):
                 consumer = operation
             for edge in node.next_functions:
@@ -52,6 +57,10 @@ class Survey:
                 elif edge[0] is not None and edge[0] not in seen:
                     seen.add(edge[0])
                     pending.append((edge[0], consumer))
+
+
+def _operation(node: Any) -> str:
+    return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
 
 
 def _note(items: list[str], item: str | None) -> None:

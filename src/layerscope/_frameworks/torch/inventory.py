@@ -154,7 +154,17 @@ def _describe(layer: Layer) -> dict[str, Any]:
         "aliases": layer.paths[1:],
         "parameters": sum(parameter.numel() for parameter in own),
         "leaf": layer.leaf,
+        "mode_matters": _mode_matters(layer.module),
     }
+
+
+def _mode_matters(module: nn.Module) -> bool:
+    """Tell whether the layer computes something else in eval mode."""
+    rates = ["dropout", "drop_prob", "attention_dropout"]
+    if any(word in type(module).__name__ for word in ("Dropout", "StochasticDepth")):
+        rates.append("p")
+    settings = [vars(module).get(name) for name in (*rates, "track_running_stats")]
+    return any(isinstance(value, int | float) and value > 0 for value in settings)
 
 
 def _update(known: dict[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:

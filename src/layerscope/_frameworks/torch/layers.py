@@ -162,6 +162,9 @@ class LayerProbe:
         values, gradients = "activation" in plan.wanted, "activation_grad" in plan.wanted
         if not (values or gradients):
             return
+        if shared.survey is not None and not shared.recomputing:
+            for _, tensor in self._leaves(plan, (args, kwargs)):
+                shared.survey.add_argument(self.layer.path, tensor)
         finite = True
         leaves = (("", output),) if type(output) is Tensor else self._leaves(plan, output)
         for suffix, tensor in leaves:

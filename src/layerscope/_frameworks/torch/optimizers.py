@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from layerscope._frameworks.torch.clearing import ClearingCheck
 from layerscope._frameworks.torch.parameters import ParameterProbe
 from layerscope._record.metrics import as_number
 from layerscope._record.session import Phase, Session
@@ -39,6 +40,7 @@ class OptimizerProbe:
         self._in_closure = False
         self._gradients_due = False
         self._stepped_under_scaler = False
+        self._clearing = ClearingCheck(session)
         guard = session.boundary.guard
         self._after_closure = guard("gradients", self._take_gradients)
         self._handles = [
@@ -51,6 +53,7 @@ class OptimizerProbe:
         return self._step >= 0
 
     def detach(self) -> None:
+        self._clearing.detach()
         for handle in self._handles:
             handle.remove()
 
@@ -116,6 +119,8 @@ class OptimizerProbe:
             return
         self._gradients_due = False
         self._on_gradients(self)
+        if (stale := self._clearing.take_verdict(self.parameters)) is not None:
+            self._session.journal.scalar(self._session.step, "stale_gradient", float(stale))
         plan = self._session.plan
         if plan.recorded:
             for probe in self.frozen:

@@ -1,0 +1,1 @@
+"""Training runs with a known right diagnosis, and the score on them."""

@@ -1,0 +1,90 @@
+"""Runs the rules over a run."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from layerscope._diagnose.finding import CannotCheckError, Finding
+from layerscope._diagnose.ranking import rank
+from layerscope._diagnose.rules import (
+    gradients,
+    loop,
+    losses,
+    non_finite,
+    rounding,
+    scales,
+    units,
+    updates,
+)
+from layerscope._diagnose.trace import Trace
+from layerscope._store.reader import RunReader
+
+Rule = Callable[[Trace], Iterable[Finding]]
+
+# Each is named after the kind that it finds.
+RULES: tuple[Rule, ...] = (
+    non_finite.non_finite,
+    gradients.exploding_gradient,
+    gradients.vanishing_gradient,
+    gradients.no_gradient,
+    units.dead_units,
+    units.saturated_units,
+    updates.not_updated,
+    updates.update_too_large,
+    updates.update_too_small,
+    loop.gradient_not_cleared,
+    loop.wrong_mode,
+    rounding.precision_loss,
+    rounding.loss_scale_collapse,
+    losses.loss_spike,
+    losses.divergence,
+    losses.plateau,
+    losses.overfitting,
+    scales.activation_growth,
+    scales.input_scale,
+)
+
+
+def diagnose_run(reader: RunReader, others: Sequence[Finding] = ()) -> list[Finding]:
+    """Return the findings, root cause first. ``others`` are ranked along with them."""
+    # NaN stands for "not recorded" throughout, and is meant to fail every comparison quietly.
+    with np.errstate(all="ignore"):
+        trace = Trace(reader)
+        findings = _apply_rules(trace)
+        onsets = [f.step for f in findings if f.step is not None and f.severity != "info"]
+        if trace.look_closer(onsets):
+            findings = _apply_rules(trace)
+    stride = int(np.median(np.diff(trace.recorded_steps))) if len(trace.recorded_steps) > 1 else 1
+    return rank([*findings, *others], stride)
+
+
+def _apply_rules(trace: Trace) -> list[Finding]:
+    findings: list[Finding] = []
+    unchecked: dict[str, list[str]] = defaultdict(list)
+    for rule in RULES:
+        try:
+            findings.extend(rule(trace))
+        except CannotCheckError as error:
+            unchecked[str(error)].append(rule.__name__)
+    if any(finding.kind == "non_finite" for finding in findings):
+        unchecked.pop("too few steps were recorded", None)  # The NaN is why.
+    for reason, kinds in unchecked.items():
+        findings.append(not_checked(f"Could not check for {', '.join(kinds)}: {reason}.", kinds))
+    options = trace.meta.get("options", {})
+    if filters := [name for name in ("include", "exclude", "include_types") if options.get(name)]:
+        findings.append(not_checked(f"Could not check the layers that {filters[0]} left out.", []))
+    if (np.diff(trace.recorded_steps) > 1).any():
+        message = "Could not check the tensors between recorded steps, so an onset may be late."
+        findings.append(not_checked(message, []))
+    return findings
+
+
+def not_checked(message: str, kinds: list[str]) -> Finding:
+    return Finding(
+        kind="not_checked",
+        severity="info",
+        message=message,
+        evidence={"rules": kinds} if kinds else {},
+        advice="For every check, record 30 steps or more with the default options, and log the loss.",
+    )

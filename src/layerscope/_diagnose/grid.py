@@ -1,0 +1,85 @@
+"""One kind's statistics as arrays of tensor by step, with NaN where nothing was recorded."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from layerscope._store.columns import to_numpy
+
+Floats = NDArray[np.floating[Any]]
+Steps = NDArray[np.int64]
+
+_FIGURES = ("count", "mean", "std", "abs_mean", "zeros", "units", "idle_units")
+COLUMNS = ("step", "kind", "name", "layer", "dtype", "call", *_FIGURES)
+
+
+class Grid:
+    """Each tensor's first call in a step. Tensors are in the order in which they were first seen."""
+
+    def __init__(self, labels: list[tuple[str, str, str]], figures: Mapping[str, Floats]) -> None:
+        self.names = [name for name, _, _ in labels]
+        self.layers = [layer for _, layer, _ in labels]
+        self.dtypes = [dtype for _, _, dtype in labels]
+        self.index = {name: row for row, name in enumerate(self.names)}
+        self.count, self.mean, self.std = figures["count"], figures["mean"], figures["std"]
+        self.abs_mean = figures["abs_mean"]
+        self.zero_share = figures["zeros"] / self.count
+        self.units = figures["units"]
+        self.idle_share = figures["idle_units"] / self.units
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def rms(self) -> Floats:
+        return np.hypot(self.mean, self.std)
+
+    @cached_property
+    def norm(self) -> Floats:
+        return self.rms * np.sqrt(self.count)
+
+    def aligned(self, values: Floats, names: Iterable[str]) -> Floats:
+        """Return the rows of ``values`` for these names, all NaN for one that is not here."""
+        padded = np.vstack([values, np.full((1, values.shape[1]), np.nan, values.dtype)])
+        return padded[[self.index.get(name, -1) for name in names]]
+
+
+class Cells:
+    """Gathers rows from the store, from which grids are then built."""
+
+    def __init__(self) -> None:
+        self._ids: dict[tuple[str, str], int] = {}
+        self._labels: list[tuple[str, str, str]] = []
+        self._parts: list[tuple[NDArray[np.int32], Steps, Floats]] = []
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        kinds, names = (to_numpy(batch[label].indices) for label in ("kind", "name"))
+        starts = np.flatnonzero(np.diff(kinds, prepend=-1) | np.diff(names, prepend=-1))
+        heads = batch.select(["kind", "name", "layer", "dtype"]).take(starts).to_pylist()
+        for head in heads:
+            if self._ids.setdefault((head["kind"], head["name"]), len(self._ids)) == len(
+                self._labels
+            ):
+                self._labels.append((head["name"], head["layer"] or "", head["dtype"]))
+        found = np.array([self._ids[head["kind"], head["name"]] for head in heads], np.int32)
+        ids = np.repeat(found, np.diff(starts, append=len(batch)))
+        first = to_numpy(batch["call"]) == 0
+        figures = np.array([to_numpy(batch[name])[first] for name in _FIGURES], np.float32)
+        self._parts.append((ids[first], to_numpy(batch["step"])[first], figures))
+
+    def grid(self, kind: str, steps: Steps, order: Mapping[str, int]) -> Grid:
+        members = [(name, number) for (other, name), number in self._ids.items() if other == kind]
+        members.sort(key=lambda member: order.get(member[0], len(order)))
+        rows = np.full(len(self._ids), -1)
+        rows[[number for _, number in members]] = range(len(members))
+        values = np.full((len(_FIGURES), len(members), len(steps)), np.nan, np.float32)
+        for ids, at, figures in self._parts if len(steps) and members else ():
+            columns = np.minimum(np.searchsorted(steps, at), len(steps) - 1)
+            kept = (rows[ids] >= 0) & (steps[columns] == at)
+            values[:, rows[ids[kept]], columns[kept]] = figures[:, kept]
+        labels = [self._labels[number] for _, number in members]
+        return Grid(labels, dict(zip(_FIGURES, values, strict=True)))

@@ -1,0 +1,87 @@
+"""What a run's events tell about the shape of the model."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope._store.events import Catalog
+
+
+class Model:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._places = catalog.execution_order()
+
+    def layer_of(self, parameter: str) -> str:
+        return str(self._catalog.tensors.get(("weight", parameter), {}).get("layer", ""))
+
+    def type_of(self, layer: str) -> str:
+        return str(self._catalog.layers.get(layer, {}).get("type", ""))
+
+    def is_leaf(self, layer: str) -> bool:
+        return bool(self._catalog.layers.get(layer, {}).get("leaf", True))
+
+    def has_parameters(self, layer: str) -> bool:
+        return bool(self._catalog.layers.get(layer, {}).get("parameters"))
+
+    def is_root(self, layer: str) -> bool:
+        return next(self.ancestors(layer), None) is None
+
+    def has_run(self, layer: str) -> bool:
+        return layer in self._places
+
+    def place(self, layer: str) -> int:
+        """Return its place in the order of execution, or that of the nearest layer around it."""
+        around = (self._places.get(other) for other in (layer, *self.ancestors(layer)))
+        return next((place for place in around if place is not None), len(self._places))
+
+    def ancestors(self, layer: str) -> Iterator[str]:
+        """Yield the layers that hold this one, from the nearest outwards."""
+        while layer:
+            layer = layer[: max(layer.rfind("."), layer.rfind("/"), 0)]
+            if layer in self._catalog.layers:
+                yield layer
+
+    def holds(self, outer: str, inner: str) -> bool:
+        return outer == inner or outer in self.ancestors(inner)
+
+    def common_owner(self, layers: Iterable[str]) -> str:
+        """Return the innermost layer that ran and holds all of these."""
+        first, *rest = layers
+        for outer in (first, *self.ancestors(first)):
+            if self.has_run(outer) and all(self.holds(outer, other) for other in rest):
+                return outer
+        return ""
+
+    def flow(self, activation: str, key: str) -> list[str]:
+        """Return a list from the activation's dataflow record; empty where there is none."""
+        return list(self._catalog.dataflow.get(activation, {}).get(key, ()))
+
+    def made_by(self, activation: str, layer: str) -> str:
+        """Return, in lower case, the last operation behind an output, or else its layer's type."""
+        return str(
+            self._catalog.dataflow.get(activation, {}).get("op") or self.type_of(layer)
+        ).lower()
+
+    def is_matrix(self, parameter: str) -> bool:
+        """Unlike a bias or a gain, a matrix has a scale that a change can be held against."""
+        shape = self._catalog.tensors.get(("weight", parameter), {}).get("shape") or ()
+        return sum(side > 1 for side in shape) > 1 or (len(shape) == 2 and "weight" in parameter)
+
+    def state(self, parameter: str, step: int) -> dict[str, Any]:
+        changes = self._catalog.parameter_states.get(parameter, [])
+        return next((state for since, state in reversed(changes) if since <= step), {})
+
+    def frozen(self, parameter: str, steps: NDArray[np.int64]) -> NDArray[np.bool_]:
+        frozen = np.zeros(len(steps), np.bool_)
+        for since, state in self._catalog.parameter_states.get(parameter, []):
+            frozen[steps >= since] = state["frozen"]
+        return frozen
+
+    def deliberate_changes(self) -> set[int]:
+        """Return the steps at which the user changed the model, what is trained, or the tags."""
+        catalog = self._catalog
+        states = {step for changes in catalog.parameter_states.values() for step, _ in changes}
+        return states | catalog.replaced_steps

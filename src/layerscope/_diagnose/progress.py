@@ -1,0 +1,41 @@
+"""Whether the loss is getting anywhere. Losses may be negative, so only differences are used."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from layerscope._diagnose.grid import Floats
+from layerscope._diagnose.trace import Curve
+
+
+class Progress(NamedTuple):
+    start: float
+    end: float
+    # The standard error of their difference.
+    error: float
+
+    @property
+    def size(self) -> float:
+        return max(abs(self.start), abs(self.end), 1e-30)
+
+    @property
+    def gain(self) -> float:
+        """The fall of the loss, as a share of its size."""
+        return (self.start - self.end) / self.size
+
+    def beyond_noise(self, share: float) -> bool:
+        return self.start - self.end > max(share * self.size, 3 * self.error)
+
+
+def noise_of(values: Floats) -> float:
+    """Estimate the spread from one step to the next, in a way that trends and spikes do not move."""
+    return 1.05 * float(np.median(np.abs(np.diff(values)))) if len(values) > 1 else 0.0
+
+
+def progress(loss: Curve, first: float = 0, stop: float = np.inf) -> Progress | None:
+    values = loss.between(first, stop)
+    if len(values) < 4:
+        return None
+    head, tail = min(max(len(values) // 10, 2), 5), max(len(values) // 5, 2)
+    error = 1.25 * noise_of(values) * np.sqrt(1 / head + 1 / tail)
+    return Progress(float(np.median(values[:head])), float(np.median(values[-tail:])), float(error))

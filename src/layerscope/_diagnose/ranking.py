@@ -1,0 +1,72 @@
+"""Puts the root cause first, and folds what it explains under it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from layerscope._diagnose.finding import SEVERITIES, Finding
+
+_BLOW_UP = ("exploding_gradient", "activation_growth", "loss_spike", "non_finite")
+_SCALER = ("loss_scale_collapse",)
+_STUCK_UNITS = ("dead_units", "saturated_units")
+_STALL = ("vanishing_gradient", "no_gradient", "not_updated", "update_too_small")
+_OUTCOMES = ("plateau", "divergence")
+_ALL = (*_BLOW_UP, *_SCALER, *_STUCK_UNITS, *_STALL, "update_too_large", "precision_loss")
+
+# What each kind can cause. Between findings that begin together, the earlier kind leads.
+_EFFECTS: dict[str, tuple[str, ...]] = {
+    "gradient_not_cleared": _ALL,
+    "input_scale": _ALL,
+    "wrong_mode": (*_BLOW_UP, *_STUCK_UNITS, "update_too_large"),
+    "exploding_gradient": _ALL,
+    "update_too_large": _ALL,
+    "precision_loss": (*_STALL, "dead_units"),
+    "activation_growth": _ALL,
+    "dead_units": (*_STALL, *_STUCK_UNITS, "loss_spike", "precision_loss"),
+    "saturated_units": (*_STALL, *_STUCK_UNITS, "loss_spike", "precision_loss"),
+    "non_finite": _ALL,
+    "loss_scale_collapse": (*_STALL, "precision_loss"),
+    "no_gradient": ("not_updated", "update_too_small"),
+    "vanishing_gradient": (*_STALL, "precision_loss"),
+    "not_updated": ("update_too_small",),
+    "update_too_small": ("precision_loss",),
+    "loss_spike": ("loss_spike",),
+}
+# A cause can take this many steps longer to show than its effect.
+_SLACK = 2
+
+
+def rank(findings: Sequence[Finding], stride: int) -> list[Finding]:
+    waiting = sorted(findings, key=lambda f: (f.severity == "info", _onset(f), _precedence(f)))
+    leaders = []
+    while waiting:
+        first = waiting[0]
+        causes = [
+            other
+            for other in waiting
+            if other.severity != "info"
+            and _onset(other) <= _onset(first) + max(_SLACK, stride)
+            and _explains(other, first)
+        ]
+        leader = min([first, *causes], key=_precedence)
+        explained = [f for f in waiting if f is not leader and _explains(leader, f)]
+        waiting = [f for f in waiting if not any(f is other for other in (leader, *explained))]
+        worst = min((f.severity for f in (leader, *explained)), key=SEVERITIES.index)
+        consequences = (*leader.consequences, *explained)
+        leaders.append(dataclasses.replace(leader, severity=worst, consequences=consequences))
+    return sorted(leaders, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def _onset(finding: Finding) -> float:
+    return float("inf") if finding.step is None else finding.step
+
+
+def _precedence(finding: Finding) -> int:
+    return list(_EFFECTS).index(finding.kind) if finding.kind in _EFFECTS else len(_EFFECTS)
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    if cause.severity == "info" or cause.kind not in _EFFECTS:
+        return False
+    if effect.kind == "non_finite" and effect.evidence.get("phase") == "input":
+        return False  # Nothing in the model can put a NaN into the data.
+    return effect.kind in (*_EFFECTS[cause.kind], *_OUTCOMES)

@@ -1,0 +1,216 @@
+"""Gradients that are far too large, far too small, or absent."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.grid import Floats
+from layerscope._diagnose.onsets import across, back_to_start, first_stretch, lasting, typical
+from layerscope._diagnose.trace import Trace
+
+# How much larger or smaller than at the output a gradient may become on its way back.
+_AMPLIFIED = 3e3
+_ATTENUATED = 1e-4
+_SURGE = 100.0
+
+
+def _output_rows(trace: Trace) -> list[int]:
+    """Return the activation gradients that come straight from the loss."""
+    grid, model = trace.grid("activation_grad"), trace.model
+    rows = [row for row, layer in enumerate(grid.layers) if model.is_root(layer)]
+    # A scalar output is the loss itself, whose gradient is always 1.
+    rows = [row for row in rows if typical(grid.count[row]) > 1]
+    return rows or [row for row in range(len(grid)) if typical(grid.count[row]) > 1][-1:]
+
+
+def _leverage(trace: Trace) -> tuple[Floats, Floats]:
+    """Return how far the loss would move if each weight, and the output, changed by its own size.
+
+    Unlike a gradient's norm, that stays the same when a layer or the loss is rescaled.
+    """
+    grads, weights = trace.need("grad"), trace.need("weight")
+    of_weights = grads.norm * weights.aligned(weights.norm, grads.names)
+    back, forth, rows = trace.grid("activation_grad"), trace.grid("activation"), _output_rows(trace)
+    sizes = forth.aligned(forth.norm, [back.names[row] for row in rows])
+    reference = across(back.norm[rows] * sizes, 1)
+    if len(trace.loss.steps):
+        reference = np.fmax(reference, np.abs(trace.loss.at(trace.steps)))
+    return of_weights, reference
+
+
+def exploding_gradient(trace: Trace) -> Iterator[Finding]:
+    yield from list(_amplified(trace)) or _surged(trace)
+
+
+def _amplified(trace: Trace) -> Iterator[Finding]:
+    """The backward pass multiplies the gradient, layer after layer or time step after time step."""
+    grads = trace.need("grad")
+    leverage, reference = _leverage(trace)
+    ratios = leverage / reference
+    worst = across(ratios, 1)
+    known = np.isfinite(worst)
+    onset = first_stretch(worst > _AMPLIFIED, known, min(5, max(int(known.sum()), 1)), 0.6)
+    if onset is None:
+        return
+    onset = back_to_start(worst > _AMPLIFIED / 10, onset)
+    window = slice(onset, onset + 10)
+    row = int(np.nanargmax([typical(values[window]) for values in ratios]))
+    yield Finding(
+        kind="exploding_gradient",
+        severity="error",
+        layer=grads.layers[row],
+        step=int(trace.steps[onset]),
+        message=f"The backward pass amplifies the gradient enormously on its way to {grads.names[row]!r}.",
+        evidence={
+            "grad_norm": typical(grads.norm[row, window]),
+            "amplification": typical(worst[window]),
+        },
+        advice="Scale the initial weights down or add normalisation, and clip the gradient's norm.",
+    )
+
+
+def _surged(trace: Trace) -> Iterator[Finding]:
+    """The gradient rises far above anything that it has been, and stays there."""
+    grads = trace.need("grad")
+    total = np.sqrt(np.nansum(grads.norm.astype(np.float64) ** 2, 0))
+    for index in (
+        np.flatnonzero(total > _SURGE * np.quantile(total[:10], 0.8)) if len(total) > 5 else ()
+    ):
+        rise = back_to_start(total > 3 * np.quantile(total[: max(index // 2, 1)], 0.9), index)
+        usual, after = np.quantile(total[: max(rise, 1)], 0.9), total[index : index + 5]
+        onset = int(trace.steps[rise])
+        losses = trace.loss.between(0, onset), trace.loss.between(onset, trace.steps[index] + 5)
+        worsened = all(map(len, losses)) and losses[1].max() > losses[0].max()
+        if rise < 3 or not usual or np.median(after) < _SURGE * usual or not worsened:
+            continue
+        if any(abs(onset - step) <= 1 for step in trace.model.deliberate_changes()):
+            return
+        row = int(np.nanargmax(np.nan_to_num(grads.norm[:, index])))
+        yield Finding(
+            kind="exploding_gradient",
+            severity="error",
+            layer=grads.layers[row],
+            step=onset,
+            message=f"The gradient grows {np.median(after) / usual:,.0f}-fold, most in {grads.names[row]!r}.",
+            evidence={"usual_norm": float(usual), "norm": float(np.median(after))},
+            advice="Lower the learning rate, and clip the gradient's norm.",
+        )
+        return
+
+
+def vanishing_gradient(trace: Trace) -> Iterator[Finding]:
+    """The first trained layers get next to nothing, while the last get a normal gradient.
+
+    A faint side branch, a zero-initialised one or a bias before a norm leaves the first layers alone.
+    """
+    grads, back = trace.need("grad", 5), trace.grid("activation_grad")
+    rows = [row for row, name in enumerate(grads.names) if trace.model.is_matrix(name)]
+    if len(rows) < 2:
+        return
+    strongest = across(grads.norm, 1)
+    shares = grads.norm[rows] / strongest
+    layers = [grads.layers[row] for row in rows]
+    # Underflow ends in exact zeros, but zeros alone are a cut in the graph.
+    faint = (shares < _ATTENUATED * 10) & (across(np.where(shares > 0, shares, np.nan), 0) < 1e-3)
+    signal = back.aligned(back.norm, layers[:1])[0] / across(back.norm[_output_rows(trace)], 1)
+    weak = faint[0] & np.where(np.isnan(signal), shares[0] < _ATTENUATED, signal < _ATTENUATED * 3)
+    known = ~np.isnan(shares[0]) & (strongest > 0)
+    onset = lasting(weak, known, 5) if known.sum() < 25 else first_stretch(weak, known, 25)
+    if onset is None:
+        return
+    window = slice(onset, onset + 25)
+    starved = [
+        layer
+        for layer, values in zip(layers, shares, strict=True)
+        if typical(values[window]) < 1e-3
+    ]
+    yield Finding(
+        kind="vanishing_gradient",
+        severity="warning",
+        layer=layers[0],
+        step=int(trace.steps[onset]),
+        message=f"The gradient fades on its way back, so the first {len(starved)} layer(s) barely learn.",
+        evidence={"share_of_largest_gradient": typical(shares[0, window]), "layers": starved},
+        advice="Add residual connections or normalisation, replace sigmoids, or raise the initial scale.",
+    )
+
+
+def no_gradient(trace: Trace) -> Iterator[Finding]:
+    """A layer that is meant to learn gets no gradient, or only zeros, from some step to the end."""
+    grads, model = trace.need("grad", 3), trace.model
+    outputs, weights = trace.grid("activation"), trace.grid("weight")
+    stepped = ~np.isnan(grads.count).all(0)
+    others_learn = across(grads.norm, 1) > 0
+    owned = defaultdict(list)
+    for name in trace.catalog.parameter_states:
+        owned[model.layer_of(name)].append(name)
+
+    cut_off: dict[str, int] = {}
+    idle: dict[str, int] = {}
+    for layer, names in owned.items():
+        trainable = np.any([~model.frozen(name, trace.steps) for name in names], 0)
+        if len(weights):
+            trainable &= ~np.isnan(weights.aligned(weights.count, names)).all(0)
+        silent = ~(grads.aligned(grads.norm, names) > 0).any(0)
+        known = trainable & stepped & (others_learn | (not others_learn.any()))
+        onset = lasting(silent, known, min(int(stepped.sum()), 10), 0.999)
+        last = int(trace.steps[-1])
+        if onset is None or not known[-10:].any():
+            continue
+        rows = [row for row, other in enumerate(outputs.layers) if other == layer]
+        ran = not rows or (outputs.count[rows, onset:] > 0).any(0).mean() > 0.5
+        held = any(model.state(name, last).get("optimizer") is not None for name in names)
+        meant = (held or not trace.meta.get("optimizers")) and "pooler" not in layer
+        never_called = len(outputs) > 0 and not model.has_run(layer)
+        excused = never_called and _has_working_twin(trace, layer)
+        (cut_off if meant and ran and not excused else idle)[layer] = int(trace.steps[onset])
+
+    if cut_off:
+        layer = max(
+            cut_off, key=lambda other: (-cut_off[other], model.has_run(other), model.place(other))
+        )
+        if len(outputs) and not model.has_run(layer):
+            why, advice = "it is never called", "Call it in forward, or remove or freeze it."
+        elif not np.isnan(grads.aligned(grads.count, owned[layer])[:, -1]).all():
+            why = "its gradient is exactly zero"
+            advice = "Look after it for round, sign or argmax, a factor of zero, or weights that are all zero."
+        else:
+            why = "its output does not reach the loss"
+            advice = "Look after it for detach(), .data, .item(), no_grad or an unused result."
+        yield Finding(
+            kind="no_gradient",
+            severity="warning",
+            layer=layer,
+            step=cut_off[layer],
+            message=f"The layer is trainable but learns nothing: {why}.",
+            evidence={
+                "layers": list(cut_off),
+                "steps_without_gradient": int(trace.steps[-1]) - cut_off[layer] + 1,
+            },
+            advice=advice,
+        )
+    if idle:
+        layer = min(idle, key=idle.__getitem__)
+        yield Finding(
+            kind="no_gradient",
+            severity="info",
+            layer=layer,
+            step=idle[layer],
+            message=f"{len(idle)} trainable layer(s) are not in use, and get no gradient.",
+            evidence={"layers": list(idle)},
+            advice="If that is intended, freeze them.",
+        )
+
+
+def _has_working_twin(trace: Trace, layer: str) -> bool:
+    """One of several experts or heads may simply not have had its turn."""
+    model, grads = trace.model, trace.grid("grad")
+    container = next((other for other in model.ancestors(layer) if not model.has_run(other)), None)
+    if container is None:
+        return False
+    rows = [row for row, other in enumerate(grads.layers) if model.holds(container, other)]
+    return bool(rows) and (
+        model.type_of(container) == "ModuleDict" or bool(np.isnan(grads.count[rows]).any())
+    )

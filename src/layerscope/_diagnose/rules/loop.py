@@ -1,0 +1,77 @@
+"""Slips in the training loop itself."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope._diagnose.finding import CannotCheckError, Finding
+from layerscope._diagnose.onsets import first_stretch
+from layerscope._diagnose.trace import Trace
+
+
+def gradient_not_cleared(trace: Trace) -> Iterator[Finding]:
+    curve = trace.facts.get("stale_gradient")
+    if curve is None:
+        trace.need("grad", 2)
+        if not trace.meta.get("optimizers"):
+            raise CannotCheckError("no optimizer was watched")
+        return
+    stale = curve.values > 0
+    onset = first_stretch(stale, np.ones_like(stale), 4, 0.5)
+    if onset is not None:
+        yield Finding(
+            kind="gradient_not_cleared",
+            severity="error",
+            step=int(curve.steps[onset]),
+            message="Backward adds to gradients that the optimizer has already applied.",
+            evidence={"steps_affected": int(stale.sum()), "steps_checked": len(stale)},
+            advice="Call optimizer.zero_grad() after each optimizer.step().",
+        )
+
+
+def _in_eval(trace: Trace, layer: str, steps: np.ndarray) -> np.ndarray:
+    flags = np.zeros(len(steps), np.bool_)
+    for since, training in trace.catalog.training.get(layer, []):
+        flags[steps >= since] = not training
+    return flags
+
+
+def wrong_mode(trace: Trace) -> Iterator[Finding]:
+    """Dropout or batch norm is in eval mode within a part that is being trained.
+
+    A frozen part in eval mode is meant so, as are norm layers that were switched one by one.
+    """
+    model, steps, grads = trace.model, trace.steps, trace.need("grad", 2)
+    learning = grads.norm > 0
+    found: dict[str, tuple[int, list[str]]] = {}
+    for layer, record in trace.catalog.layers.items():
+        asleep = _in_eval(trace, layer, steps) if record.get("mode_matters") else None
+        if asleep is None or not asleep.any():
+            continue
+        # The outermost part that went into eval mode along with it.
+        parts = [p for p in model.ancestors(layer) if _in_eval(trace, p, steps)[asleep].any()]
+        if not parts:
+            continue
+        inside = [
+            row
+            for row, name in enumerate(grads.names)
+            if model.holds(parts[-1], grads.layers[row])
+            and model.state(name, int(steps[-1])).get("optimizer", 0) is not None
+        ]
+        flags = asleep & _in_eval(trace, parts[-1], steps) & learning[inside].any(0)
+        onset = first_stretch(flags, np.ones_like(flags), min(3, len(steps)), 1)
+        if onset is not None:
+            found.setdefault(parts[-1], (int(steps[onset]), []))[1].append(layer)
+    if found:
+        part = min(found, key=lambda other: found[other][0])
+        step, layers = found[part]
+        yield Finding(
+            kind="wrong_mode",
+            severity="warning",
+            layer=None if part == "" else part,
+            step=step,
+            message=f"{repr(part) if part else 'The model'} is trained in eval mode, so dropout is off "
+            "and batch norm keeps its old statistics.",
+            evidence={"layers_affected": len(layers), "layers": layers},
+            advice="Call model.train() before training, and again after each validation.",
+        )

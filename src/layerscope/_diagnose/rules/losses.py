@@ -1,0 +1,148 @@
+"""What the loss alone shows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.grid import Floats
+from layerscope._diagnose.onsets import back_to_start, lasting, typical
+from layerscope._diagnose.progress import noise_of, progress
+from layerscope._diagnose.trace import Trace
+
+_WINDOW = 40
+_SIGMAS = 8.0
+_VALIDATION_NAMES = ("val_loss", "eval_loss", "valid_loss", "validation_loss", "test_loss")
+
+
+def _is_spike(values: Floats, index: int, gained: float) -> tuple[float, float] | None:
+    """Return the level before a spike and its height, if it stands far above the loss's own noise.
+
+    A ratio to the level would not do: near zero, any hard batch triples the loss.
+    """
+    before = values[max(index - _WINDOW, 0) : index]
+    level = float(np.median(before[-10:]))
+    height = float(values[index : index + 5].max()) - level
+    ahead = values[index:][: 3 * _WINDOW]
+    back_down = np.flatnonzero(ahead[int(np.argmax(ahead[:5])) :] < level + 0.3 * height)
+    if not len(back_down) and len(ahead) > 10:
+        return None  # A new level, not a spike.
+    after = ahead[back_down[0] + 5 :][:_WINDOW] if len(back_down) else ahead[:0]
+    jumps = np.concatenate([np.diff(before), np.diff(after)])
+    noise = max(noise_of(before[-20:]), 1.05 * float(np.median(np.abs(jumps))))
+    # Heavy tails show as other large jumps nearby. One or two more spikes are allowed for.
+    rival = float(np.sort(jumps)[-min(1 + len(jumps) // 25, len(jumps))])
+    large = height > 0.15 * max(gained, abs(level))
+    return (level, height) if large and height > _SIGMAS * noise and height > 3 * rival else None
+
+
+def loss_spike(trace: Trace) -> Iterator[Finding]:
+    steps, values = trace.need_loss(15)
+    level = pd.Series(values).rolling(10).median().shift().to_numpy()
+    noise = (
+        pd.Series(np.abs(np.diff(values, prepend=values[0])))
+        .rolling(20, 9)
+        .median()
+        .shift()
+        .to_numpy()
+    )
+    raised = values - level > 4 * noise
+    candidates = np.flatnonzero(raised)
+    candidates = np.sort(candidates[np.argsort((level - values)[candidates])[:200]])
+    start = float(np.median(values[:3]))
+    spikes: list[tuple[int, float, float]] = []
+    for index in candidates:
+        if spikes and index - spikes[-1][0] < 10:
+            continue
+        spike = _is_spike(values, index, start - level[index])
+        if spike and values[index] - spike[0] > 0.2 * spike[1]:
+            spikes.append((back_to_start(raised, index), *spike))
+    changes = trace.model.deliberate_changes()
+    expected = [s for s in spikes if any(0 <= steps[s[0]] - step <= 2 for step in changes)]
+    faults = [spike for spike in spikes if spike not in expected]
+    if not spikes:
+        return
+    index, before, height = (faults or expected)[0]
+    step = int(steps[index])
+    evidence = {
+        "loss_before": before,
+        "loss_peak": before + height,
+        "steps": [int(steps[s[0]]) for s in faults or expected],
+    }
+    advice = (
+        "Look at that step's batch and labels. If they are sound, lower the learning rate or clip."
+    )
+    inputs = trace.grid("input")
+    for row, name in enumerate(inputs.names):
+        size = inputs.rms[row, trace.steps == step]
+        if len(size) and size[0] > 5 * typical(inputs.rms[row]) > 0:
+            evidence["input_times_usual"] = float(size[0]) / typical(inputs.rms[row])
+            advice = f"That step's input {name} is far larger than usual. Look at its samples."
+    yield Finding(
+        kind="loss_spike",
+        severity="warning" if faults else "info",
+        step=step,
+        message=f"The loss jumps from {before:.3g} to {before + height:.3g}, "
+        + ("far beyond its usual noise." if faults else "just as the model is changed."),
+        evidence=evidence,
+        advice=advice if faults else "That is to be expected, if it recovers.",
+    )
+
+
+def divergence(trace: Trace) -> Iterator[Finding]:
+    """The loss climbs, and ends far above where it began, as when its sign is wrong."""
+    loss = trace.need_loss(15)
+    overall = progress(loss)
+    if overall is None or overall.end - overall.start < max(
+        2 * abs(overall.start), 6 * overall.error
+    ):
+        return
+    onset = lasting(
+        loss.values > overall.start + 0.5 * abs(overall.start), np.isfinite(loss.values), 10
+    )
+    late = None if onset is None else progress(loss, loss.steps[onset] + 2)
+    # A loss that was rescaled, or gained a term, jumps once and then falls again.
+    if onset is not None and late is not None and late.end > late.start + abs(late.start):
+        yield Finding(
+            kind="divergence",
+            severity="warning",
+            step=int(loss.steps[onset]),
+            message=f"The loss climbs from {overall.start:.3g} to {overall.end:.3g}.",
+            evidence={"loss_start": overall.start, "loss_end": overall.end},
+            advice="Check the sign of the loss, and lower the learning rate.",
+        )
+
+
+def plateau(trace: Trace) -> Iterator[Finding]:
+    overall = progress(trace.loss)
+    if overall and len(trace.loss.steps) >= 100 and not overall.beyond_noise(0.01):
+        yield Finding(
+            kind="plateau",
+            severity="info",
+            step=int(trace.loss.steps[0]),
+            message="The loss has not fallen by more than its noise.",
+            evidence={"loss_start": overall.start, "loss_end": overall.end},
+            advice="Check that the labels belong to the inputs, and try to overfit one batch.",
+        )
+
+
+def overfitting(trace: Trace) -> Iterator[Finding]:
+    held_out = next(
+        (trace.logged[name] for name in _VALIDATION_NAMES if name in trace.logged), None
+    )
+    if held_out is None or not np.isfinite(held_out.values).all():
+        return
+    best = int(np.argmin(held_out.values))
+    lowest, since = float(held_out.values[best]), held_out.values[best + 1 :]
+    training = progress(trace.loss, held_out.steps[best])
+    worse = len(since) >= 3 and since[-3:].min() - lowest > max(0.1 * abs(lowest), noise_of(since))
+    if worse and training and training.beyond_noise(0.05):
+        yield Finding(
+            kind="overfitting",
+            severity="info",
+            step=int(held_out.steps[best]),
+            message="The validation loss rises while the training loss goes on falling.",
+            evidence={"best_validation_loss": lowest, "last_validation_loss": float(since[-1])},
+            advice="Use the weights from that step, or add data or regularisation.",
+        )

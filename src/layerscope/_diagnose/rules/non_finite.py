@@ -1,0 +1,270 @@
+"""Finds where the first NaN or infinity that did harm was made."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.model import Model
+from layerscope._diagnose.trace import Trace
+
+Row = dict[str, Any]
+
+# Autograd's names for operations whose derivative is infinite or undefined somewhere.
+_SINGULAR = (
+    "sqrt",
+    "pow",
+    "div",
+    "log",
+    "norm",
+    "acos",
+    "asin",
+    "atan",
+    "exp",
+    "std",
+    "reciprocal",
+)
+_REPLAY = "run.incident.replay(model, loss_fn) names the operation and its source line."
+
+
+class _Origin(NamedTuple):
+    phase: str
+    layer: str | None
+    message: str
+    advice: str
+    row: Row | None = None
+
+
+def non_finite(trace: Trace) -> Iterator[Finding]:
+    step = _first_harm(trace)
+    if step is None:
+        return
+    rows = trace.rows_at(step)
+    earlier = trace.recorded_steps[trace.recorded_steps < step][-1:]
+    before = trace.rows_at(int(earlier[0])) if len(earlier) else []
+    loss = trace.logged["loss"].between(step, step + 1) if "loss" in trace.logged else np.zeros(0)
+    loss_is_finite = bool(np.isfinite(loss).all()) if len(loss) else None
+    unseen = step - int(earlier[0]) > 1 if len(earlier) else False
+    origin = _find_origin(trace.model, rows, before, loss_is_finite, unseen)
+
+    evidence: dict[str, Any] = {"phase": origin.phase}
+    if origin.row is not None:
+        evidence |= {"tensor": origin.row["name"], "kind": origin.row["kind"]}
+        evidence |= {name: origin.row[name] for name in ("nans", "infs", "count", "dtype")}
+    if len(loss):
+        evidence["loss"] = float(loss[0])
+    evidence["carriers"] = len({(row["kind"], row["name"]) for row in rows if _is_bad(row)})
+    yield Finding(
+        kind="non_finite",
+        severity="error",
+        layer=origin.layer,
+        step=step,
+        message=origin.message,
+        evidence=evidence,
+        advice=origin.advice,
+    )
+
+
+def _first_harm(trace: Trace) -> int | None:
+    """Values that never reach the loss, a gradient or a weight (masks, say) do no harm."""
+    found = trace.non_finite_steps
+    steps = [found["update"], found["weight"], np.setdiff1d(found["grad"], trace.skipped_steps)]
+    if loss := trace.logged.get("loss"):
+        steps.append(loss.steps[~np.isfinite(loss.values)])
+    elif len(suspects := np.intersect1d(found["activation"], trace.recorded_steps)):
+        # With no loss to go by, a NaN in the model's output stands in for it.
+        for step in (int(suspects[0]), *np.setdiff1d(suspects, suspects + 1)[1:8].tolist()):
+            outputs = [r for r in trace.rows_at(step) if r["kind"] == "activation"]
+            if any(row["nans"] and trace.model.is_root(row["layer"]) for row in outputs):
+                steps.append(np.array([step]))
+                break
+    steps.append(_hopeless_skips(trace))
+    harmful = np.concatenate(steps)
+    return int(harmful.min()) if len(harmful) else None
+
+
+def _hopeless_skips(trace: Trace) -> Any:
+    """A gradient that overflows even at a loss scale below 1 does not do so because of the scale."""
+    scale, skipped = trace.facts.get("loss_scale"), trace.skipped_steps
+    if scale is None or not len(skipped):
+        return skipped[:0]
+    hopeless = skipped[scale.at(skipped) < 2.0**-8][:1]
+    starts = np.setdiff1d(skipped, skipped + 1)
+    return starts[starts <= hopeless[0]][-1:] if len(hopeless) else hopeless
+
+
+def _is_bad(row: Row) -> bool:
+    return bool(row["nans"] or row["infs"])
+
+
+def _values(row: Row) -> str:
+    what = "NaN" if row["nans"] else "infinite"
+    return f"{row['nans'] or row['infs']:,} of {row['count']:,} values are {what}"
+
+
+def _find_origin(
+    model: Model, rows: list[Row], before: list[Row], loss_is_finite: bool | None, unseen: bool
+) -> _Origin:
+    habitual = {(row["kind"], row["name"], bool(row["nans"])) for row in before if _is_bad(row)}
+    bad = [
+        r for r in rows if _is_bad(r) and (r["kind"], r["name"], bool(r["nans"])) not in habitual
+    ]
+    first = {row["kind"]: row for row in reversed(bad)}
+    if not rows or (unseen and "weight" in first):
+        message = "A NaN or infinity arose on a step for which no statistics were recorded."
+        return _Origin("unknown", None, message, "Run it again with on_non_finite='raise'.")
+    if row := first.get("weight"):
+        message = f"In {row['name']!r}, {_values(row)} before the step began."
+        advice = "Check the checkpoint or initialiser, and code that changes weights between steps."
+        return _Origin("weights", row["layer"], message, advice, row)
+
+    outputs = [r for r in rows if r["kind"] == "activation" and model.is_root(r["layer"])]
+    reached_output = any(map(_is_bad, outputs)) or not outputs
+    forward = _forward_origin(model, rows, bad, has_history=bool(before))
+    if forward and (loss_is_finite is False or (loss_is_finite is None and reached_output)):
+        return forward
+    if loss_is_finite is False:
+        message = "The model's output is finite, but the loss computed from it is not."
+        advice = "Check the targets, and the loss for log(0) or a division by an empty count. "
+        return _Origin("loss", "", message, advice + _REPLAY)
+    if forward and forward.row and forward.row["nans"]:
+        return forward  # Masked out of the loss, it still spoils the gradients: 0 times NaN is NaN.
+    if origin := _backward_origin(model, rows, first):
+        return origin
+    return (
+        _optimizer_origin(bad)
+        or forward
+        or _Origin("unknown", None, "A tensor is not finite.", _REPLAY)
+    )
+
+
+def _forward_origin(
+    model: Model, rows: list[Row], bad: list[Row], has_history: bool
+) -> _Origin | None:
+    outputs = [row for row in rows if row["kind"] == "activation"]
+    for row in bad:
+        following = next((r for r in outputs if r["order"] > row["order"]), None)
+        if row["kind"] == "buffer" and row["nans"]:
+            message = f"In the buffer {row['name']!r}, {_values(row)} before the step began."
+            advice = "Look for a bad batch in validation, or in a checkpoint that was loaded."
+            return _Origin("weights", row["layer"], message, advice, row)
+        is_batch = row["kind"] == "input" and (
+            model.is_root(row["layer"]) or row is _first_input(rows, outputs)
+        )
+        if not (is_batch or row["kind"] == "activation"):
+            continue
+        # Infinities that the next layer absorbs, or that stand among zeros alone, are a mask.
+        absorbed = following is not None and not _is_bad(following)
+        if not row["nans"] and (row["zeros"] + row["infs"] == row["count"] > row["infs"]):
+            continue
+        if not row["nans"] and absorbed and not (is_batch and has_history):
+            continue
+        if is_batch:
+            message = (
+                f"The batch itself is bad: in the model's input {row['name']}, {_values(row)}."
+            )
+            advice = "Find this step's samples in the data, and drop or fill their missing values."
+            return _Origin("input", "", message, advice, row)
+        return _blame_forward(model, rows, bad, row)
+    return None
+
+
+def _first_input(rows: list[Row], outputs: list[Row]) -> Row | None:
+    """Where `forward` is called directly, the first layer's input stands for the batch."""
+    row = next((row for row in rows if row["kind"] == "input"), None)
+    return row if row and outputs and row["order"] < outputs[0]["order"] else None
+
+
+def _blame_forward(model: Model, rows: list[Row], bad: list[Row], output: Row) -> _Origin:
+    def was_handed_it(layer: str) -> bool:
+        inputs = [row for row in bad if row["kind"] == "input" and row["layer"] == layer]
+        return any(row["nans"] or row["zeros"] + row["infs"] < row["count"] for row in inputs)
+
+    layer = output["layer"]
+    around = [layer, *filter(model.has_run, model.ancestors(layer))]
+    maker = next((other for other in around if not was_handed_it(other)), around[-1])
+    if maker == layer:
+        message = f"Its inputs are sound, but in its output {_values(output)}."
+    else:
+        message = (
+            f"Its own code makes the value, and hands it to {layer!r}, where {_values(output)}."
+        )
+    inputs = [row for row in rows if row["kind"] == "input" and row["layer"] == layer]
+    if any(row["dtype"] == "float16" for row in (output, *inputs)):
+        advice = (
+            "float16 ends at 65,504, and exp passes that at 11.1. Use float32 or bfloat16 here. "
+        )
+    elif any(row["infs"] and not row["nans"] for row in inputs) and maker == layer:
+        advice = "Check for a row that is masked entirely, whose softmax is 0/0. "
+    else:
+        advice = (
+            "Look there for a division by zero, the root or log of a negative, or an overflow. "
+        )
+    return _Origin(
+        "forward", maker, f"{message} Later layers only carry it.", advice + _REPLAY, output
+    )
+
+
+def _backward_origin(model: Model, rows: list[Row], first: dict[str, Row]) -> _Origin | None:
+    advice = "Look there for sqrt, norm or pow at zero, or torch.where over a branch that is NaN. "
+    if row := first.get("activation_grad"):
+        sound = [r for r in rows if r["kind"] == "activation_grad" and r["order"] < row["order"]]
+        if all(model.is_root(r["layer"]) for r in sound) and not model.flow(row["name"], "feeds"):
+            message = f"The loss is finite, but in its gradient at the output {_values(row)}."
+            return _Origin(
+                "loss", "", message, advice.replace("there", "in the loss") + _REPLAY, row
+            )
+        message = (
+            f"The forward pass is finite. In the gradient that it sends back to {row['name']!r}, "
+        )
+        if row["dtype"] == "float16" and not row["nans"]:
+            advice = "The gradient overflows float16: use a GradScaler, or bfloat16. "
+        layer = _consumer(model, row, sound)
+        return _Origin("backward", layer, f"{message}{_values(row)}.", advice + _REPLAY, row)
+    if row := first.get("grad"):
+        spoiled = {r["layer"] for r in rows if r["kind"] == "grad" and _is_bad(r)}
+        layer = max(spoiled, key=model.place)
+        row = next(r for r in rows if r["kind"] == "grad" and r["layer"] == layer and _is_bad(r))
+        everywhere = len(spoiled) > 1 and all(_is_bad(r) for r in rows if r["kind"] == "grad")
+        if everywhere and any(r["kind"] == "activation_grad" for r in rows):
+            message = "Every activation's gradient is finite, but no parameter's is."
+            advice = "Check penalties on the weights, and clipping, which spreads one NaN to all. "
+            return _Origin("backward", None, message, advice + _REPLAY, row)
+        message = (
+            f"The forward pass is finite, but in the gradient of {row['name']!r} {_values(row)}."
+        )
+        return _Origin("backward", layer, message, advice + _REPLAY, row)
+    return None
+
+
+def _consumer(model: Model, row: Row, sound: list[Row]) -> str:
+    """Return the layer whose code used an output, and so computed its gradient."""
+    takers, fed = model.flow(row["name"], "into"), model.flow(row["name"], "feeds")
+    if not fed:
+        return str(sound[-1]["layer"]) if sound else ""
+    singular = any(
+        word in op.lower() for op in model.flow(row["name"], "ops") for word in _SINGULAR
+    )
+    if takers and (set(fed) <= set(takers) or not singular or not model.is_leaf(takers[0])):
+        return takers[0]
+    inside = [taker for taker in takers if all(model.holds(taker, other) for other in fed)]
+    if inside:
+        return inside[0]
+    owner = model.common_owner([row["layer"], *fed])
+    return owner if owner != row["layer"] else model.common_owner(fed)
+
+
+def _optimizer_origin(bad: list[Row]) -> _Origin | None:
+    updates = [row for row in bad if row["kind"] == "update"]
+    if not updates:
+        return None
+    row = updates[0]
+    message = f"The gradients are finite, but in the update of {row['name']!r} {_values(row)}."
+    advice = "Check the learning rate and eps, and any optimizer state that was loaded."
+    if row["dtype"] == "float16":
+        advice = (
+            "In float16, Adam's eps of 1e-8 rounds to zero, and so does a small squared gradient. "
+            "Keep the weights in float32 under autocast, or use bfloat16."
+        )
+    return _Origin("optimizer", row["layer"], message, advice, row)

@@ -1,0 +1,108 @@
+"""Training signal that a narrow number format rounds away."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.onsets import across, first_stretch, lasting, typical
+from layerscope._diagnose.progress import progress
+from layerscope._diagnose.trace import Trace
+
+# Sixteen times float16's smallest value: below it, under four bits are left.
+_FLOAT16_FLOOR = 2.0**-20
+_MOSTLY_LOST = 0.55
+
+
+def precision_loss(trace: Trace) -> Iterator[Finding]:
+    yield from list(_underflow(trace)) or _rounded_updates(trace)
+
+
+def _has_converged_by(trace: Trace, step: int) -> bool:
+    """Once there is little left to learn, gradients and updates are rightly tiny."""
+    so_far = progress(trace.loss, 0, step)
+    return so_far is not None and so_far.beyond_noise(0.5)
+
+
+def _underflow(trace: Trace) -> Iterator[Finding]:
+    back = trace.grid("activation_grad")
+    rows = [row for row, dtype in enumerate(back.dtypes) if dtype == "float16"]
+    if not rows:
+        return
+    scale = trace.facts["loss_scale"].at(trace.steps) if "loss_scale" in trace.facts else 1.0
+    surviving = (
+        np.where(back.zero_share[rows] < 1, back.abs_mean[rows] / (1 - back.zero_share[rows]), 0)
+        * scale
+    )
+    surviving = np.where(np.isnan(back.count[rows]), np.nan, surviving)
+    # A zero-initialised layer also sends back zeros, but beside gradients of a normal size.
+    level = across(np.where(surviving > 0, surviving, np.nan))
+    level = np.where(np.isnan(level), across(surviving, 1), level)
+    known = ~np.isnan(level)
+    onset = first_stretch(level < _FLOAT16_FLOOR, known, min(10, max(int(known.sum()), 1)))
+    if onset is None or _has_converged_by(trace, int(trace.steps[onset])):
+        return
+    window = slice(onset, onset + 10)
+    yield Finding(
+        kind="precision_loss",
+        severity="warning",
+        step=int(trace.steps[onset]),
+        message="The gradients are too small for float16, and underflow to zero or a few bits.",
+        evidence={
+            "typical_gradient": typical(level[window]),
+            "smallest_float16": 2.0**-24,
+            "zero_share": typical(across(back.zero_share[rows])[window]),
+        },
+        advice="Use a GradScaler, or bfloat16.",
+    )
+
+
+def _rounded_updates(trace: Trace) -> Iterator[Finding]:
+    updates, grads = trace.need("update", 5), trace.need("grad")
+    rows = [
+        row
+        for row, name in enumerate(updates.names)
+        if updates.dtypes[row] not in ("float32", "float64")
+        and trace.model.is_matrix(name)
+        and trace.model.state(name, int(trace.steps[-1])).get("optimizer", 0) is not None
+    ]
+    if not rows:
+        return
+    pushed = 1 - grads.aligned(grads.zero_share, [updates.names[row] for row in rows])
+    lost = across(np.where(pushed > 0.1, 1 - (1 - updates.zero_share[rows]) / pushed, np.nan))
+    onset = lasting(lost > _MOSTLY_LOST, ~np.isnan(lost), max(5, len(lost) // 2))
+    if onset is None or _has_converged_by(trace, int(trace.steps[onset])):
+        return
+    # Adam's first steps are its largest, and hide a loss that was there from the start.
+    onset = 0 if trace.steps[onset] - trace.steps[0] < 20 else onset
+    dtype = updates.dtypes[rows[0]]
+    yield Finding(
+        kind="precision_loss",
+        severity="warning",
+        step=int(trace.steps[onset]),
+        message=f"{typical(lost[onset:]):.0%} of the updates are too small to change a {dtype} weight, and are lost.",
+        evidence={"lost_share": typical(lost[onset:]), "dtype": dtype},
+        advice="Keep the weights in float32 and use autocast, or an optimizer with Kahan summation.",
+    )
+
+
+def loss_scale_collapse(trace: Trace) -> Iterator[Finding]:
+    """A scaler that has found its level keeps skipping, and its scale falls to nothing."""
+    scale = trace.facts.get("loss_scale")
+    if scale is None or not (scale.values < 1).any():
+        return
+    low = int(np.argmax(scale.values < 1))
+    peak = low - int(np.argmax(scale.values[low::-1]))
+    if scale.values[peak] >= 256 and np.isin(scale.steps[low:], trace.skipped_steps).sum() >= 3:
+        yield Finding(
+            kind="loss_scale_collapse",
+            severity="warning",
+            step=int(scale.steps[peak]),
+            message="The loss scale has fallen below 1, so the gradients overflow even unscaled.",
+            evidence={
+                "scale_before": float(scale.values[peak]),
+                "lowest_scale": float(scale.values.min()),
+                "skipped_steps": len(trace.skipped_steps),
+            },
+            advice="Find the layer whose gradient overflows and run it in float32, or use bfloat16.",
+        )

@@ -1,0 +1,125 @@
+"""Inputs and activations whose size is out of hand."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.onsets import across, back_to_start, first_stretch, lasting, typical
+from layerscope._diagnose.progress import progress
+from layerscope._diagnose.trace import Trace
+
+# Initialisers assume inputs of about unit size.
+_LARGE_INPUT = 20.0
+_TINY_INPUT = 5e-3
+
+
+def activation_growth(trace: Trace) -> Iterator[Finding]:
+    yield from list(_growth_in_depth(trace)) or _growth_in_time(trace)
+
+
+def _growth_in_depth(trace: Trace) -> Iterator[Finding]:
+    """Each layer multiplies the size, and nothing brings it back before the output.
+
+    Huge values inside a model that normalises them again are usual in language models.
+    """
+    grid = trace.need("activation")
+    rows = [row for row, layer in enumerate(grid.layers) if trace.model.has_parameters(layer)]
+    if len(rows) < 3:
+        return
+    sizes = grid.rms[rows, 0]
+    if sizes[-1] > 300 * max(sizes[0], 1) and np.mean(np.diff(sizes) > 0) > 0.6:
+        first = rows[int(np.argmax(sizes > 10 * max(sizes[0], 1)))]
+        yield Finding(
+            kind="activation_growth",
+            severity="warning",
+            layer=grid.layers[first],
+            step=int(trace.steps[0]),
+            message=f"Activations grow {sizes[-1] / sizes[0]:,.0f}-fold from the first layer to the last.",
+            evidence={"first_rms": float(sizes[0]), "last_rms": float(sizes[-1])},
+            advice="Scale the initial weights down, or add normalisation.",
+        )
+
+
+def _growth_in_time(trace: Trace) -> Iterator[Finding]:
+    """Learning makes activations grow too, but ever more slowly, and the loss falls for it."""
+    grid, steps = trace.need("activation", 12), trace.steps
+    edges = np.searchsorted(steps, np.linspace(steps[0], steps[-1], 5))
+    width = max(len(steps) // 20, 1)
+    sizes = np.array([across(grid.rms[:, max(e - width, 0) : e + width].T) for e in edges]).T
+    start = np.fmax(sizes[:, 0], 0.1)
+    late = progress(trace.loss, steps[edges[2]])
+    earning = late is not None and late.beyond_noise(0.4)
+    steady = (sizes[:, 4] > 1.4 * sizes[:, 3]) & (sizes[:, 3] > 1.15 * sizes[:, 2])
+    growth = sizes[:, 4] / start
+    runaway = (
+        steady
+        & (sizes[:, 4] > 2.5 * sizes[:, 2])
+        & (growth > 20)
+        & (sizes[:, 4] > (300 if earning else 15))
+    )
+    if not runaway.any():
+        return
+    # Later layers carry the growth on, so the first to show much of it is the source.
+    late_growth = np.log(sizes[:, 4] / sizes[:, 2])
+    sources = np.flatnonzero(
+        steady & (late_growth > 0.45 * late_growth[runaway].max()) & (growth > 5)
+    )
+    row = int(sources[0]) if len(sources) else int(np.argmax(runaway))
+    values = grid.rms[row]
+    onset = back_to_start(
+        ~(values < values[~np.isnan(values)][-1] / growth[row] ** 0.75), len(steps) - 1
+    )
+    yield Finding(
+        kind="activation_growth",
+        severity="warning",
+        layer=grid.layers[row],
+        step=int(steps[onset]),
+        message=f"Its output has grown {growth[row]:,.0f}-fold, and shows no sign of levelling off.",
+        evidence={"first_rms": float(sizes[row, 0]), "last_rms": float(sizes[row, 4])},
+        advice="Check this layer's weight decay and learning rate, or normalise its output (QK norm, z-loss).",
+    )
+
+
+def input_scale(trace: Trace) -> Iterator[Finding]:
+    """The model's input is far from unit size, and the first weights get it that way."""
+    inputs, outputs, model = trace.need("input"), trace.need("activation"), trace.model
+    weighted = [row for row, layer in enumerate(outputs.layers) if model.has_parameters(layer)]
+    takers = [row for row in weighted if "embed" not in model.type_of(outputs.layers[row]).lower()]
+    batch = [
+        row
+        for row, layer in enumerate(inputs.layers)
+        if (model.is_root(layer) or model.place(layer) == 0)
+        and ("float" in inputs.dtypes[row] or inputs.dtypes[row] == "uint8")
+    ]
+    if not takers:
+        return
+    # With several inputs, any of the early layers may be the one that takes this one.
+    first = outputs.rms[takers[: 1 if len(batch) == 1 else None]]
+    for row in batch:
+        size, known = inputs.rms[row], ~np.isnan(inputs.rms[row])
+        length = min(5, max(int(known.sum()), 1))
+        usual = typical(size[known][:5])
+        # A mask holds huge numbers too, but nothing that it feeds is as huge.
+        felt = across(first, 1) > np.maximum(0.05 * size, 5)
+        large = ((size > _LARGE_INPUT) | ((size > 10 * usual) & (size > 5))) & felt
+        tiny = (size < _TINY_INPUT) & (inputs.zero_share[row] < 0.9) & (len(batch) == 1)
+        onset, too = first_stretch(large, known, length), "large"
+        if onset is None and "norm" not in model.type_of(outputs.layers[takers[0]]).lower():
+            onset, too = lasting(tiny & (first[0] < 0.3), known, length), "small"
+        if onset is not None:
+            window = slice(onset, onset + 10)
+            yield Finding(
+                kind="input_scale",
+                severity="warning",
+                layer="",
+                step=int(trace.steps[onset]),
+                message=f"The input {inputs.names[row]} is far too {too}: its typical size is "
+                f"{typical(size[window]):.3g}, where the first layer expects about 1.",
+                evidence={
+                    "mean": typical(inputs.mean[row, window]),
+                    "std": typical(inputs.std[row, window]),
+                },
+                advice="Standardise each feature to mean 0 and deviation 1, exactly once.",
+            )
+            return

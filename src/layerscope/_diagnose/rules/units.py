@@ -1,0 +1,145 @@
+"""Units that no longer respond to their input."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.grid import Floats, Grid
+from layerscope._diagnose.onsets import back_to_start, first_stretch, lasting, typical
+from layerscope._diagnose.trace import Trace
+
+_RECTIFIERS = ("relu", "gelu", "threshold", "clampmin", "hardswish")
+# A healthy ReLU layer often loses a third of its units, and slowly even more than half.
+_MOSTLY_DEAD = 0.8
+_SUDDENLY_DEAD = 0.4
+# A squashing function's mean slope, as a share of its steepest.
+_FLAT = 0.15
+_DRIFTED_FLAT = 0.03
+
+
+def _is_rectifier(operation: str) -> bool:
+    return any(word in operation.lower() for word in _RECTIFIERS)
+
+
+def _is_trained_through(trace: Trace, name: str) -> bool:
+    """What happens in a frozen part is as its makers left it."""
+    back = trace.grid("activation_grad")
+    return name in back.index or not len(back)
+
+
+def _rectified(trace: Trace) -> Iterator[tuple[Grid, int]]:
+    """Yield each rectifier's output, or for a functional one the gradient that it lets through."""
+    model, forth, back = trace.model, trace.need("activation", 8), trace.grid("activation_grad")
+    for row, (name, layer) in enumerate(zip(forth.names, forth.layers, strict=True)):
+        after = model.flow(name, "ops")
+        if _is_rectifier(model.made_by(name, layer)) and _is_trained_through(trace, name):
+            yield forth, row
+        elif after and all(map(_is_rectifier, after)) and name in back.index:
+            if not any(map(model.is_leaf, model.flow(name, "into"))):
+                yield back, back.index[name]
+
+
+def dead_units(trace: Trace) -> Iterator[Finding]:
+    found = []
+    for grid, row in _rectified(trace):
+        idle = grid.idle_share[row]
+        if grid is not trace.grid("activation"):
+            # No gradient at all says nothing about this layer, unless its input is negative too.
+            source = trace.grid("activation")
+            mean, std = (source.aligned(v, [grid.names[row]])[0] for v in (source.mean, source.std))
+            idle = np.where((idle < 1) | (mean < -std), idle, np.nan)
+        known = ~np.isnan(idle)
+        final = typical(idle[known][-8:])
+        # With few samples for each unit, a sparse layer looks idle without being dead.
+        if not final >= 0.5 or (typical(grid.count[row] / grid.units[row]) < 8 and final < 0.95):
+            continue
+        least = min(16, int(known.sum()))
+        first = typical(idle[known][:1])
+        level = (final + min(first, final - 0.2)) / 2
+        onset = lasting(idle >= level, known, least)
+        if onset is None:
+            continue
+        before = typical(idle[max(onset - 4, 0) : onset - 1]) if onset > 1 else first
+        sudden = typical(idle[onset : onset + 3]) - before >= _SUDDENLY_DEAD
+        if final >= _MOSTLY_DEAD or (sudden and onset > 3) or (onset == 0 and final >= 0.7):
+            found.append((int(trace.steps[onset]), -final, len(found), grid.layers[row], before))
+    if found:
+        step, share, _, layer, before = min(
+            found, key=lambda item: (item[0], round(item[1], 1), item[2])
+        )
+        yield Finding(
+            kind="dead_units",
+            severity="warning",
+            layer=layer,
+            step=step,
+            message=f"{-share:.0%} of its units are off for every sample, so they pass no gradient.",
+            evidence={
+                "dead_share": -share,
+                "share_before": before,
+                "layers": [f[3] for f in found],
+            },
+            advice="Check the bias that feeds them and the learning rate, or use LeakyReLU or GELU.",
+        )
+
+
+def _slope_before(mean: Floats, std: Floats) -> Floats:
+    """Return the mean slope of tanh over normal inputs, by matching it with a bell curve."""
+    spread = 2 / np.pi + std**2
+    slope: Floats = np.sqrt(2 / np.pi / spread) * np.exp(-(mean**2) / (2 * spread))
+    return slope
+
+
+def _slopes(trace: Trace) -> Iterator[tuple[str, str, Floats]]:
+    model, grid = trace.model, trace.need("activation", 3)
+    for row, (name, layer) in enumerate(zip(grid.names, grid.layers, strict=True)):
+        mean, std, square = grid.mean[row], grid.std[row], grid.rms[row] ** 2
+        made_by, after = model.made_by(name, layer), [op.lower() for op in model.flow(name, "ops")]
+        takers = model.flow(name, "into")
+        # Confidence at the model's output is what training is for.
+        hidden = any(
+            model.has_parameters(other)
+            for other in grid.layers[row + 1 :]
+            if not model.holds(other, layer)
+        )
+        if not (hidden and _is_trained_through(trace, name)):
+            continue
+        is_rnn = model.type_of(layer) in ("RNN", "RNNCell", "GRU", "GRUCell", "SimpleRNN")
+        if made_by in ("tanh", "hardtanh") or is_rnn:
+            if typical(square) <= 1 and model.type_of(layer) != "ReLU6":
+                yield layer, "tanh", 1 - square
+        elif made_by in ("sigmoid", "hardsigmoid"):
+            yield layer, "sigmoid", 4 * (mean - square)
+        elif made_by == "softmax":
+            yield layer, "softmax", np.where(mean < 0.3, 1 - square / mean, np.nan)
+        elif after in (["tanh"], ["sigmoid"]) and not any(map(model.is_leaf, takers)):
+            scale = 1 if after == ["tanh"] else 0.5
+            yield layer, after[0], _slope_before(scale * mean, scale * std)
+
+
+def saturated_units(trace: Trace) -> Iterator[Finding]:
+    found = []
+    for layer, function, slope in _slopes(trace):
+        known = ~np.isnan(slope)
+        length = min(10, int(known.sum()))
+        onset = first_stretch(slope < _FLAT, known, length) if length else None
+        if onset is None:
+            continue
+        sudden = onset <= 3 or typical(slope[max(onset - 5, 0) : onset]) > 2 * _FLAT
+        if not sudden:
+            deep = lasting(slope < _DRIFTED_FLAT, known, 10)
+            if deep is None:
+                continue
+            onset = back_to_start(slope < _FLAT, deep)
+        found.append((int(trace.steps[onset]), typical(slope[onset : onset + 10]), layer, function))
+    if found:
+        step, slope_then, layer, function = min(found, key=lambda item: item[0])
+        yield Finding(
+            kind="saturated_units",
+            severity="warning",
+            layer=layer,
+            step=step,
+            message=f"The {function} is pinned at its limits, and passes {slope_then:.1%} of the gradient that it could.",
+            evidence={"mean_slope": slope_then, "layers": [item[2] for item in found]},
+            advice="Scale down the weights or inputs that feed it, or normalise before it.",
+        )

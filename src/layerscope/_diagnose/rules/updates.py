@@ -1,0 +1,202 @@
+"""Updates that are absent, far too large or far too small."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.grid import Floats
+from layerscope._diagnose.onsets import across, back_to_start, lasting, typical
+from layerscope._diagnose.progress import noise_of, progress
+from layerscope._diagnose.trace import Trace
+from layerscope._summary.layout import UPDATE_SAMPLE
+
+# Shares of a weight's size that one step changes. Alone they prove nothing: the loss must agree.
+_LARGE = 0.05
+_REWRITTEN = 0.5
+_TINY = 1e-4
+
+
+def _learning_rate(trace: Trace, parameter: str) -> Floats:
+    state = trace.model.state(parameter, int(trace.steps[-1]))
+    curve = trace.facts.get(f"lr/{state.get('optimizer')}/{state.get('group')}") or trace.facts.get(
+        "lr"
+    )
+    return curve.at(trace.steps) if curve else np.full(len(trace.steps), np.nan)
+
+
+def _ratios(trace: Trace) -> tuple[list[str], Floats]:
+    """Return update over weight for the matrices, except those that begin at about zero."""
+    updates, weights = trace.need("update", 2), trace.need("weight")
+    sizes = weights.aligned(weights.rms, updates.names)
+    rows = [row for row, name in enumerate(updates.names) if trace.model.is_matrix(name)]
+    rows = rows or list(range(len(updates)))
+    # A matrix that starts at zero is held against the others' size, not its own.
+    floor = 0.2 * across(np.where(sizes[rows] > 0, sizes[rows], np.nan))
+    return [updates.names[row] for row in rows], updates.rms[rows] / np.fmax(sizes[rows], floor)
+
+
+def not_updated(trace: Trace) -> Iterator[Finding]:
+    """A parameter gets a gradient, yet stays exactly as it is."""
+    if trace.meta.get("optimizers") and "time" not in trace.facts:
+        yield from _never_stepped(trace)
+        return
+    updates, grads, model = trace.need("update", 3), trace.need("grad"), trace.model
+    pushed = grads.aligned(grads.norm, updates.names) > 0
+    sparse = grads.aligned(grads.zero_share, updates.names) > 0.9
+    stuck: dict[str, tuple[int, str]] = {}
+    for row, name in enumerate(updates.names):
+        known = pushed[row] & ~np.isnan(updates.norm[row])
+        onset = lasting(updates.norm[row] == 0, known, min(10, len(trace.steps)), 0.999)
+        if onset is None or not known[-10:].any():
+            continue
+        rates = _learning_rate(trace, name)
+        if model.state(name, int(trace.steps[-1])).get("optimizer") is None:
+            stuck[name] = onset, "outside" if trace.meta.get("optimizers") else "unmoved"
+        elif typical(rates[onset:]) == 0:
+            if len(rates) - onset > len(rates) // 4:  # A schedule may well end at zero.
+                stuck[name] = back_to_start(rates == 0, onset + 1), "zero rate"
+        elif not (typical(updates.count[row]) > UPDATE_SAMPLE and sparse[row, onset:].any()):
+            # An update too small for its weight's precision is another rule's matter.
+            if updates.dtypes[row] in ("float32", "float64") and _should_move(trace, name, rates):
+                stuck[name] = onset, "unmoved"
+    if not stuck:
+        return
+    name = min(stuck, key=lambda other: stuck[other][0])
+    onset, cause = stuck[name]
+    why, advice = {
+        "outside": (
+            "it is in no optimizer",
+            "Build the optimizer from model.parameters(), after replacing layers. Or freeze it.",
+        ),
+        "zero rate": (
+            "its learning rate is 0",
+            "Check its group's rate, and how often the scheduler steps.",
+        ),
+        "unmoved": (
+            "nothing changes it",
+            "Check that the update is applied to this very tensor, and not undone.",
+        ),
+    }[cause]
+    everything = len(stuck) == pushed.any(1).sum()
+    yield Finding(
+        kind="not_updated",
+        severity="error" if everything else "warning",
+        layer=None if everything else model.layer_of(name),
+        step=int(trace.steps[onset]),
+        message=f"{name!r} gets gradients but never moves: {why}.",
+        evidence={
+            "grad_norm": typical(grads.norm[grads.index[name], onset:]),
+            "parameters": list(stuck),
+        },
+        advice=advice,
+    )
+
+
+def _should_move(trace: Trace, name: str, rates: Floats) -> bool:
+    grads, weights = trace.grid("grad"), trace.grid("weight")
+    push = rates * np.fmin(grads.rms[grads.index[name]], 1)
+    return typical((push / weights.aligned(weights.rms, [name])[0])[-10:]) > 1e-6
+
+
+def _never_stepped(trace: Trace) -> Iterator[Finding]:
+    rows = trace.rows_at(int(trace.recorded_steps[0])) if len(trace.recorded_steps) else []
+    roots = [r for r in rows if r["kind"] == "activation_grad" and trace.model.is_root(r["layer"])]
+    if len(trace.steps) and any(row["call"] >= 7 for row in roots):
+        yield Finding(
+            kind="not_updated",
+            severity="warning",
+            step=int(trace.recorded_steps[0]),
+            message="Gradients are computed again and again, but the optimizer has never stepped.",
+            evidence={"optimizer_steps": 0},
+            advice="Call optimizer.step(), on the optimizer that was passed to watch.",
+        )
+
+
+def update_too_large(trace: Trace) -> Iterator[Finding]:
+    """Steps so large that the loss gets worse for them."""
+    names, ratios = _ratios(trace)
+    loss = trace.need_loss(2)
+    usual, largest = across(ratios), across(ratios, 1)
+    # Over a quiet past, even a moderate step is out of all proportion.
+    calm = np.array([typical(usual[max(i - 10, 0) : i]) for i in range(len(usual))])
+    suspect = (
+        (usual > _LARGE) | (largest > _REWRITTEN) | ((usual > 15 * calm) & (usual > _LARGE / 5))
+    )
+    for index in np.flatnonzero(suspect & ~np.append(False, suspect[:-1]))[:20]:
+        step = int(trace.steps[index])
+        before, after = loss.between(step - 20, step + 1), loss.between(step + 1, step + 21)
+        if not len(before) or not len(after):
+            continue
+        start = float(loss.values[0])
+        level = float(np.median(before[-5:]))
+        size = max(abs(start), abs(level), start - float(loss.values.min()), 1e-30)
+        rise = (float(after.max()) - level - 3 * noise_of(before)) / size
+        final = float(np.median(loss.values[-max(len(loss.values) // 5, 1) :]))
+        failed = final > level - 0.1 * size
+        violence = float(np.nanmax(usual[index : index + 10], initial=0))
+        rates = _learning_rate(trace, names[int(np.nanargmax(np.nan_to_num(ratios[:, index])))])
+        raised = index > 0 and rates[index] > 5 * rates[index - 1] > 0
+        if index > 3 and not raised and before[-1] - level > 0.5 * (after.max() - level):
+            continue  # The loss jumped first, so the large step is its consequence.
+        stuck = violence > _REWRITTEN and failed and len(loss.between(step, np.inf)) >= 20
+        if not (
+            stuck or rise > 10 or (rise > 0.5 and (failed or raised or violence > 2 * _REWRITTEN))
+        ):
+            continue
+        # A divergence builds up before its steps are large.
+        growing = np.append(np.diff(usual) > 0.1 * usual[:-1], False)
+        onset = index if raised else back_to_start(growing, index)
+        row = int(np.nanargmax(np.nan_to_num(ratios[:, index])))
+        alone = len(names) > 2 and usual[index] < _LARGE and largest[index] > 10 * usual[index]
+        ratio = float(largest[index] if alone else usual[index])
+        yield Finding(
+            kind="update_too_large",
+            severity="error",
+            layer=trace.model.layer_of(names[row]) if alone else None,
+            step=int(trace.steps[onset]),
+            message=f"One step changes the weights by {ratio:.0%} of their size, and the loss suffers.",
+            evidence={
+                "update_ratio": ratio,
+                "lr": float(rates[index]),
+                "loss_before": level,
+                "loss_peak": float(after.max()),
+            },
+            advice=f"Divide the learning rate by about {max(ratio / 0.01, 3):,.0f}, and warm it up.",
+        )
+        return
+
+
+def update_too_small(trace: Trace) -> Iterator[Finding]:
+    """Steps too small to lower the loss even if they pointed straight downhill."""
+    names, ratios = _ratios(trace)
+    updates, grads, loss = trace.need("update", 10), trace.need("grad"), trace.need_loss(15)
+    ratio = across(ratios, 0.9)
+    reach = np.nansum(updates.norm * grads.aligned(grads.norm, updates.names), 0)
+    size = np.maximum(np.abs(loss.at(trace.steps)), noise_of(loss.values))
+    rates = _learning_rate(trace, names[0])
+    known = ~np.isnan(ratio) & (across(grads.norm, 1) > 0)
+    onset = lasting((ratio < _TINY) & (reach < 1e-4 * size), known, max(10, len(ratio) * 2 // 5))
+    if onset is None or typical(rates[-3:]) > 1.2 * typical(rates[len(rates) * 3 // 4 :][:3]):
+        return  # It may still be warming up.
+    step = int(trace.steps[onset])
+    since, until = progress(loss, step), progress(loss, 0, step)
+    if since is None or since.beyond_noise(0.02):
+        return
+    # Having converged is no fault. A rate that collapsed long before the end is.
+    collapsed = typical(rates[onset:]) < 1e-3 * np.nanmax(rates[: onset + 1], initial=0)
+    if until is not None and until.beyond_noise(0.02) and not (collapsed and until.gain < 0.9):
+        return
+    yield Finding(
+        kind="update_too_small",
+        severity="warning",
+        step=step,
+        message=f"A step changes the weights by {typical(ratio[onset:]):.1g} of their size, and the loss stays put.",
+        evidence={
+            "update_ratio": typical(ratio[onset:]),
+            "lr": typical(rates[onset:]),
+            "loss_start": since.start,
+            "loss_end": since.end,
+        },
+        advice="Raise the learning rate until that is about 0.001. Check the schedule, clipping and eps too.",
+    )

@@ -1,0 +1,166 @@
+"""What the rules see of a run: read once, and small however long the run is."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from layerscope._diagnose.finding import CannotCheckError
+from layerscope._diagnose.grid import COLUMNS, Cells, Floats, Grid, Steps
+from layerscope._diagnose.model import Model
+from layerscope._store.columns import to_numpy
+from layerscope._store.events import read_catalog, role_of
+from layerscope._store.reader import RunReader
+
+_MOST_STEPS = 2000
+_MOST_CELLS = 1_500_000
+_KEPT_AT_EACH_END = 32
+_KINDS = ("weight", "grad", "update", "input", "activation", "activation_grad")
+# Past the first of these that is not finite, every figure is a consequence.
+_LASTING_KINDS = ("weight", "update")
+
+
+class Curve(NamedTuple):
+    steps: Steps
+    values: Floats
+
+    def between(self, first: float, stop: float) -> Floats:
+        return self.values[np.searchsorted(self.steps, first) : np.searchsorted(self.steps, stop)]
+
+    def at(self, steps: Steps) -> Floats:
+        """Return the latest value at each step, or the first value before there was one."""
+        return self.values[np.maximum(np.searchsorted(self.steps, steps, "right") - 1, 0)]
+
+
+class Trace:
+    """``steps`` are the columns of every grid: recorded, not skipped, and with sound weights."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self._reader = reader
+        self.meta: dict[str, Any] = reader.manifest["meta"]
+        self.catalog = read_catalog(reader)
+        self.model = Model(self.catalog)
+        self.logged, self.facts = (_read_curves(reader, name) for name in ("user", "recorder"))
+        self.recorded_steps, rows, self.non_finite_steps = _scan(reader)
+        skipped = self.facts.get("skipped")
+        self.skipped_steps = skipped.steps[skipped.values > 0] if skipped else np.zeros(0, np.int64)
+        spoiled = [self.non_finite_steps[kind][:1] for kind in _LASTING_KINDS]
+        self.end = float(np.concatenate(spoiled).astype(float).min(initial=np.inf))
+
+        usable = np.setdiff1d(
+            self.recorded_steps[self.recorded_steps < self.end], self.skipped_steps
+        )
+        for part in reader.thinned():
+            inside = (usable >= part["first_step"]) & (usable <= part["last_step"])
+            usable = usable[~inside | (usable % part["every"] == 0)]
+        self._usable = usable
+        affordable = _MOST_CELLS * len(self.recorded_steps) // max(rows, 1)
+        self.steps = _spread(usable, min(_MOST_STEPS, max(affordable, 3 * _KEPT_AT_EACH_END)))
+        self._cells = Cells()
+        self._grids: dict[str, Grid] = {}
+        self._read(self.steps)
+
+    def look_closer(self, onsets: Iterable[int]) -> bool:
+        """Add the steps that were passed over just before each onset. Tell if there were any."""
+        wanted = [np.zeros(0, np.int64)]
+        for onset in onsets:
+            earlier = self.steps[self.steps < onset][-1:]
+            between = self._usable[
+                (self._usable > earlier.max(initial=-1)) & (self._usable < onset)
+            ]
+            wanted.append(_spread(between, 4 * _KEPT_AT_EACH_END))
+        added = np.setdiff1d(np.concatenate(wanted), self.steps)
+        self._read(added)
+        self.steps, self._grids = np.union1d(self.steps, added), {}
+        return len(added) > 0
+
+    def grid(self, kind: str) -> Grid:
+        """Return a kind's figures, which may cover no tensor."""
+        if kind not in self._grids:
+            names = [name for role, name in self.catalog.tensors if role == role_of(kind)]
+            if role_of(kind) == "weight":
+                names.sort(key=lambda name: self.model.place(self.model.layer_of(name)))
+            order = {name: place for place, name in enumerate(names)}
+            self._grids[kind] = self._cells.grid(kind, self.steps, order)
+        return self._grids[kind]
+
+    def need(self, kind: str, steps: int = 1) -> Grid:
+        grid = self.grid(kind)
+        if not len(grid):
+            raise CannotCheckError(f"no {kind} statistics were recorded")
+        if len(self.steps) < steps:
+            raise CannotCheckError("too few steps were recorded")
+        return grid
+
+    @cached_property
+    def loss(self) -> Curve:
+        """The finite losses, which may be none."""
+        steps, values = self.logged.get("loss") or Curve(np.zeros(0, np.int64), np.zeros(0))
+        kept = np.isfinite(values) & (steps <= self.end)
+        return Curve(steps[kept], values[kept])
+
+    def need_loss(self, steps: int) -> Curve:
+        if "loss" not in self.logged:
+            raise CannotCheckError("no loss was logged; call rec.log(loss=...)")
+        if len(self.loss.steps) < steps:
+            raise CannotCheckError("too few steps were recorded")
+        return self.loss
+
+    def rows_at(self, step: int) -> list[dict[str, Any]]:
+        """Return all of a step's rows, in the order observed."""
+        columns = [*COLUMNS, "order", "nans", "infs", "min", "max", "rank"]
+        rows: list[dict[str, Any]] = self._reader.read(columns=columns, steps=step).to_pylist()
+        return sorted(rows, key=lambda row: row["order"])
+
+    def _read(self, steps: Steps) -> None:
+        if len(steps):
+            for batch in self._reader.batches(columns=COLUMNS, kinds=_KINDS, steps=steps.tolist()):
+                self._cells.add(batch)
+
+
+def _spread(steps: Steps, most: int) -> Steps:
+    if len(steps) <= most:
+        return steps
+    ends = _KEPT_AT_EACH_END
+    middle = np.linspace(ends, len(steps) - ends - 1, most - 2 * ends).astype(np.int64)
+    return np.unique(np.concatenate([steps[:ends], steps[middle], steps[-ends:]]))
+
+
+def _scan(reader: RunReader) -> tuple[Steps, int, dict[str, Steps]]:
+    """Return the steps with statistics, the number of rows, and each kind's non-finite steps."""
+    nothing = np.zeros(0, np.int64)
+    seen, rows = [nothing], 0
+    spoiled: dict[str, Steps] = defaultdict(lambda: nothing)
+    for batch in reader.batches(columns=["step", "kind", "nans", "infs"]):
+        steps = to_numpy(batch["step"])
+        rows += len(steps)
+        seen.append(np.unique(steps))
+        if len(seen) > 64:
+            seen = [np.unique(np.concatenate(seen))]
+        bad = (to_numpy(batch["nans"]) | to_numpy(batch["infs"])) > 0
+        for kind, members in _groups(batch["kind"]) if bad.any() else ():
+            spoiled[kind] = np.union1d(spoiled[kind], steps[bad & members])
+    return np.unique(np.concatenate(seen)), rows, spoiled
+
+
+def _groups(labels: pa.DictionaryArray) -> list[tuple[str, Any]]:
+    indices = to_numpy(labels.indices)
+    return [(labels.dictionary[int(i)].as_py(), indices == i) for i in np.unique(indices)]
+
+
+def _read_curves(reader: RunReader, source: str) -> dict[str, Curve]:
+    """Values that share a step, as those of micro-batches do, are averaged."""
+    parts: dict[str, list[tuple[Steps, Floats]]] = defaultdict(list)
+    for batch in reader.batches("scalars", columns=["step", "name", "value"], kinds=[source]):
+        steps, values = to_numpy(batch["step"]), to_numpy(batch["value"])
+        for name, members in _groups(batch["name"]):
+            parts[name].append((steps[members], values[members]))
+    curves = {}
+    for name, found in parts.items():
+        steps, values = (np.concatenate(column) for column in zip(*found, strict=True))
+        distinct, place = np.unique(steps, return_inverse=True)
+        curves[name] = Curve(distinct, np.bincount(place, values) / np.bincount(place))
+    return curves
