@@ -270,7 +270,9 @@ def write(name):
     with writing(f"{sys.argv[1]}/{name}") as run:
         run.save(0, {"w": noise(0, 1 << 20)})
 
-# Registered first, so it runs after the libraries' own exit handlers.
+# Left to the last garbage collection, closing would wait for a thread that no longer runs.
+atexit.register(lambda: context.__exit__(None, None, None))
+# Registered early, so it runs after the libraries' own exit handlers.
 atexit.register(lambda: (last.save(0, {"w": noise(0, 1 << 20)}), print("pandas" in sys.modules)))
 from tensors.stores import noise, writing
 write("main")
