@@ -48,7 +48,8 @@ def record(case, seed, path, **options):
 def score(cases, seeds, folder):
     right, total = Counter(), Counter()
     for case in cases:
-        for seed in seeds:
+        # The open cases' onsets were labelled for one seed.
+        for seed in seeds or ([0] if case.group == "open" else [0, 1, 2]):
             path = Path(folder, f"{case.name}-{seed}")
             if not path.exists():
                 record(case, seed, path)
@@ -75,7 +76,7 @@ def score(cases, seeds, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="cases or groups; default: all")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+")
     parser.add_argument("--keep", help="a folder in which runs are kept, and not recorded again")
     options = parser.parse_args()
     cases = [c for c in load_cases() if not options.names or {c.name, c.group} & {*options.names}]

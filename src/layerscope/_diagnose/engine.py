@@ -22,7 +22,6 @@ from layerscope._store.reader import RunReader
 
 Rule = Callable[[Trace], Iterable[Finding]]
 
-# Each is named after the kind that it finds.
 RULES: tuple[Rule, ...] = (
     non_finite.non_finite,
     gradients.exploding_gradient,
@@ -86,5 +85,6 @@ def not_checked(message: str, kinds: list[str]) -> Finding:
         severity="info",
         message=message,
         evidence={"rules": kinds} if kinds else {},
-        advice="For every check, record 30 steps or more with the default options, and log the loss.",
+        advice="For every check, record 30 steps or more with the default options, "
+        "and log the loss.",
     )

@@ -59,6 +59,11 @@ class Model:
         """Return a list from the activation's dataflow record; empty where there is none."""
         return list(self._catalog.dataflow.get(activation, {}).get(key, ()))
 
+    def functional_uses(self, activation: str) -> list[str]:
+        """Return, in lower case, the operations applied to an output that no leaf is handed."""
+        handed_on = any(map(self.is_leaf, self.flow(activation, "into")))
+        return [] if handed_on else [op.lower() for op in self.flow(activation, "ops")]
+
     def made_by(self, activation: str, layer: str) -> str:
         """Return, in lower case, the last operation behind an output, or else its layer's type."""
         return str(

@@ -28,7 +28,7 @@ class Progress(NamedTuple):
 
 
 def noise_of(values: Floats) -> float:
-    """Estimate the spread from one step to the next, in a way that trends and spikes do not move."""
+    """Estimate the spread from step to step, unmoved by trends and spikes."""
     return 1.05 * float(np.median(np.abs(np.diff(values)))) if len(values) > 1 else 0.0
 
 

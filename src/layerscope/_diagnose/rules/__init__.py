@@ -1,1 +1,1 @@
-"""Each rule is a function of a trace that yields findings. Thresholds are ratios where they can be."""
+"""Each rule is a function from a trace to findings, named after the kind that it finds."""

@@ -62,7 +62,8 @@ def _amplified(trace: Trace) -> Iterator[Finding]:
         severity="error",
         layer=grads.layers[row],
         step=int(trace.steps[onset]),
-        message=f"The backward pass amplifies the gradient enormously on its way to {grads.names[row]!r}.",
+        message="The backward pass amplifies the gradient enormously on its way to "
+        f"{grads.names[row]!r}.",
         evidence={
             "grad_norm": typical(grads.norm[row, window]),
             "amplification": typical(worst[window]),
@@ -78,7 +79,7 @@ def _surged(trace: Trace) -> Iterator[Finding]:
     for index in (
         np.flatnonzero(total > _SURGE * np.quantile(total[:10], 0.8)) if len(total) > 5 else ()
     ):
-        rise = back_to_start(total > 3 * np.quantile(total[: max(index // 2, 1)], 0.9), index)
+        rise = back_to_start(total > 3 * np.quantile(total[: max(index // 2, 1)], 0.9), int(index))
         usual, after = np.quantile(total[: max(rise, 1)], 0.9), total[index : index + 5]
         onset = int(trace.steps[rise])
         losses = trace.loss.between(0, onset), trace.loss.between(onset, trace.steps[index] + 5)
@@ -93,7 +94,8 @@ def _surged(trace: Trace) -> Iterator[Finding]:
             severity="error",
             layer=grads.layers[row],
             step=onset,
-            message=f"The gradient grows {np.median(after) / usual:,.0f}-fold, most in {grads.names[row]!r}.",
+            message=f"The gradient grows {np.median(after) / usual:,.0f}-fold, "
+            f"most in {grads.names[row]!r}.",
             evidence={"usual_norm": float(usual), "norm": float(np.median(after))},
             advice="Lower the learning rate, and clip the gradient's norm.",
         )
@@ -103,7 +105,7 @@ def _surged(trace: Trace) -> Iterator[Finding]:
 def vanishing_gradient(trace: Trace) -> Iterator[Finding]:
     """The first trained layers get next to nothing, while the last get a normal gradient.
 
-    A faint side branch, a zero-initialised one or a bias before a norm leaves the first layers alone.
+    A faint or zero-initialised branch, or a bias before a norm, leaves the first layers alone.
     """
     grads, back = trace.need("grad", 5), trace.grid("activation_grad")
     rows = [row for row, name in enumerate(grads.names) if trace.model.is_matrix(name)]
@@ -131,9 +133,11 @@ def vanishing_gradient(trace: Trace) -> Iterator[Finding]:
         severity="warning",
         layer=layers[0],
         step=int(trace.steps[onset]),
-        message=f"The gradient fades on its way back, so the first {len(starved)} layer(s) barely learn.",
+        message="The gradient fades on its way back, "
+        f"so the first {len(starved)} layer(s) barely learn.",
         evidence={"share_of_largest_gradient": typical(shares[0, window]), "layers": starved},
-        advice="Add residual connections or normalisation, replace sigmoids, or raise the initial scale.",
+        advice="Add residual connections or normalisation, replace sigmoids, "
+        "or raise the initial scale.",
     )
 
 
@@ -153,7 +157,7 @@ def no_gradient(trace: Trace) -> Iterator[Finding]:
         trainable = np.any([~model.frozen(name, trace.steps) for name in names], 0)
         if len(weights):
             trainable &= ~np.isnan(weights.aligned(weights.count, names)).all(0)
-        silent = ~(grads.aligned(grads.norm, names) > 0).any(0)
+        silent = (grads.aligned(grads.norm, names) > 0).sum(0) == 0
         known = trainable & stepped & (others_learn | (not others_learn.any()))
         onset = lasting(silent, known, min(int(stepped.sum()), 10), 0.999)
         last = int(trace.steps[-1])
@@ -175,7 +179,10 @@ def no_gradient(trace: Trace) -> Iterator[Finding]:
             why, advice = "it is never called", "Call it in forward, or remove or freeze it."
         elif not np.isnan(grads.aligned(grads.count, owned[layer])[:, -1]).all():
             why = "its gradient is exactly zero"
-            advice = "Look after it for round, sign or argmax, a factor of zero, or weights that are all zero."
+            advice = (
+                "Look after it for round, sign or argmax, a factor of zero, "
+                "or weights that are all zero."
+            )
         else:
             why = "its output does not reach the loss"
             advice = "Look after it for detach(), .data, .item(), no_grad or an unused result."

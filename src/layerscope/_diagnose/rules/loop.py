@@ -70,7 +70,8 @@ def wrong_mode(trace: Trace) -> Iterator[Finding]:
             severity="warning",
             layer=None if part == "" else part,
             step=step,
-            message=f"{repr(part) if part else 'The model'} is trained in eval mode, so dropout is off "
+            message=f"{repr(part) if part else 'The model'} is trained in eval mode, "
+            "so dropout is off "
             "and batch norm keeps its old statistics.",
             evidence={"layers_affected": len(layers), "layers": layers},
             advice="Call model.train() before training, and again after each validation.",

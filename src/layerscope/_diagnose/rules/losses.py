@@ -52,7 +52,7 @@ def loss_spike(trace: Trace) -> Iterator[Finding]:
     candidates = np.sort(candidates[np.argsort((level - values)[candidates])[:200]])
     start = float(np.median(values[:3]))
     spikes: list[tuple[int, float, float]] = []
-    for index in candidates:
+    for index in candidates.tolist():
         if spikes and index - spikes[-1][0] < 10:
             continue
         spike = _is_spike(values, index, start - level[index])

@@ -85,7 +85,7 @@ def _first_harm(trace: Trace) -> int | None:
 
 
 def _hopeless_skips(trace: Trace) -> Any:
-    """A gradient that overflows even at a loss scale below 1 does not do so because of the scale."""
+    """A gradient that overflows even at a tiny loss scale has another cause."""
     scale, skipped = trace.facts.get("loss_scale"), trace.skipped_steps
     if scale is None or not len(skipped):
         return skipped[:0]

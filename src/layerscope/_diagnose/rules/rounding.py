@@ -80,9 +80,11 @@ def _rounded_updates(trace: Trace) -> Iterator[Finding]:
         kind="precision_loss",
         severity="warning",
         step=int(trace.steps[onset]),
-        message=f"{typical(lost[onset:]):.0%} of the updates are too small to change a {dtype} weight, and are lost.",
+        message=f"{typical(lost[onset:]):.0%} of the updates are too small to change a {dtype} "
+        "weight, and are lost.",
         evidence={"lost_share": typical(lost[onset:]), "dtype": dtype},
-        advice="Keep the weights in float32 and use autocast, or an optimizer with Kahan summation.",
+        advice="Keep the weights in float32 and use autocast, "
+        "or an optimizer with Kahan summation.",
     )
 
 
@@ -104,5 +106,6 @@ def loss_scale_collapse(trace: Trace) -> Iterator[Finding]:
                 "lowest_scale": float(scale.values.min()),
                 "skipped_steps": len(trace.skipped_steps),
             },
-            advice="Find the layer whose gradient overflows and run it in float32, or use bfloat16.",
+            advice="Find the layer whose gradient overflows and run it in float32, "
+            "or use bfloat16.",
         )

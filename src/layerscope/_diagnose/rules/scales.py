@@ -35,7 +35,8 @@ def _growth_in_depth(trace: Trace) -> Iterator[Finding]:
             severity="warning",
             layer=grid.layers[first],
             step=int(trace.steps[0]),
-            message=f"Activations grow {sizes[-1] / sizes[0]:,.0f}-fold from the first layer to the last.",
+            message=f"Activations grow {sizes[-1] / sizes[0]:,.0f}-fold from the first layer to "
+            "the last.",
             evidence={"first_rms": float(sizes[0]), "last_rms": float(sizes[-1])},
             advice="Scale the initial weights down, or add normalisation.",
         )
@@ -75,9 +76,11 @@ def _growth_in_time(trace: Trace) -> Iterator[Finding]:
         severity="warning",
         layer=grid.layers[row],
         step=int(steps[onset]),
-        message=f"Its output has grown {growth[row]:,.0f}-fold, and shows no sign of levelling off.",
+        message=f"Its output has grown {growth[row]:,.0f}-fold, "
+        "and shows no sign of levelling off.",
         evidence={"first_rms": float(sizes[row, 0]), "last_rms": float(sizes[row, 4])},
-        advice="Check this layer's weight decay and learning rate, or normalise its output (QK norm, z-loss).",
+        advice="Check this layer's weight decay and learning rate, "
+        "or normalise its output (QK norm, z-loss).",
     )
 
 

@@ -32,16 +32,15 @@ def _rectified(trace: Trace) -> Iterator[tuple[Grid, int]]:
     """Yield each rectifier's output, or for a functional one the gradient that it lets through."""
     model, forth, back = trace.model, trace.need("activation", 8), trace.grid("activation_grad")
     for row, (name, layer) in enumerate(zip(forth.names, forth.layers, strict=True)):
-        after = model.flow(name, "ops")
+        after = model.functional_uses(name)
         if _is_rectifier(model.made_by(name, layer)) and _is_trained_through(trace, name):
             yield forth, row
-        elif after and all(map(_is_rectifier, after)) and name in back.index:
-            if not any(map(model.is_leaf, model.flow(name, "into"))):
-                yield back, back.index[name]
+        elif name in back.index and after and all(map(_is_rectifier, after)):
+            yield back, back.index[name]
 
 
 def dead_units(trace: Trace) -> Iterator[Finding]:
-    found = []
+    found: list[tuple[int, float, int, str, float]] = []
     for grid, row in _rectified(trace):
         idle = grid.idle_share[row]
         if grid is not trace.grid("activation"):
@@ -73,13 +72,15 @@ def dead_units(trace: Trace) -> Iterator[Finding]:
             severity="warning",
             layer=layer,
             step=step,
-            message=f"{-share:.0%} of its units are off for every sample, so they pass no gradient.",
+            message=f"{-share:.0%} of its units are off for every sample, "
+            "so they pass no gradient.",
             evidence={
                 "dead_share": -share,
                 "share_before": before,
                 "layers": [f[3] for f in found],
             },
-            advice="Check the bias that feeds them and the learning rate, or use LeakyReLU or GELU.",
+            advice="Check the bias that feeds them and the learning rate, "
+            "or use LeakyReLU or GELU.",
         )
 
 
@@ -94,8 +95,7 @@ def _slopes(trace: Trace) -> Iterator[tuple[str, str, Floats]]:
     model, grid = trace.model, trace.need("activation", 3)
     for row, (name, layer) in enumerate(zip(grid.names, grid.layers, strict=True)):
         mean, std, square = grid.mean[row], grid.std[row], grid.rms[row] ** 2
-        made_by, after = model.made_by(name, layer), [op.lower() for op in model.flow(name, "ops")]
-        takers = model.flow(name, "into")
+        made_by, after = model.made_by(name, layer), model.functional_uses(name)
         # Confidence at the model's output is what training is for.
         hidden = any(
             model.has_parameters(other)
@@ -112,7 +112,7 @@ def _slopes(trace: Trace) -> Iterator[tuple[str, str, Floats]]:
             yield layer, "sigmoid", 4 * (mean - square)
         elif made_by == "softmax":
             yield layer, "softmax", np.where(mean < 0.3, 1 - square / mean, np.nan)
-        elif after in (["tanh"], ["sigmoid"]) and not any(map(model.is_leaf, takers)):
+        elif after in (["tanh"], ["sigmoid"]):
             scale = 1 if after == ["tanh"] else 0.5
             yield layer, after[0], _slope_before(scale * mean, scale * std)
 
@@ -139,7 +139,8 @@ def saturated_units(trace: Trace) -> Iterator[Finding]:
             severity="warning",
             layer=layer,
             step=step,
-            message=f"The {function} is pinned at its limits, and passes {slope_then:.1%} of the gradient that it could.",
+            message=f"The {function} is pinned at its limits, "
+            f"and passes {slope_then:.1%} of the gradient that it could.",
             evidence={"mean_slope": slope_then, "layers": [item[2] for item in found]},
             advice="Scale down the weights or inputs that feed it, or normalise before it.",
         )

@@ -56,10 +56,11 @@ def not_updated(trace: Trace) -> Iterator[Finding]:
         elif typical(rates[onset:]) == 0:
             if len(rates) - onset > len(rates) // 4:  # A schedule may well end at zero.
                 stuck[name] = back_to_start(rates == 0, onset + 1), "zero rate"
-        elif not (typical(updates.count[row]) > UPDATE_SAMPLE and sparse[row, onset:].any()):
-            # An update too small for its weight's precision is another rule's matter.
-            if updates.dtypes[row] in ("float32", "float64") and _should_move(trace, name, rates):
-                stuck[name] = onset, "unmoved"
+        elif typical(updates.count[row]) > UPDATE_SAMPLE and sparse[row, onset:].any():
+            continue  # The update's sample can miss the few rows that change.
+        # An update too small for its weight's precision is another rule's matter.
+        elif updates.dtypes[row] in ("float32", "float64") and _should_move(trace, name, rates):
+            stuck[name] = onset, "unmoved"
     if not stuck:
         return
     name = min(stuck, key=lambda other: stuck[other][0])
@@ -155,14 +156,16 @@ def update_too_large(trace: Trace) -> Iterator[Finding]:
             severity="error",
             layer=trace.model.layer_of(names[row]) if alone else None,
             step=int(trace.steps[onset]),
-            message=f"One step changes the weights by {ratio:.0%} of their size, and the loss suffers.",
+            message=f"One step changes the weights by {ratio:.0%} of their size, "
+            "and the loss suffers.",
             evidence={
                 "update_ratio": ratio,
                 "lr": float(rates[index]),
                 "loss_before": level,
                 "loss_peak": float(after.max()),
             },
-            advice=f"Divide the learning rate by about {max(ratio / 0.01, 3):,.0f}, and warm it up.",
+            advice=f"Divide the learning rate by about {max(ratio / 0.01, 3):,.0f}, "
+            "and warm it up.",
         )
         return
 
@@ -191,12 +194,14 @@ def update_too_small(trace: Trace) -> Iterator[Finding]:
         kind="update_too_small",
         severity="warning",
         step=step,
-        message=f"A step changes the weights by {typical(ratio[onset:]):.1g} of their size, and the loss stays put.",
+        message=f"A step changes the weights by {typical(ratio[onset:]):.1g} of their size, "
+        "and the loss stays put.",
         evidence={
             "update_ratio": typical(ratio[onset:]),
             "lr": typical(rates[onset:]),
             "loss_start": since.start,
             "loss_end": since.end,
         },
-        advice="Raise the learning rate until that is about 0.001. Check the schedule, clipping and eps too.",
+        advice="Raise the learning rate until that is about 0.001. Check the schedule, "
+        "clipping and eps too.",
     )
