@@ -148,6 +148,20 @@ def test_a_trailing_forward_pass_is_no_step(path):
     assert layerscope.open_run(path).steps()["step"].tolist() == [0, 1]
 
 
+def test_a_resumed_run_keeps_its_store_and_a_refusal_hides_nothing(path):
+    model, optimizer = network()
+    with layerscope.watch(model, optimizer, path=path, snapshot_every=1, store="icechunk"):
+        step(model, optimizer)
+    for options in ({"store": "zarr"}, {"store": "icechunk", "branch": "a/../b"}):
+        with pytest.raises(layerscope.LayerscopeError):
+            layerscope.watch(model, optimizer, path=path, resume=True, start_step=0, **options)
+    with layerscope.watch(model, optimizer, path=path, resume=True, snapshot_every=1):
+        step(model, optimizer)
+    run = layerscope.open_run(path)
+    assert stored_steps(run) == [0, 1, 2]
+    assert len(run.meta["attempts"]) == 2
+
+
 def test_a_tied_weight_answers_to_both_names(path):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[1].weight = model[0].weight

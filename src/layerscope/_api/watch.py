@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from layerscope import __version__
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._record import lifetime
+from layerscope._record.destination import settle_store
 from layerscope._record.options import Options, parse_options
 from layerscope._record.recorder import Recorder
 from layerscope._record.session import Session, Watcher
@@ -42,13 +43,15 @@ def watch(
     chosen = parse_options(config, options if path is None else options | {"path": path})
     subject = _find_subject(model, optimizer, chosen)
     lifetime.close_watchers_of(subject.roots)
+    place = _new_path() if chosen.path is None else chosen.path
+    chosen = settle_store(place, chosen)
     meta = {
         **subject.describe(),
         "layerscope_version": __version__,
         "python_version": platform.python_version(),
         "options": chosen.shareable(),
     }
-    session = Session(_new_path() if chosen.path is None else chosen.path, chosen, meta)
+    session = Session(place, chosen, meta)
     session.watcher = subject.watch(session)
     lifetime.register(session, subject.roots)
     return Recorder(session)

@@ -43,7 +43,7 @@ def open_storage(folder: Folder) -> icechunk.Storage:
 
 def _plain(options: Mapping[str, Any]) -> dict[str, str]:
     """Return one spelling of each option, with its value as text."""
-    plain = {}
+    plain: dict[str, str] = {}
     for name, value in options.items():
         if isinstance(value, Mapping) and name in ("config", "client_options"):
             plain |= _plain(value)

@@ -1,0 +1,33 @@
+"""Checks the options against the place they name, before a new attempt changes anything there."""
+
+from layerscope._errors import LayerscopeError, StorageError, UsageError
+from layerscope._record.options import Options
+from layerscope._store import manifest
+from layerscope._store.folder import open_folder
+
+
+def settle_store(path: str, options: Options) -> Options:
+    """Return the options with the store that a resumed run already has."""
+    if not options.resume and options.store == "zarr":
+        return options
+    folder = open_folder(path, options.storage_options)
+    try:
+        if manifest.holds_run(folder):
+            if not options.resume:
+                raise manifest.taken(folder)
+            store = manifest.read_manifest(folder)["meta"].get("options", {}).get("store", "zarr")
+            if store != options.store and "store" in options.model_fields_set:
+                raise UsageError(
+                    f"The run at {folder.path} keeps its tensors in {store}, so it cannot be "
+                    f"resumed with store={options.store!r}. Leave store out, or choose a new path."
+                )
+            options = options.model_copy(update={"store": store})
+        if options.store == "icechunk":
+            from layerscope._store.tensors import icechunk_backend  # An optional dependency.
+
+            icechunk_backend.check(folder, options.snapshot_settings(), options.start_step)
+    except OSError as error:
+        if isinstance(error, LayerscopeError):
+            raise
+        raise StorageError(f"Cannot use {folder.path} for a run: {error}") from error
+    return options
