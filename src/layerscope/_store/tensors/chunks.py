@@ -19,7 +19,8 @@ def flat_blocks(array: NDArray[Any], chunk_shape: Shape) -> Iterator[tuple[Shape
         array = array.view(dtype.name)
     for position in chunk_grid(array.shape, chunk_shape):
         sides = zip(position, chunk_shape, strict=True)
-        block = array[tuple(slice(at * side, (at + 1) * side) for at, side in sides)]
+        index: Any = (*(slice(at * side, (at + 1) * side) for at, side in sides), ...)
+        block = array[index]
         yield position, np.ascontiguousarray(block, dtype).reshape(-1)
 
 
