@@ -6,6 +6,7 @@ import typer
 
 import layerscope
 from layerscope._cli.demo import demo
+from layerscope._cli.diagnose import diagnose
 from layerscope._cli.export import export
 from layerscope._cli.output import reporting_errors
 from layerscope._cli.show import show
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, show, export):
+for command in (demo, show, diagnose, export):
     app.command()(reporting_errors(command))
 
 

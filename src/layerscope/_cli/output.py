@@ -16,6 +16,7 @@ from layerscope._view.text import printable
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
+FAULTS_FOUND = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 # Files and pipes have no width of their own.
@@ -34,7 +35,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             sys.stdout.flush()
         except BrokenPipeError:
             # The reader, `head` for instance, has all that it wants.
-            _discard_output()
+            discard_output()
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
         except (LayerscopeError, OSError) as error:
@@ -42,7 +43,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             try:
                 sys.stdout.flush()
             except OSError:
-                _discard_output()
+                discard_output()
             raise typer.Exit(BAD_INPUT) from None
 
     return run
@@ -79,6 +80,6 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     tell(f"warning: {message}")
 
 
-def _discard_output() -> None:
+def discard_output() -> None:
     """Keep Python's own flush at exit from failing again, and loudly."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,67 @@
+"""Lays findings out for a terminal, the leading one first."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from layerscope._diagnose.finding import Finding, headline, show
+from layerscope._view.text import counted, printable
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow"}
+_LACKS = {"gaps": "gap", "damaged": "damaged file"}
+_MOST_CONSEQUENCES = 5
+
+
+def render(path: str, meta: Mapping[str, Any], findings: Sequence[Finding]) -> RenderableType:
+    faults = [finding for finding in findings if finding.severity != "info"]
+    notes = [_note(finding) for finding in findings if finding.severity == "info"]
+    lacks = [counted(len(meta[key]), noun) for key, noun in _LACKS.items() if meta[key]]
+    if lacks:
+        notes.append(("info:", f"The run has {' and '.join(lacks)}; see layerscope show."))
+    if faults:
+        verdict = (f"{counted(len(faults), 'fault')} found", "bold")
+    elif lacks or any(finding.kind == "not_checked" for finding in findings):
+        verdict = ("no faults found, but not everything could be checked", "bold")
+    else:
+        verdict = ("no faults found", "bold green")
+    status = "" if meta["status"] == "finished" else f" ({meta['status']})"
+    parts: list[RenderableType] = [Text.assemble(printable(path + status), ": ", verdict)]
+    for fault in faults:
+        title = f"{fault.severity}: {headline(fault)}"
+        parts += [Text(), Text(printable(title), _COLOURS[fault.severity]), _details(fault)]
+    if notes:
+        parts += [Text(), _fields(notes, "dim")]
+    return Group(*parts)
+
+
+def _details(finding: Finding) -> Table:
+    evidence = [f"{name}={show(value)}" for name, value in finding.evidence.items()]
+    effects = [headline(other) for other in finding.consequences]
+    if (more := len(effects) - _MOST_CONSEQUENCES) > 0:
+        effects[_MOST_CONSEQUENCES:] = [f"{more} more; see --json"]
+    return _fields(
+        [
+            ("  What", finding.message),
+            ("  Evidence", ", ".join(evidence)),
+            ("  Next", finding.advice),
+            ("  Led to", ", ".join(effects)),
+        ]
+    )
+
+
+def _note(finding: Finding) -> tuple[str, str]:
+    about = "" if finding.kind == "not_checked" else f"{headline(finding)}: "
+    return "info:", about + finding.message
+
+
+def _fields(rows: Sequence[tuple[str, str]], style: str = "") -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(style=style, overflow="fold")
+    for label, text in rows:
+        if text:
+            table.add_row(Text(label), Text(printable(text)))
+    return table
