@@ -13,6 +13,7 @@ from layerscope._diagnose.trace import Trace
 
 _WINDOW = 40
 _SIGMAS = 8.0
+_RATIO_SIGMAS = 6.5
 _VALIDATION_NAMES = ("val_loss", "eval_loss", "valid_loss", "validation_loss", "test_loss")
 
 
@@ -33,8 +34,19 @@ def _is_spike(values: Floats, index: int, gained: float) -> tuple[float, float] 
     noise = max(noise_of(before[-20:]), 1.05 * float(np.median(np.abs(jumps))))
     # Heavy tails show as other large jumps nearby. One or two more spikes are allowed for.
     rival = float(np.sort(jumps)[-min(1 + len(jumps) // 25, len(jumps))])
-    large = height > 0.15 * max(gained, abs(level))
-    return (level, height) if large and height > _SIGMAS * noise and height > 3 * rival else None
+    size = max(gained, abs(level))
+    abrupt = level + height - before[-1] > 0.7 * height
+    stands_out = height > max(_SIGMAS * noise, 3 * rival, 0.15 * size)
+    if abrupt and stands_out and (height > 2 * size or _is_outlier_by_ratio(before, level, height)):
+        return level, height
+    return None
+
+
+def _is_outlier_by_ratio(before: Floats, level: float, height: float) -> bool:
+    """A positive loss that a few samples dominate is noisy by factors, not by amounts."""
+    if before.min() <= 0:
+        return True
+    return bool(np.log1p(height / level) > _RATIO_SIGMAS * noise_of(np.log(before)))
 
 
 def loss_spike(trace: Trace) -> Iterator[Finding]:
