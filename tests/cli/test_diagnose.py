@@ -59,7 +59,7 @@ def test_damage_is_said(cli, sound):
     next((sound / "stats").iterdir()).write_bytes(b"cut short")
     result = cli("diagnose", sound)
     assert result.exit_code == 0
-    assert "The run has 1 damaged file" in result.stdout
+    assert "lost to gaps or damaged files" in result.stdout
 
 
 def test_precision(cli, sound):

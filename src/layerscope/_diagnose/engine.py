@@ -20,6 +20,9 @@ from layerscope._diagnose.rules import (
 from layerscope._diagnose.trace import Trace
 from layerscope._store.reader import RunReader
 
+# A long run is sampled. Each look narrows an onset down about a hundredfold.
+_MOST_LOOKS = 3
+
 Rule = Callable[[Trace], Iterable[Finding]]
 
 RULES: tuple[Rule, ...] = (
@@ -51,9 +54,12 @@ def diagnose_run(reader: RunReader, others: Sequence[Finding] = ()) -> list[Find
     with np.errstate(all="ignore"):
         trace = Trace(reader)
         findings = _apply_rules(trace)
-        onsets = [f.step for f in findings if f.step is not None and f.severity != "info"]
-        if trace.look_closer(onsets):
+        for _ in range(_MOST_LOOKS):
+            onsets = [f.step for f in findings if f.step is not None and f.severity != "info"]
+            if not trace.look_closer(onsets):
+                break
             findings = _apply_rules(trace)
+    findings += _blind_spots(trace, reader)
     stride = int(np.median(np.diff(trace.recorded_steps))) if len(trace.recorded_steps) > 1 else 1
     return rank([*findings, *others], stride)
 
@@ -70,10 +76,19 @@ def _apply_rules(trace: Trace) -> list[Finding]:
         unchecked.pop("too few steps were recorded", None)  # The NaN is why.
     for reason, kinds in unchecked.items():
         findings.append(not_checked(f"Could not check for {', '.join(kinds)}: {reason}.", kinds))
+    return findings
+
+
+def _blind_spots(trace: Trace, reader: RunReader) -> list[Finding]:
+    findings = []
     options = trace.meta.get("options", {})
     if filters := [name for name in ("include", "exclude", "include_types") if options.get(name)]:
         findings.append(not_checked(f"Could not check the layers that {filters[0]} left out.", []))
-    if (np.diff(trace.recorded_steps) > 1).any():
+    if trace.catalog.gaps or reader.damaged:
+        message = "Could not check what was lost to gaps or damaged files; run.meta lists them."
+        findings.append(not_checked(message, []))
+    recorded = trace.facts.get("recorded")
+    if (np.diff(trace.recorded_steps) > 1).any() or (recorded and not recorded.values.all()):
         message = "Could not check the tensors between recorded steps, so an onset may be late."
         findings.append(not_checked(message, []))
     return findings

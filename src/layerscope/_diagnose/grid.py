@@ -18,7 +18,7 @@ COLUMNS = ("step", "kind", "name", "layer", "dtype", "call", *_FIGURES)
 
 
 class Grid:
-    """Each tensor's first call in a step. Tensors are in the order in which they were first seen."""
+    """Each tensor's first call in a step. Tensors are in the order of execution."""
 
     def __init__(self, labels: list[tuple[str, str, str]], figures: Mapping[str, Floats]) -> None:
         self.names = [name for name, _, _ in labels]

@@ -11,19 +11,15 @@ from layerscope._diagnose.finding import Finding, headline, show
 from layerscope._view.text import counted, printable
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
-_LACKS = {"gaps": "gap", "damaged": "damaged file"}
 _MOST_CONSEQUENCES = 5
 
 
 def render(path: str, meta: Mapping[str, Any], findings: Sequence[Finding]) -> RenderableType:
     faults = [finding for finding in findings if finding.severity != "info"]
     notes = [_note(finding) for finding in findings if finding.severity == "info"]
-    lacks = [counted(len(meta[key]), noun) for key, noun in _LACKS.items() if meta[key]]
-    if lacks:
-        notes.append(("info:", f"The run has {' and '.join(lacks)}; see layerscope show."))
     if faults:
         verdict = (f"{counted(len(faults), 'fault')} found", "bold")
-    elif lacks or any(finding.kind == "not_checked" for finding in findings):
+    elif any(finding.kind == "not_checked" for finding in findings):
         verdict = ("no faults found, but not everything could be checked", "bold")
     else:
         verdict = ("no faults found", "bold green")

@@ -143,7 +143,7 @@ def vanishing_gradient(trace: Trace) -> Iterator[Finding]:
 
 def no_gradient(trace: Trace) -> Iterator[Finding]:
     """A layer that is meant to learn gets no gradient, or only zeros, from some step to the end."""
-    grads, model = trace.need("grad", 3), trace.model
+    grads, model = trace.need("grad", 5), trace.model
     outputs, weights = trace.grid("activation"), trace.grid("weight")
     stepped = ~np.isnan(grads.count).all(0)
     others_learn = across(grads.norm, 1) > 0
