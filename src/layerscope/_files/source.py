@@ -1,0 +1,157 @@
+"""What every tensor file, snapshot and dictionary looks like once it is open."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope._errors import NotRecordedError, did_you_mean
+
+Array = NDArray[Any]
+
+
+class TensorInfo(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # In native byte order.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class TensorSource(Mapping[str, Array]):
+    """A read-only mapping of names to arrays, each read when it is asked for.
+
+    ``aliases`` maps a tied name to the name under which its values are stored. Every alias can be
+    looked up, but only those that the file lists as tensors are iterated over.
+    ``skipped`` maps the name of each entry that is not a tensor to what it is.
+    """
+
+    def __init__(
+        self,
+        description: str,
+        infos: Mapping[str, TensorInfo],
+        aliases: Mapping[str, str] | None = None,
+        skipped: Mapping[str, str] | None = None,
+    ) -> None:
+        self.description = description
+        self.aliases: Mapping[str, str] = MappingProxyType(dict(aliases or {}))
+        self.skipped: Mapping[str, str] = MappingProxyType(dict(skipped or {}))
+        self._infos = infos
+
+    @abstractmethod
+    def _read(self, name: str) -> Array:
+        """Return a listed tensor, in any order of bytes and axes."""
+
+    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
+        return array_blocks(self._read(name), elements)
+
+    def info(self, name: str) -> TensorInfo:
+        """Return a tensor's shape and dtype, without reading its values."""
+        return self._infos[self._listed(name)]
+
+    def blocks(self, name: str, elements: int) -> Iterator[Array]:
+        """Yield a tensor's values, flat and in C order, ``elements`` at a time.
+
+        A block may be read-only, and is valid until the next. An empty tensor has no blocks.
+        """
+        return self._blocks(self._listed(name), elements)
+
+    def __getitem__(self, name: str) -> Array:
+        return native(self._read(self._listed(name)))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._infos or name in self.aliases
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._infos)
+
+    def __len__(self) -> int:
+        return len(self._infos)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensor{'' if len(self) == 1 else 's'} in {self.description}>"
+
+    def _listed(self, name: str) -> str:
+        if name in self._infos:
+            return name
+        if name in self.aliases:
+            return self.aliases[name]
+        if name in self.skipped:
+            raise NotRecordedError(
+                f"{name!r} in {self.description} is not a tensor: it is {self.skipped[name]}."
+            )
+        hint = did_you_mean(str(name), self._infos)
+        raise NotRecordedError(f"There is no tensor {name!r} in {self.description}.{hint}")
+
+
+class MappingSource(TensorSource):
+    """Arrays that are already in memory."""
+
+    def __init__(
+        self,
+        mapping: Mapping[str, Array],
+        description: str = "a mapping",
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        self._arrays = {name: np.asarray(value) for name, value in mapping.items()}
+        infos = {name: info_of(array) for name, array in self._arrays.items()}
+        super().__init__(description, infos, aliases)
+
+    def _read(self, name: str) -> Array:
+        return self._arrays[name]
+
+
+class Subset(TensorSource):
+    """Some of the tensors of another source."""
+
+    def __init__(self, whole: TensorSource, names: Iterable[str]) -> None:
+        infos = {name: whole.info(name) for name in names}
+        aliases = {alias: name for alias, name in whole.aliases.items() if name in infos}
+        super().__init__(whole.description, infos, aliases)
+        self._whole = whole
+
+    def _read(self, name: str) -> Array:
+        return self._whole[name]
+
+    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
+        return self._whole.blocks(name, elements)
+
+
+def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def info_of(array: Array) -> TensorInfo:
+    return TensorInfo(array.shape, native_dtype(array.dtype))
+
+
+def native(array: Array) -> Array:
+    """Swap bytes rather than cast, so that every NaN keeps its payload."""
+    return array if array.dtype.isnative else array.byteswap().view(native_dtype(array.dtype))
+
+
+def array_blocks(array: Array, elements: int) -> Iterator[Array]:
+    """Cut an array of any layout into flat blocks, and never copy the whole of it."""
+    for start in range(0, array.size, elements):
+        yield native(_flat_range(array, start, min(start + elements, array.size)))
+
+
+def _flat_range(array: Array, start: int, stop: int) -> Array:
+    if array.flags.c_contiguous or array.ndim == 1:
+        return np.ascontiguousarray(array.reshape(-1)[start:stop])
+    row = array.size // len(array)
+    first, last = start // row, (stop - 1) // row
+    if first == last:
+        return _flat_range(array[first], start - first * row, stop - first * row)
+    head = _flat_range(array[first], start - first * row, row)
+    tail = _flat_range(array[last], 0, stop - last * row)
+    return np.concatenate([head, array[first + 1 : last].reshape(-1), tail], dtype=array.dtype)
