@@ -11,9 +11,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from layerscope._api import versions
+from layerscope._api.incident import Incident
+from layerscope._diagnose import precision
 from layerscope._errors import NotRecordedError, UsageError, did_you_mean
 from layerscope._store import frames
 from layerscope._store.events import Catalog, read_catalog
+from layerscope._store.incident import find_incident
 from layerscope._store.names import as_strings, match_names, parse_kinds
 from layerscope._store.reader import RunReader
 from layerscope._store.selection import Steps
@@ -95,6 +98,12 @@ class Run:
         """One row for each tensor, with each parameter's latest state."""
         return frames.tensor_frame(self._catalog())
 
+    @property
+    def incident(self) -> Incident | None:
+        """The step of the first harmful NaN or infinity, if one was kept."""
+        stored = find_incident(self._reader)
+        return None if stored is None else Incident(stored)
+
     def stats(
         self,
         kind: str | Iterable[str] | None = None,
@@ -156,6 +165,23 @@ class Run:
             edges[-1] = max(edges[-1], _widen(row["max"][0].as_py()))
         return Histogram(edges, dense)
 
+    def precision(
+        self,
+        kind: str | Iterable[str] | None = None,
+        name: str | Iterable[str] | None = None,
+        steps: Steps = None,
+        *,
+        scale: float = 1.0,
+    ) -> pd.DataFrame:
+        """Return the share of each tensor that would underflow or overflow in float16 and float8.
+
+        There is one row for each floating-point tensor and format, over all the chosen steps.
+        Values are multiplied by ``scale`` first, as by a loss scaler.
+        """
+        names = None if name is None else as_strings(name, "name")
+        batches = self._batches(parse_kinds(kind), names, steps, list(precision.COLUMNS))
+        return precision.precision_report(batches, scale)
+
     def tensor(
         self, name: str, *, step: int, kind: str = "weight", call: int = 0, index: Any = None
     ) -> NDArray[Any]:
@@ -216,15 +242,18 @@ class Run:
     def _rows(
         self, kinds: list[str], names: list[str] | None, steps: Steps, columns: list[str]
     ) -> pa.Table:
+        batches = list(self._batches(kinds, names, steps, columns))
+        return pa.Table.from_batches(batches, self._reader.schema("stats", columns))
+
+    def _batches(
+        self, kinds: list[str], names: list[str] | None, steps: Steps, columns: list[str]
+    ) -> Iterable[pa.RecordBatch]:
         if names is None:
-            return self._reader.read(columns=columns, kinds=kinds, steps=steps)
+            return self._reader.batches(columns=columns, kinds=kinds, steps=steps)
         matches = match_names(self._reader, self._catalog(), kinds, names)
         stored = {name for _, name in matches}
         batches = self._reader.batches(columns=columns, kinds=kinds, names=stored, steps=steps)
-        return pa.Table.from_batches(
-            [frames.under_asked_names(batch, matches) for batch in batches],
-            self._reader.schema("stats", columns),
-        )
+        return (frames.under_asked_names(batch, matches) for batch in batches)
 
     def _explain_absence(self, name: str, kind: str, step: int) -> NoReturn:
         steps = np.unique(self._rows([kind], [name], None, ["kind", "name", "step"])["step"])

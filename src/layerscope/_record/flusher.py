@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
@@ -30,7 +30,9 @@ class Flusher:
         journal: Journal,
         boundary: Boundary,
         flush_seconds: float,
+        on_written: Callable[[pa.Table | None, pa.Table], None] | None,
     ) -> None:
+        self._on_written = on_written
         self.cpu_seconds = 0.0
         self._writer, self._sheet, self._journal, self._boundary = writer, sheet, journal, boundary
         self._tabulator = Tabulator(series)
@@ -91,9 +93,12 @@ class Flusher:
             scalars = self._journal.take_scalars()
             batches = self._sheet.collect(self._released)
             self._write_events()
-            if batches:
-                self._append("stats", "statistics", self._tabulator.table(batches))
+            stats = self._tabulator.table(batches) if batches else None
+            if stats is not None:
+                self._append("stats", "statistics", stats)
             self._append("scalars", "scalars", scalars)
+            if self._on_written is not None:
+                self._on_written(stats, scalars)
 
     def _append(self, table: TableName, what: str, rows: pa.Table) -> None:
         try:

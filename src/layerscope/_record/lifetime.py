@@ -4,7 +4,8 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from layerscope._record.session import Session
@@ -39,6 +40,19 @@ def close_watchers_of(models: Iterable[object]) -> None:
     for session, entry in list(_open.items()):
         if not identities.isdisjoint(map(id, entry.models)):
             close(session)
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Keep whatever runs inside out of every open recording."""
+    sessions = [session for session in _open if session.boundary.open]
+    for session in sessions:
+        session.boundary.open = False
+    try:
+        yield
+    finally:
+        for session in sessions:
+            session.boundary.open = session in _open
 
 
 def _last_failure() -> object:

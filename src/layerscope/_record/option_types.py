@@ -74,6 +74,7 @@ def _as_text(value: object) -> object:
 Whole = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_whole_number)]
 Count = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_whole_number)]
 Bytes = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_byte_count)]
+BytesOrZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_byte_count)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_bool)]
 PathText = Annotated[str, BeforeValidator(_as_text)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(_as_tuple)]

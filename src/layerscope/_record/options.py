@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from layerscope._errors import UnsupportedError, UsageError, did_you_mean
 from layerscope._record.option_types import (
     Bytes,
+    BytesOrZero,
     Count,
     Kinds,
     PathText,
@@ -59,6 +60,10 @@ class Options(_Strict):
     budget: Annotated[Positive, Field(lt=1)] | None = None
     flush_seconds: Positive | None = None
     max_bytes: Bytes = 10**10
+
+    on_non_finite: Annotated[str, one_of("choice", ["record", "raise"])] = "record"
+    incident_bytes: BytesOrZero | None = None
+    quiet: bool = False
 
     snapshot_every: Count | None = None
     snapshot: Kinds = ("weight", "buffer", "grad")

@@ -1,5 +1,6 @@
 """What ``watch`` returns."""
 
+import math
 import operator
 from collections.abc import Callable
 from types import TracebackType
@@ -113,7 +114,10 @@ class Recorder:
         number = self._session.step if step is None else operator.index(step)
         if not 0 <= number < 2**62:
             raise ValueError(f"steps count from 0, so there is no step {number}")
-        self._session.journal.scalar(number, storable(name), as_number(value), "user")
+        value = as_number(value)
+        self._session.journal.scalar(number, storable(name), value, "user")
+        if name == "loss" and number == self._session.step and not math.isfinite(value):
+            self._session.loss_is_bad = True
 
     def _mark(self, changes: dict[str, Any]) -> None:
         merged = self._tags | {name: _as_tag(value) for name, value in changes.items()}

@@ -13,6 +13,7 @@ from layerscope._record.boundary import Boundary
 from layerscope._record.budget import Budget
 from layerscope._record.flusher import STORAGE_TOPIC, Flusher
 from layerscope._record.journal import Journal
+from layerscope._record.live import Live
 from layerscope._record.metrics import Metric
 from layerscope._record.options import Options
 from layerscope._record.plan import Plan, Tap
@@ -75,10 +76,12 @@ class Session:
         # Whether each call of the model is a step, for want of anything better to count.
         self.counts_calls = False
         self.has_optimizer = True
+        # Whether a NaN or infinity has been logged as this step's loss.
+        self.loss_is_bad = False
         self.sheet = Sheet()
         self.journal = Journal()
         self.boundary = Boundary(self.journal, lambda: self.step)
-        self._paused = False
+        self.paused = False
         self._started: Plan | None = None
         self._skipped = False
         self._kinds = frozenset(options.kinds)
@@ -100,8 +103,16 @@ class Session:
             on_failure.pop_all()
         usual = _REMOTE_FLUSH_SECONDS if self.writer.folder.remote else _LOCAL_FLUSH_SECONDS
         flush_seconds = options.flush_seconds or usual
+        self._live = live = None if options.quiet else Live(self.writer.folder, self.boundary)
+        notice = self.boundary.sibling().guard("live findings", live.notice) if live else None
         self.flusher = Flusher(
-            self.writer, self.sheet, self._series, self.journal, self.boundary, flush_seconds
+            self.writer,
+            self.sheet,
+            self._series,
+            self.journal,
+            self.boundary,
+            flush_seconds,
+            notice,
         )
 
     @property
@@ -128,7 +139,7 @@ class Session:
         self._metrics.setdefault(kind, {})[name] = self.boundary.guard(f"metric {name!r}", metric)
 
     def plan_for(self, step: int) -> Plan:
-        if self._paused:
+        if self.paused:
             return Plan(step)
         taps = {kind: [tap] for kind, tap in self.snapshots.taps_for(step).items()}
         if step % self.stride:
@@ -141,7 +152,7 @@ class Session:
         step = self.upcoming_step
         self._store_state(step, self.snapshots.state_kinds or ["weight", "buffer"], tag)
         self.snapshots.demand(step)
-        if self._started is not None and step == self.step and not self._paused:
+        if self._started is not None and step == self.step and not self.paused:
             self._started.set_taps(self.plan_for(step).taps)
         return step
 
@@ -161,7 +172,7 @@ class Session:
         if self.phase is Phase.IDLE:
             self.phase = Phase.OPEN
             self._opened_at, self._spent_before = time.perf_counter(), self.boundary.seconds
-        if self._started is None and not self._paused:
+        if self._started is None and not self.paused:
             self.plan = self._started = self.plan_for(self.step)
             self.journal.stride = self.stride
             self._start_watching(self.plan)
@@ -196,10 +207,10 @@ class Session:
             )
         self.step += 1
         self.phase, self.plan = Phase.IDLE, Plan(self.step)
-        self._started, self._skipped = None, False
+        self._started, self._skipped, self.loss_is_bad = None, False, False
 
     def set_paused(self, paused: bool) -> None:
-        self._paused = paused
+        self.paused = paused
         self.plan = Plan(self.step) if paused or self._started is None else self._started
 
     def close(self, status: str) -> None:
@@ -214,7 +225,11 @@ class Session:
             self.journal.unobserved(self.step, "the whole model", reason)
         guard("the end of the run", self.watcher.detach)()
         guard("a snapshot", self.snapshots.close)(self.step)
+        if self._live:
+            self._live.stop()
         guard("the last steps", self.flusher.close)(status)
+        if self._live:
+            guard("live findings", self._live.summarise)()
         self.boundary.open = False
 
     def _take_last_snapshot(self) -> None:

@@ -1,10 +1,12 @@
 """Every use of PyTorch's private API. Each has a fallback, and a test that notices a change."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def _private(name: str, fallback: object) -> Callable[[], Any]:
@@ -61,3 +63,21 @@ def has_forward(module: nn.Module) -> bool:
 
 
 _NO_FORWARD = nn.Module.forward
+
+DispatchMode = TorchDispatchMode
+# A selective checkpoint counts the operations that it sees, so it must not see ours.
+unseen_by_modes: Callable[[], Any] = _private("_DisableTorchDispatch", nullcontext())
+running_node: Callable[[], Any] = _private("_current_autograd_node", None)
+
+
+def latest_node_number() -> int:
+    """Return the number of the autograd node that this thread made last."""
+    return int(getattr(torch.autograd, "_get_sequence_nr", int)()) - 1
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def changes_arguments(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)

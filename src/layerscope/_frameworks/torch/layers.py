@@ -51,12 +51,18 @@ class Pass:
     """The forward pass in progress, as every layer's probe sees it."""
 
     def __init__(
-        self, observer: Observer, enter: Callable[["LayerProbe", tuple[Any, ...]], Plan | None]
+        self,
+        observer: Observer,
+        enter: Callable[["LayerProbe", tuple[Any, ...], dict[str, Any]], Plan | None],
+        on_non_finite_output: Callable[[Any], None],
     ) -> None:
         self.observer = observer
         self.gradients = GradientCatcher(observer)
         # Is told of each outermost call, and says what to observe in it, if anything.
         self.enter = enter
+        self.on_non_finite_output = on_non_finite_output
+        # If set, is given the output of the outermost call in progress.
+        self.on_output: Callable[[Any], None] | None = None
         self.outermost: LayerProbe | None = None
         # How many times over the outermost layer has called itself.
         self.recursion = 0
@@ -128,11 +134,12 @@ class LayerProbe:
         # Otherwise a probe that is still outermost was interrupted, since Ctrl-C skips `_after`.
         elif shared.outermost is None or shared.outermost is self:
             shared.outermost, shared.plan, shared.recursion = self, None, 0
+            shared.on_output = None
             shared.recomputing = internals.in_backward_pass()
             if shared.recomputing:
                 shared.plan = shared.observer.session.plan
             else:
-                shared.plan = shared.enter(self, args)
+                shared.plan = shared.enter(self, args, kwargs)
         plan = shared.plan
         if plan is None:
             return
@@ -152,6 +159,8 @@ class LayerProbe:
                 shared.recursion -= 1
             else:
                 shared.outermost = shared.plan = None
+                if shared.on_output is not None and len(rest) == 2:
+                    shared.on_output(rest[1])
         if plan is None:
             return
         call = self._open_calls.pop() if self._open_calls else self._count_call(plan)
@@ -172,7 +181,11 @@ class LayerProbe:
             finite &= self._take(plan, port, call, tensor, values, gradients)
             if shared.survey is not None and not shared.recomputing:
                 shared.survey.add(port.value.series.name, self.layer.path, tensor)
-        if not (finite or self.takes_batch or "input" in plan.measured):
+        if finite:
+            return
+        if self.is_root:
+            shared.on_non_finite_output(output)
+        if not (self.takes_batch or "input" in plan.measured):
             # The inputs tell whether this layer made the NaN or only passed it on.
             self._take_inputs(Plan(plan.step, True, plan.measured), call, args, kwargs, True, False)
 

@@ -25,6 +25,7 @@ class OptimizerProbe:
         optimizer: Optimizer,
         session: Session,
         on_gradients: Callable[["OptimizerProbe"], None],
+        before_update: Callable[["OptimizerProbe"], None],
         on_stepped: Callable[["OptimizerProbe"], None],
     ) -> None:
         self.optimizer = optimizer
@@ -33,6 +34,9 @@ class OptimizerProbe:
         self.frozen: list[ParameterProbe] = []
         # Which of its steps within the run's step this is, from 0.
         self.call = 0
+        # What its latest step showed, as far as that was recorded.
+        self.skipped = False
+        self.gradients_finite = self.updates_finite = True
         self._session, self._on_gradients, self._on_stepped = session, on_gradients, on_stepped
         self._step = -1
         # A subclass that calls `super().step()` fires the hooks twice.
@@ -42,7 +46,8 @@ class OptimizerProbe:
         self._stepped_under_scaler = False
         self._clearing = ClearingCheck(session)
         guard = session.boundary.guard
-        self._after_closure = guard("gradients", self._take_gradients)
+        self._try_gradients = guard("gradients", self._take_gradients)
+        self._before_update = guard("the check for NaN", before_update)
         self._handles = [
             optimizer.register_step_pre_hook(guard("gradients", self._before)),
             optimizer.register_step_post_hook(guard("updates", self._after)),
@@ -51,6 +56,14 @@ class OptimizerProbe:
     @property
     def has_stepped(self) -> bool:
         return self._step >= 0
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has had its turn in the run's current step."""
+        return self._step == self._session.step
+
+    def abandon_step(self) -> None:
+        self._depth, self._in_closure = 0, False
 
     def detach(self) -> None:
         self._clearing.detach()
@@ -68,8 +81,12 @@ class OptimizerProbe:
     def after_scaler_step(self) -> None:
         if not self._stepped_under_scaler:
             self._begin()
-            self._session.skip_step()
+            self._skip()
             self._finish()
+
+    def _skip(self) -> None:
+        self.skipped = True
+        self._session.skip_step()
 
     def _before(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self._depth += 1
@@ -79,12 +96,13 @@ class OptimizerProbe:
         self._begin()
         # A fused optimizer is called even on overflow, and skips the update by itself.
         if as_number(getattr(self.optimizer, "found_inf", None) or 0):
-            self._session.skip_step()
+            self._skip()
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._follow(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._follow(args[1]), *args[2:]), kwargs
-        self._take_gradients()
+        self._try_gradients()
+        self._before_update(self)
         return args, kwargs
 
     def _after(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -101,7 +119,8 @@ class OptimizerProbe:
                 loss = closure(*args, **kwargs)
             finally:
                 self._in_closure = False
-            self._after_closure()
+            self._try_gradients()
+            self._before_update(self)
             return loss
 
         return followed
@@ -113,6 +132,7 @@ class OptimizerProbe:
             session.open_step()
         self.call = self.call + 1 if self._step == session.step else 0
         self._step, self._gradients_due = session.step, True
+        self.skipped, self.gradients_finite, self.updates_finite = False, True, True
 
     def _take_gradients(self) -> None:
         if not self._gradients_due:
@@ -130,7 +150,8 @@ class OptimizerProbe:
             scale = getattr(self.optimizer, "grad_scale", None)
             unscale = 1.0 if scale is None else inverse(as_number(scale))
             for probe in self.parameters:
-                probe.take_gradient(plan, self.call, unscale)
+                if not probe.take_gradient(plan, self.call, unscale):
+                    self.gradients_finite = False
 
     def _finish(self) -> None:
         try:
@@ -138,7 +159,8 @@ class OptimizerProbe:
             plan = self._session.plan
             if "update" in plan.wanted:
                 for probe in self.parameters:
-                    probe.take_update(plan, self.call)
+                    if not probe.take_update(plan, self.call):
+                        self.updates_finite = False
         finally:
             self._on_stepped(self)
 

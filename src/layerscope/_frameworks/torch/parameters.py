@@ -60,21 +60,22 @@ class ParameterProbe:
         if self.thawed and "update" in plan.wanted and self._remembered_in != plan.step:
             self._remember(plan)
 
-    def take_gradient(self, plan: Plan, call: int, scale: float) -> None:
-        gradient = self.parameter.grad
-        if gradient is not None:
-            self._observer.observe(plan, self._gradient, call, gradient, scale)
+    def take_gradient(self, plan: Plan, call: int, scale: float) -> bool:
+        """This and `take_update` return False if what they took was found not to be finite."""
+        grad = self.parameter.grad
+        return grad is None or self._observer.observe(plan, self._gradient, call, grad, scale)
 
-    def take_update(self, plan: Plan, call: int) -> None:
+    def take_update(self, plan: Plan, call: int) -> bool:
         if self._remembered_in != plan.step:
-            return
+            return True
         if self._copy is not None:
-            self._take_whole_update(plan, call, self._copy)
-        elif (baseline := self._baseline) is not None:
+            return self._take_whole_update(plan, call, self._copy)
+        if (baseline := self._baseline) is not None:
             _held, address, code, count = locate(self.parameter)
             if code == baseline.code and count == baseline.count:
                 sheet = self._observer.session.sheet
-                sheet.add_update(plan.step, self._update.series, call, address, baseline)
+                return sheet.add_update(plan.step, self._update.series, call, address, baseline)
+        return True
 
     def take_optimizer_state(self, plan: Plan, state: Mapping[str, Any]) -> None:
         for suffix, tensor in tensor_leaves(state):
@@ -105,10 +106,11 @@ class ParameterProbe:
         else:
             self._remembered_in = plan.step
 
-    def _take_whole_update(self, plan: Plan, call: int, before: Tensor) -> None:
-        after = self.parameter.detach()
+    def _take_whole_update(self, plan: Plan, call: int, before: Tensor) -> bool:
+        after, finite = self.parameter.detach(), True
         if before.shape == after.shape:
             wide = torch.promote_types(after.dtype, torch.float32)
             change = after.to(wide) - before.to(after.device, wide)
-            self._observer.observe(plan, self._update, call, change)
+            finite = self._observer.observe(plan, self._update, call, change)
         self._copy = after.clone()
+        return finite

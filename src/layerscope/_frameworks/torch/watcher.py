@@ -20,6 +20,7 @@ from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, 
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, inverse, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
+from layerscope._frameworks.torch.sentry import Sentry
 from layerscope._record.metrics import as_number, numeric_array
 from layerscope._record.plan import Plan
 from layerscope._record.session import Phase, Session
@@ -34,9 +35,13 @@ class TorchWatcher:
     ) -> None:
         self._session = session
         self._observer = Observer(session)
-        self._pass = Pass(self._observer, self._enter)
+        self._pass = Pass(
+            self._observer, self._enter, lambda out: self._sentry.notice_non_finite_output(out)
+        )
         self._optimizers = [
-            OptimizerProbe(optimizer, session, self._on_gradients, self._on_stepped)
+            OptimizerProbe(
+                optimizer, session, self._on_gradients, self._before_update, self._on_stepped
+            )
             for optimizer in optimizers
         ]
         self._inventory = Inventory(models, self._optimizers, self._pass)
@@ -57,6 +62,7 @@ class TorchWatcher:
         self._on_accumulated = guard("gradients", self._take_accumulated)
         if not optimizers:
             self._hook_gradients()
+        self._sentry: Sentry = Sentry(self._inventory, self._optimizers, self._pass)
         self._scaler_listener = scalers.Listener(
             guard("the loss scale", self._on_scaled),
             guard("the loss scale", self._before_scaler_step),
@@ -80,10 +86,12 @@ class TorchWatcher:
             self._pass.survey, self._survey_due = Survey(), False
         if not self._optimizers:
             self._hook_gradients()
+            self._sentry.start_step()
         if plan.wanted:
             self._take_state(plan)
 
     def end_step(self, plan: Plan) -> None:
+        self._sentry.end_step()
         self._finish_survey()
         self._pass.gradients.release()
         self._entries_known, self._first_entry = self._first_entry is not None, None
@@ -121,10 +129,13 @@ class TorchWatcher:
             handle.remove()
         for probe in self._inventory.layers.values():
             probe.detach()
+        self._sentry.detach()
         self._list_layers_that_never_ran()
         self._list_optimizers_that_never_stepped()
 
-    def _enter(self, probe: LayerProbe, args: tuple[Any, ...]) -> Plan | None:
+    def _enter(
+        self, probe: LayerProbe, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Plan | None:
         """Decide what an outermost call is, and return what to observe in it."""
         session = self._session
         if is_tracing() or torch.compiler.is_compiling():
@@ -147,6 +158,7 @@ class TorchWatcher:
         session.open_step()
         if self._first_entry is None:
             self._first_entry, probe.takes_batch = probe, True
+        self._sentry.on_call(probe, args, kwargs)
         return self._plan_if_needed(session.plan)
 
     def _is_checkpointed(self, args: tuple[Any, ...]) -> bool:
@@ -246,11 +258,15 @@ class TorchWatcher:
             reason = "no layer was seen to run in them, as in a compiled or scripted model"
             session.journal.unobserved(session.step, "the activations of some steps", reason)
 
+    def _before_update(self, optimizer: OptimizerProbe) -> None:
+        self._sentry.before_update(optimizer)
+
     def _on_stepped(self, optimizer: OptimizerProbe) -> None:
         if optimizer is self._optimizers[-1]:
             if self._loss_scale is not None:
                 self._session.journal.scalar(self._session.step, "loss_scale", self._loss_scale)
             self._session.complete_step()
+        self._sentry.after_update(optimizer)
 
     def _note_learning_rates(self, optimizer: OptimizerProbe) -> None:
         session, number = self._session, self._optimizers.index(optimizer)
@@ -266,6 +282,7 @@ class TorchWatcher:
 
     def _on_scaled(self, scaler: GradScaler) -> None:
         self._pass.gradients.unscale = inverse(scaler.get_scale())
+        self._sentry.notice_scaler()
 
     def _before_scaler_step(self, scaler: GradScaler, stepped: Any) -> None:
         for optimizer in self._probes_of(stepped):
@@ -294,8 +311,8 @@ class TorchWatcher:
             # No forward pass was seen, and this is the last moment before the weights change.
             self._session.open_step()
         plan = self._session.plan
-        if "grad" in plan.wanted:
-            probe.take_gradient(plan, 0, self._pass.gradients.unscale)
+        if "grad" in plan.wanted and not probe.take_gradient(plan, 0, self._pass.gradients.unscale):
+            self._sentry.notice_non_finite_gradient()
 
     def _list_layers_that_never_ran(self) -> None:
         session = self._session

@@ -1,0 +1,119 @@
+"""The step in which a run first met a harmful NaN or infinity."""
+
+import linecache
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from layerscope._errors import UnsupportedError
+from layerscope._record.trees import NotKept, thaw
+from layerscope._store.incident import StoredIncident
+
+if TYPE_CHECKING:
+    from layerscope._frameworks.torch.tracing import Source
+
+
+class Call(NamedTuple):
+    """One outermost call, with NumPy arrays in place of tensors."""
+
+    layer: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Where the value was made. ``phase`` is None if the replay stayed finite."""
+
+    phase: str | None
+    message: str
+    operation: str | None = None
+    layer: str | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+
+    def __str__(self) -> str:
+        place = f'\n  File "{self.file}", line {self.line}' if self.file else ""
+        return self.message + place + (f"\n    {self.source}" if self.source else "")
+
+
+class Incident:
+    """Get one from ``run.incident``."""
+
+    def __init__(self, stored: StoredIncident) -> None:
+        self._stored = stored
+        self.step = stored.step
+        self.has_weights = stored.has_weights
+        # What is missing or may mislead, in sentences.
+        self.notes = tuple(stored.notes)
+
+    @cached_property
+    def inputs(self) -> list[Call]:
+        """The step's calls of the model, one for each micro-batch."""
+        return [
+            Call(
+                call["layer"],
+                tuple(thaw(node, self._load) for node in call["args"]),
+                {name: thaw(node, self._load) for name, node in call["kwargs"].items()},
+            )
+            for call in self._stored.calls
+        ]
+
+    def replay(self, model: Any, loss_fn: Callable[[Any], Any] | None = None) -> Replay:
+        """Run the step again, and name the operation and the line that made the value.
+
+        ``loss_fn(output)`` gives the loss. The model is left as it was found.
+        """
+        models = dict(model) if isinstance(model, Mapping) else {"": model}
+        torch = sys.modules.get("torch")
+        if not (models and torch and all(isinstance(m, torch.nn.Module) for m in models.values())):
+            raise UnsupportedError("replay needs the torch.nn.Module, or dict of them, as watched.")
+        if not (loss_fn is None or callable(loss_fn)):
+            raise UnsupportedError("loss_fn must be a function from the model's output to a loss.")
+        if self._stored.cause == "update":
+            return Replay(
+                "optimizer",
+                f"At step {self.step} the gradients were finite, and the optimizer made the value. "
+                "Check its learning rate and eps, and keep the weights in float32.",
+            )
+        from layerscope._frameworks.torch.replay import find_source
+
+        source = find_source(self._stored, models, loss_fn) if self._stored.calls else None
+        if source is None:
+            hint = "" if loss_fn else " Pass loss_fn if the loss has terms of its own."
+            message = (
+                f"The fault did not reproduce: step {self.step} stayed finite. Look at what runs "
+                f"outside the model, such as gradient clipping.{hint}"
+            )
+            return Replay(None, " ".join([message, *self.notes]))
+        layer, file, line = source.site
+        text = linecache.getline(file, line).strip() if file and line else ""
+        message = " ".join([f"At step {self.step}, {self._explain(source)}", *self.notes])
+        return Replay(source.phase, message, source.operation, layer, file, line, text or None)
+
+    def __repr__(self) -> str:
+        return f"<Incident at step {self.step}, with{'' if self.has_weights else 'out'} weights>"
+
+    def _load(self, node: dict[str, Any]) -> Any:
+        return NotKept(node["what"]) if node["is"] == "missing" else self._stored.array(node["key"])
+
+    def _explain(self, source: "Source") -> str:
+        value = "a NaN" if source.badness.name == "NAN" else "an infinity"
+        if source.operation:
+            where = f" in {source.site.layer!r}" if source.site.layer else ""
+            when = "loss" if source.phase == "loss" else f"{source.phase} pass"
+            return f"{source.operation}{where} made {value} in the {when}."
+        if source.phase == "input":
+            return f"the batch itself is bad: there is {value} in {source.tensor}."
+        if source.phase == "weights":
+            return (
+                f"{source.tensor!r} holds {value} before the replay begins. Load a checkpoint "
+                "from before that step into the model, and replay again."
+            )
+        return (
+            f"the loss is at fault: {source.tensor} is not finite. Pass loss_fn to name the "
+            "operation."
+        )

@@ -1,0 +1,163 @@
+"""Diagnoses a run in the background as it is recorded, and prints what is wrong."""
+
+import math
+import shlex
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import numpy.ma  # Loaded now, since a fork could catch the thread halfway through the import.
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from layerscope._diagnose.engine import diagnose_run
+from layerscope._diagnose.finding import Finding, headline
+from layerscope._errors import LayerscopeError
+from layerscope._record.boundary import Boundary
+from layerscope._store.folder import Folder
+from layerscope._store.reader import RunReader
+
+_CPU_SHARE = 0.002
+_FIRST_CHECK_SECONDS = 30.0
+# Checks outside the budget, for a NaN. There are several in case the first is a false lead.
+_URGENT_CHECKS = 3
+_MOST_ROWS_AT_CLOSE = 500_000
+_MOST_SECONDS_AT_CLOSE = 1.0
+_MOST_HEADLINES = 3
+
+
+class _AbandonedError(Exception):
+    pass
+
+
+class _Reader(RunReader):
+    """Gives up between two batches once it is told to."""
+
+    def __init__(self, folder: Folder, give_up: Callable[[], bool]) -> None:
+        super().__init__(folder)
+        self._give_up = give_up
+
+    def batches(self, *args: Any, **kwargs: Any) -> Iterator[pa.RecordBatch]:
+        for batch in super().batches(*args, **kwargs):
+            if self._give_up():
+                raise _AbandonedError
+            yield batch
+
+    def _report(self, *_: Any, **__: Any) -> None:
+        """The writer has already warned of what it could not write."""
+
+
+class Live:
+    def __init__(self, folder: Folder, boundary: Boundary) -> None:
+        self._folder = folder
+        self._findings: list[Finding] = []
+        self._printed: set[tuple[str, str | None]] = set()
+        self._rows = 0
+        self._has_news = False
+        # The step of a NaN that was written, and that no check has looked at yet.
+        self._suspect: int | None = None
+        self._urgent_checks = _URGENT_CHECKS
+        self._wake = threading.Event()
+        self._stopping = False
+        run = boundary.sibling().guard("live findings", self._run)
+        self._thread = threading.Thread(target=run, name="layerscope-live", daemon=True)
+        self._thread.start()
+
+    def notice(self, stats: pa.Table | None, scalars: pa.Table) -> None:
+        """Hear of rows that have just been written."""
+        self._rows += len(scalars) + (len(stats) if stats else 0)
+        self._has_news |= bool(stats or scalars)
+        if self._urgent_checks and self._suspect is None:
+            self._suspect = _first_harm(stats, scalars)
+            if self._suspect is not None:
+                self._wake.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        self._thread.join()
+
+    def summarise(self) -> None:
+        """Call once the run is closed."""
+        deadline = time.monotonic() + _MOST_SECONDS_AT_CLOSE
+        if self._has_news and self._rows <= _MOST_ROWS_AT_CLOSE:
+            self._check(lambda: time.monotonic() > deadline)
+        lines = [f"{finding.severity}: {headline(finding)}" for finding in self._findings]
+        if self._suspect is not None and all(f.kind != "non_finite" for f in self._findings):
+            lines.insert(0, f"error: non_finite from step {self._suspect}")
+        if len(lines) > _MOST_HEADLINES:
+            lines[_MOST_HEADLINES:] = [f"and {len(lines) - _MOST_HEADLINES} more"]
+        if lines:
+            command = f"layerscope diagnose {shlex.quote(self._folder.path)}"
+            _say("\n  ".join(["layerscope found:", *lines, f"For the details, run: {command}"]))
+
+    def _run(self) -> None:
+        began = time.monotonic()
+        due = began + _FIRST_CHECK_SECONDS
+        while True:
+            self._wake.wait(due - time.monotonic())
+            self._wake.clear()
+            if self._stopping:
+                return
+            before = time.thread_time()
+            if self._suspect is not None:
+                self._urgent_checks = max(self._urgent_checks - 1, 0)
+            if self._has_news:
+                self._check(lambda: self._stopping)
+                self._print_new_errors()
+            now = time.monotonic()
+            # Twice the last cost, since the run will have grown by the next check.
+            affordable = 2 * (time.thread_time() - before) / _CPU_SHARE
+            due = now + max(affordable, (now - began) / 4, _FIRST_CHECK_SECONDS)
+
+    def _check(self, give_up: Callable[[], bool]) -> None:
+        suspect, self._has_news = self._suspect, False
+        try:
+            findings = diagnose_run(_Reader(self._folder, give_up))
+        except (_AbandonedError, LayerscopeError, OSError):
+            self._has_news = True
+            return
+        self._findings = [finding for finding in findings if finding.severity != "info"]
+        if suspect is not None:
+            self._suspect = None
+
+    def _print_new_errors(self) -> None:
+        for finding in self._findings:
+            if finding.kind == "non_finite":
+                self._urgent_checks = 0
+            if finding.severity == "error" and (finding.kind, finding.layer) not in self._printed:
+                self._printed.add((finding.kind, finding.layer))
+                _say(f"layerscope {finding}")
+
+
+def _first_harm(stats: pa.Table | None, scalars: pa.Table) -> int | None:
+    """Return the first step with a non-finite loss, weight, update or applied gradient."""
+    odd = scalars.filter(pc.invert(pc.is_finite(scalars["value"]))).to_pylist()
+    steps = [row["step"] for row in odd if row["name"] == "loss"]
+    if stats and (bad := np.flatnonzero(stats["nans"].to_numpy() + stats["infs"].to_numpy())).size:
+        skips = scalars.filter(pc.equal(scalars["name"].cast(pa.string()), "skipped")).to_pylist()
+        skipped = [row["step"] for row in skips if row["value"]]
+        rows = stats.select(["step", "kind"]).take(bad)
+        at, kinds = rows["step"].to_numpy(), rows["kind"].cast(pa.string()).to_numpy()
+        applied = (kinds == "grad") & ~np.isin(at, skipped)
+        steps += at[applied | (kinds == "update") | (kinds == "weight")].tolist()
+    return min(steps, default=None)
+
+
+def first_nan(folder: Folder, step: int) -> str | None:
+    """Name the first tensor that was seen to hold a NaN in a step that has been written."""
+    columns = ["kind", "name", "nans", "order"]
+    rows = _Reader(folder, bool).read(columns=columns, steps=step).to_pylist()
+    row = min(rows, key=lambda row: row["order"] if row["nans"] else math.inf, default=None)
+    return f"the {row['kind']} {row['name']!r}" if row and row["nans"] else None
+
+
+def _say(text: str) -> None:
+    with suppress(OSError, ValueError):
+        if sys.stderr is not None:
+            sys.stderr.write(text + "\n")
+            sys.stderr.flush()
