@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from layerscope._api.watch import watch
     from layerscope._diagnose.finding import Finding
     from layerscope._record.recorder import Recorder
+    from layerscope._summary.floats import Float
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Finding",
+    "Float",
     "LayerscopeError",
     "LayerscopeWarning",
     "NonFiniteError",
@@ -29,6 +31,7 @@ __all__ = [
 # Loaded on first use, so that importing layerscope stays instant.
 _HOMES = {
     "Finding": "_diagnose.finding",
+    "Float": "_summary.floats",
     "Recorder": "_record.recorder",
     "Run": "_api.run",
     "diagnose": "_api.diagnose",

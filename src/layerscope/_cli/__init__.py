@@ -8,6 +8,7 @@ import layerscope
 from layerscope._cli.demo import demo
 from layerscope._cli.diagnose import diagnose
 from layerscope._cli.export import export
+from layerscope._cli.float import SETTINGS, show_float
 from layerscope._cli.output import reporting_errors
 from layerscope._cli.show import show
 
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 for command in (demo, show, diagnose, export):
     app.command()(reporting_errors(command))
+app.command("float", context_settings=SETTINGS)(reporting_errors(show_float))
 
 
 def _print_version(wanted: bool) -> None:
