@@ -1,0 +1,1 @@
+"""Compares tensors, models and runs."""

@@ -1,0 +1,88 @@
+"""What every kind of comparison returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+ArrayPair: TypeAlias = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
+_MOST_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first place at which the two sides differ."""
+
+    name: str
+    layer: str | None
+    step: int | None
+    reason: str
+
+    def __str__(self) -> str:
+        step = "" if self.step is None else f" at step {self.step}"
+        return f"{self.name or '(the model)'}{step}: {self.reason}"
+
+
+class Comparison:
+    """The outcome of a comparison. It is true if it passed.
+
+    ``table`` has one row for each tensor, ``first_divergence`` is the first failure or None, and
+    ``notes`` say how the sides were matched. ``target`` and ``reference`` describe the sides.
+    """
+
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        first_divergence: Divergence | None,
+        notes: Sequence[str] = (),
+        *,
+        target: str = "target",
+        reference: str = "reference",
+        arrays: Callable[[str], ArrayPair | None] | None = None,
+    ) -> None:
+        self.table = table
+        self.first_divergence = first_divergence
+        self.notes = tuple(notes)
+        self.target, self.reference = target, reference
+        self._fetch = arrays
+
+    @property
+    def passed(self) -> bool:
+        """Whether something was compared, and all of it passed."""
+        compared = len(self.table) > 0
+        return compared and self.first_divergence is None and bool(self.table["passed"].all())
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        lines = [self._verdict()]
+        if self.first_divergence is not None:
+            lines.append(f"First divergence: {self.first_divergence}")
+        failures = [row for row in self.table.to_dict("records") if not row["passed"]]
+        if len(failures) > 1:
+            lines += [f"  {row['name']}: {row['reason']}" for row in failures[:_MOST_LISTED]]
+        if len(failures) > _MOST_LISTED:
+            lines.append(f"  and {len(failures) - _MOST_LISTED:,} more; see .table")
+        lines += [f"Note: {note}" for note in self.notes]
+        return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+
+    def _verdict(self) -> str:
+        total = len(self.table)
+        if not total:
+            return "FAILED: nothing was compared"
+        tensors = f"{total:,} tensor{'' if total == 1 else 's'}"
+        if self.passed:
+            identical = int((self.table["status"] == "identical").sum())
+            return (
+                f"PASSED: {tensors}, {'all' if identical == total else f'{identical:,}'} identical"
+            )
+        failures = self.table["status"][~self.table["passed"].astype(bool)]
+        kinds = ", ".join(f"{n:,} {status}" for status, n in failures.value_counts().items())
+        return f"FAILED: {len(failures):,} of {tensors}" + (f" ({kinds})" if kinds else "")
+
+    def _arrays(self, name: str) -> ArrayPair | None:
+        """Return a row's target and reference, if both can be had in one shape."""
+        return None if self._fetch is None else self._fetch(name)
