@@ -15,12 +15,17 @@ class Format:
     mantissa_bits: int
     bias: int
     # As in ml_dtypes' suffixes. "fn": no infinity, and all ones is NaN. "fnuz": no infinity, and
-    # NaN has the place of -0. "fnu": like "fn", with no sign and no zero.
+    # NaN has the place of -0. "fnu": like "fn", with no sign.
     family: Literal["ieee", "fn", "fnuz", "fnu"] = "ieee"
 
     @property
     def signed(self) -> bool:
         return self.family != "fnu"
+
+    @property
+    def has_zero(self) -> bool:
+        """Without a mantissa there are no subnormals, and zero is one of those."""
+        return self.mantissa_bits > 0
 
     @property
     def width(self) -> int:
@@ -39,7 +44,7 @@ class Format:
     @property
     def lowest_power(self) -> int:
         """The power of two of the smallest normal number."""
-        return self.signed - self.bias
+        return self.has_zero - self.bias
 
     def fields(self, bits: int) -> tuple[int, int, int]:
         """Return the sign, the exponent and the mantissa, as stored."""
@@ -54,7 +59,7 @@ class Format:
         elif magnitude > self.largest or (self.family == "fnuz" and bits == self.sign_bit):
             value = math.nan
         else:
-            if exponent or not self.signed:
+            if exponent or not self.has_zero:
                 mantissa += 1 << self.mantissa_bits
             power = max(exponent - self.bias, self.lowest_power)
             value = math.ldexp(mantissa, power - self.mantissa_bits)
@@ -71,12 +76,12 @@ class Format:
             number = Fraction(number)
         else:
             negative = number.numerator < 0
-        if not self.signed and (negative or not number):
+        if (number < 0 and not self.signed) or (number == 0 and not self.has_zero):
             return self._nan(negative)
         magnitude = self._round(abs(number.numerator), number.denominator) if number else 0
         if magnitude > self.largest:
             return self._overflow(negative)
-        if self.family == "fnuz" and not magnitude:
+        if self.family in ("fnuz", "fnu") and not magnitude:
             return 0
         return negative * self.sign_bit + magnitude
 
@@ -117,6 +122,7 @@ FORMATS = {
         Format("float8_e4m3fnuz", 4, 3, 8, "fnuz"),
         Format("float8_e4m3b11fnuz", 4, 3, 11, "fnuz"),
         Format("float8_e5m2fnuz", 5, 2, 16, "fnuz"),
+        Format("float8_e5m3fnu", 5, 3, 15, "fnu"),
         Format("float8_e8m0fnu", 8, 0, 127, "fnu"),
     )
 }

@@ -74,4 +74,4 @@ def _category(item: Float) -> str:
         return "not a number" if math.isnan(item.value) else "infinite"
     if item.value == 0:
         return "zero"
-    return "normal" if item.exponent or not FORMATS[item.format].signed else "subnormal"
+    return "normal" if item.exponent or not FORMATS[item.format].has_zero else "subnormal"
