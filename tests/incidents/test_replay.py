@@ -288,6 +288,18 @@ def test_the_size_cap(tmp_path):
     assert incident.replay(Net(flat_root)).phase == "backward"
 
 
+@pytest.mark.parametrize("size", [None, "1 MB"])
+def test_a_remote_run_keeps_an_incident_only_when_asked(s3, size):
+    model, url, access = Net(flat_root), s3.url(), {"storage_options": s3.storage_options}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with layerscope.watch(model, optimizer, path=url, incident_bytes=size, **access):
+        model(good()[0]).sum().backward()
+        optimizer.step()
+    run = layerscope.open_run(url, **access)
+    assert run.meta["gaps"] == []
+    assert run.incident.replay(model).phase == "backward" if size else run.incident is None
+
+
 def test_clear_refusals(path):
     incident = record(path, Net(), bad())
     with pytest.raises(LayerscopeError, match="that was watched"):
