@@ -1,6 +1,7 @@
 """What a run's events tell about the shape of the model."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,20 @@ class Model:
         """Return, in lower case, the operations applied to an output that no leaf is handed."""
         handed_on = any(map(self.is_leaf, self.flow(activation, "into")))
         return [] if handed_on else [op.lower() for op in self.flow(activation, "ops")]
+
+    def feeder(self, layer: str) -> str:
+        """Return the activation that is handed to a layer as it is; empty where there is none."""
+        return self._feeders.get(layer, "")
+
+    @cached_property
+    def _feeders(self) -> dict[str, str]:
+        flows = self._catalog.dataflow
+        return {layer: name for name in flows for layer in self.flow(name, "into")}
+
+    def entries(self, layers: Iterable[str]) -> set[str]:
+        """Return those of these layers that begin a branch: they feed another, and none them."""
+        fed = {layer for name in self._catalog.dataflow for layer in self.flow(name, "feeds")}
+        return {layer for layer in layers if layer not in fed and self.flow(layer, "feeds")}
 
     def made_by(self, activation: str, layer: str) -> str:
         """Return, in lower case, the last operation behind an output, or else its layer's type."""

@@ -32,6 +32,12 @@ def noise_of(values: Floats) -> float:
     return 1.05 * float(np.median(np.abs(np.diff(values)))) if len(values) > 1 else 0.0
 
 
+def has_fallen(loss: Curve, share: float, first: float = 0, stop: float = np.inf) -> bool:
+    """Tell if the loss fell by this share of its size between these steps, and beyond its noise."""
+    found = progress(loss, first, stop)
+    return found is not None and found.beyond_noise(share)
+
+
 def progress(loss: Curve, first: float = 0, stop: float = np.inf) -> Progress | None:
     values = loss.between(first, stop)
     if len(values) < 4:

@@ -8,6 +8,7 @@ import numpy as np
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.grid import Floats
 from layerscope._diagnose.onsets import across, back_to_start, first_stretch, lasting, typical
+from layerscope._diagnose.progress import has_fallen
 from layerscope._diagnose.trace import Trace
 
 # How much larger or smaller than at the output a gradient may become on its way back.
@@ -37,7 +38,19 @@ def _leverage(trace: Trace) -> tuple[Floats, Floats]:
     reference = across(back.norm[rows] * sizes, 1)
     if len(trace.loss.steps):
         reference = np.fmax(reference, np.abs(trace.loss.at(trace.steps)))
+    # Clipping shrinks every gradient alike, which only the last layer's can tell.
+    last = [layer for layer in forth.layers if trace.model.has_parameters(layer)][-1:]
+    of_last = across(of_weights[[layer in last for layer in grads.layers]], 1)
+    total = _total_norm(trace)
+    clipped = total > 0.999 * total.max(initial=0)
+    if clipped.sum() >= 3:
+        reference = np.where(clipped & (of_last > 0), np.fmin(reference, 30 * of_last), reference)
     return of_weights, reference
+
+
+def _total_norm(trace: Trace) -> Floats:
+    total: Floats = np.sqrt(np.nansum(trace.grid("grad").norm.astype(np.float64) ** 2, 0))
+    return total
 
 
 def exploding_gradient(trace: Trace) -> Iterator[Finding]:
@@ -75,7 +88,7 @@ def _amplified(trace: Trace) -> Iterator[Finding]:
 def _surged(trace: Trace) -> Iterator[Finding]:
     """The gradient rises far above anything that it has been, and stays there."""
     grads = trace.need("grad")
-    total = np.sqrt(np.nansum(grads.norm.astype(np.float64) ** 2, 0))
+    total = _total_norm(trace)
     for index in (
         np.flatnonzero(total > _SURGE * np.quantile(total[:10], 0.8)) if len(total) > 5 else ()
     ):
@@ -87,6 +100,11 @@ def _surged(trace: Trace) -> Iterator[Finding]:
         if rise < 3 or not usual or np.median(after) < _SURGE * usual or not worsened:
             continue
         if any(abs(onset - step) <= 1 for step in trace.model.deliberate_changes()):
+            return
+        # A loss that is weighted anew jumps along with its gradient, and goes on falling.
+        jump = losses[1][0] / losses[0][-1]
+        in_step = jump > np.median(after) / usual / 5 and losses[1].max() < 2 * losses[1][0]
+        if in_step and has_fallen(trace.loss, 0.1, onset):
             return
         row = int(np.nanargmax(np.nan_to_num(grads.norm[:, index])))
         yield Finding(
@@ -102,11 +120,23 @@ def _surged(trace: Trace) -> Iterator[Finding]:
         return
 
 
-def vanishing_gradient(trace: Trace) -> Iterator[Finding]:
-    """The first trained layers get next to nothing, while the last get a normal gradient.
+def _is_faint_by_design(trace: Trace, layer: str) -> bool:
+    """Behind a weight that starts at zero, or a tiny learned gain, the gradient starts faint."""
+    weights, back, model = trace.grid("weight"), trace.grid("activation_grad"), trace.model
+    multiplied = any("mul" in model.functional_uses(name) for name in back.names)
+    for row, name in enumerate(weights.names):
+        size, owner = weights.rms[row, 0], weights.layers[row]
+        if name.endswith(("bias", "beta")) or "bias_" in name:
+            continue
+        is_gain = multiplied and not model.is_matrix(name) and size < 1e-3
+        later = model.holds(owner, layer) or model.place(owner) > model.place(layer)
+        if (size == 0 or is_gain) and later and weights.rms[row, -1] != size:
+            return True
+    return False
 
-    A faint or zero-initialised branch, or a bias before a norm, leaves the first layers alone.
-    """
+
+def vanishing_gradient(trace: Trace) -> Iterator[Finding]:
+    """The first trained layers get next to nothing, while the last get a normal gradient."""
     grads, back = trace.need("grad", 5), trace.grid("activation_grad")
     rows = [row for row, name in enumerate(grads.names) if trace.model.is_matrix(name)]
     if len(rows) < 2:
@@ -116,19 +146,28 @@ def vanishing_gradient(trace: Trace) -> Iterator[Finding]:
     layers = [grads.layers[row] for row in rows]
     # Underflow ends in exact zeros, but zeros alone are a cut in the graph.
     faint = (shares < _ATTENUATED * 10) & (across(np.where(shares > 0, shares, np.nan), 0) < 1e-3)
-    signal = back.aligned(back.norm, layers[:1])[0] / across(back.norm[_output_rows(trace)], 1)
-    weak = faint[0] & np.where(np.isnan(signal), shares[0] < _ATTENUATED, signal < _ATTENUATED * 3)
-    known = ~np.isnan(shares[0]) & (strongest > 0)
-    onset = lasting(weak, known, 5) if known.sum() < 25 else first_stretch(weak, known, 25)
-    if onset is None:
-        return
+    signals = back.aligned(back.norm, layers) / across(back.norm[_output_rows(trace)], 1)
+    weak = faint & np.where(np.isnan(signals), shares < _ATTENUATED, signals < _ATTENUATED * 3)
+    # A side branch may rightly matter little, so it has to be far fainter.
+    weak[1:] &= (signals[1:] > 0) & (signals[1:] < _ATTENUATED / 100)
+    entries = trace.model.entries(layers)
+    for row in [0, *(row for row in range(1, len(rows)) if layers[row] in entries)]:
+        known = ~np.isnan(shares[row]) & (strongest > 0)
+        short = known.sum() < 25
+        onset = lasting(weak[row], known, 5) if short else first_stretch(weak[row], known, 25)
+        if onset is not None and not _is_faint_by_design(trace, layers[row]):
+            yield _vanished(trace, layers[row:], shares[row:], onset)
+            return
+
+
+def _vanished(trace: Trace, layers: list[str], shares: Floats, onset: int) -> Finding:
     window = slice(onset, onset + 25)
     starved = [
         layer
         for layer, values in zip(layers, shares, strict=True)
         if typical(values[window]) < 1e-3
     ]
-    yield Finding(
+    return Finding(
         kind="vanishing_gradient",
         severity="warning",
         layer=layers[0],

@@ -7,7 +7,7 @@ import pandas as pd
 
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.grid import Floats
-from layerscope._diagnose.onsets import back_to_start, lasting, typical
+from layerscope._diagnose.onsets import across, back_to_start, lasting, typical
 from layerscope._diagnose.progress import noise_of, progress
 from layerscope._diagnose.trace import Trace
 
@@ -32,25 +32,36 @@ def _is_spike(values: Floats, index: int, gained: float) -> tuple[float, float] 
     after = ahead[back_down[0] + 5 :][:_WINDOW] if len(back_down) else ahead[:0]
     jumps = np.concatenate([np.diff(before), np.diff(after)])
     noise = max(noise_of(before[-20:]), 1.05 * float(np.median(np.abs(jumps))))
+    # The same bad batch, met again, is no part of the noise.
+    jumps = np.where(np.abs(jumps - height) < 0.25 * height, 0, jumps)
     # Heavy tails show as other large jumps nearby. One or two more spikes are allowed for.
     rival = float(np.sort(jumps)[-min(1 + len(jumps) // 25, len(jumps))])
     size = max(gained, abs(level))
     abrupt = level + height - before[-1] > 0.7 * height
     stands_out = height > max(_SIGMAS * noise, 3 * rival, 0.15 * size)
-    if abrupt and stands_out and (height > 2 * size or _is_outlier_by_ratio(before, level, height)):
+    towers = height > max(2 * size, 4 * float(jumps.max()))
+    rare = not _is_often_as_high(before, level, height)
+    outlier = towers or _is_outlier_by_ratio(np.concatenate([before, after]), level, height)
+    if abrupt and stands_out and rare and outlier:
         return level, height
     return None
 
 
-def _is_outlier_by_ratio(before: Floats, level: float, height: float) -> bool:
+def _is_often_as_high(before: Floats, level: float, height: float) -> bool:
+    """Tasks that take turns each have a level of their own."""
+    since_low = before[int(np.argmax(before < level + 0.2 * height)) :]
+    return bool(np.mean(since_low > level + 0.4 * height) > 0.2)
+
+
+def _is_outlier_by_ratio(around: Floats, level: float, height: float) -> bool:
     """A positive loss that a few samples dominate is noisy by factors, not by amounts."""
-    if before.min() <= 0:
+    if around.min() <= 0:
         return True
-    return bool(np.log1p(height / level) > _RATIO_SIGMAS * noise_of(np.log(before)))
+    return bool(np.log1p(height / level) > _RATIO_SIGMAS * noise_of(np.log(around)))
 
 
-def loss_spike(trace: Trace) -> Iterator[Finding]:
-    steps, values = trace.need_loss(15)
+def _find_spikes(values: Floats) -> list[tuple[int, float, float]]:
+    """Return each spike's index, the level before it, and its height."""
     level = pd.Series(values).rolling(10).median().shift().to_numpy()
     noise = (
         pd.Series(np.abs(np.diff(values, prepend=values[0])))
@@ -70,8 +81,52 @@ def loss_spike(trace: Trace) -> Iterator[Finding]:
         spike = _is_spike(values, index, start - level[index])
         if spike and values[index] - spike[0] > 0.2 * spike[1]:
             spikes.append((back_to_start(raised, index), *spike))
-    changes = trace.model.deliberate_changes()
-    expected = [s for s in spikes if any(0 <= steps[s[0]] - step <= 2 for step in changes)]
+    return spikes
+
+
+def _is_new_task(trace: Trace, index: int, level: float, height: float) -> bool:
+    """New data, targets or terms are learned bit by bit, while a bad batch ends all at once.
+
+    Harm to the weights heals slowly too, but then the weights show it.
+    """
+    excess = trace.loss.values[index : index + _WINDOW] - level
+    high = int(np.argmax(np.append(excess, 0) < 0.25 * height))
+    kept = excess[1 : high + 1] / excess[: len(excess) - 1][:high]
+    gradual = high >= 3 and kept.min() > 0.35 and excess[0] > 0.6 * height
+    return bool(gradual) and not _were_weights_jolted(trace, int(trace.loss.steps[index]))
+
+
+def _were_weights_jolted(trace: Trace, step: int) -> bool:
+    updates, weights = trace.grid("update"), trace.grid("weight")
+    now = int(np.searchsorted(trace.steps, step))
+    held = [trace.model.state(name, step).get("optimizer") is not None for name in updates.names]
+    if not any(held) or not 4 <= now < len(trace.steps):
+        return False
+    moves = across(updates.norm[held, max(now - 20, 0) : now])
+    sizes = weights.aligned(weights.norm, updates.names)[held]
+    # A weight's norm cannot change by more than its updates, unless something else changed it.
+    allowed = 2 * (trace.steps[now] - trace.steps[now - 1]) * updates.norm[held, now - 1]
+    tampered = np.abs(sizes[:, now] - sizes[:, now - 1]) > allowed + 0.01 * sizes[:, now]
+    return bool(moves[-3:].max() > 3 * moves[:-3].max() or (tampered & (allowed > 0)).any())
+
+
+def _target_refreshes(trace: Trace) -> set[int]:
+    """Return the steps at which weights that no optimizer holds, and that mostly rest, are new."""
+    updates, last = trace.grid("update"), int(trace.recorded_steps.max(initial=0))
+    outside = [trace.model.state(name, last).get("optimizer") is None for name in updates.names]
+    moved = (updates.norm[outside] > 0).any(0)
+    return set((trace.steps[moved] + 1).tolist()) if 2 * moved.sum() < len(trace.steps) else set()
+
+
+def loss_spike(trace: Trace) -> Iterator[Finding]:
+    steps, values = trace.need_loss(15)
+    spikes = _find_spikes(values)
+    changes = trace.model.deliberate_changes() | _target_refreshes(trace)
+    expected = [
+        spike
+        for spike in spikes
+        if any(0 <= steps[spike[0]] - step <= 2 for step in changes) or _is_new_task(trace, *spike)
+    ]
     faults = [spike for spike in spikes if spike not in expected]
     if not spikes:
         return
@@ -96,7 +151,9 @@ def loss_spike(trace: Trace) -> Iterator[Finding]:
         severity="warning" if faults else "info",
         step=step,
         message=f"The loss jumps from {before:.3g} to {before + height:.3g}, "
-        + ("far beyond its usual noise." if faults else "just as the model is changed."),
+        + (
+            "far beyond its usual noise." if faults else "as when the model or its task is changed."
+        ),
         evidence=evidence,
         advice=advice if faults else "That is to be expected, if it recovers.",
     )

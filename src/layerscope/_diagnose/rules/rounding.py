@@ -6,7 +6,7 @@ import numpy as np
 
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.onsets import across, first_stretch, lasting, typical
-from layerscope._diagnose.progress import progress
+from layerscope._diagnose.progress import has_fallen
 from layerscope._diagnose.trace import Trace
 
 # Sixteen times float16's smallest value: below it, under four bits are left.
@@ -20,8 +20,7 @@ def precision_loss(trace: Trace) -> Iterator[Finding]:
 
 def _has_converged_by(trace: Trace, step: int) -> bool:
     """Once there is little left to learn, gradients and updates are rightly tiny."""
-    so_far = progress(trace.loss, 0, step)
-    return so_far is not None and so_far.beyond_noise(0.5)
+    return has_fallen(trace.loss, 0.5, stop=step)
 
 
 def _underflow(trace: Trace) -> Iterator[Finding]:

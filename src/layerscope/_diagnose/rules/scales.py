@@ -6,7 +6,7 @@ import numpy as np
 
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.onsets import across, back_to_start, first_stretch, lasting, typical
-from layerscope._diagnose.progress import progress
+from layerscope._diagnose.progress import has_fallen
 from layerscope._diagnose.trace import Trace
 
 # Initialisers assume inputs of about unit size.
@@ -49,8 +49,7 @@ def _growth_in_time(trace: Trace) -> Iterator[Finding]:
     width = max(len(steps) // 20, 1)
     sizes = np.array([across(grid.rms[:, max(e - width, 0) : e + width].T) for e in edges]).T
     start = np.fmax(sizes[:, 0], 0.1)
-    late = progress(trace.loss, steps[edges[2]])
-    earning = late is not None and late.beyond_noise(0.4)
+    earning = has_fallen(trace.loss, 0.4, steps[edges[2]])
     steady = (sizes[:, 4] > 1.4 * sizes[:, 3]) & (sizes[:, 3] > 1.15 * sizes[:, 2])
     growth = sizes[:, 4] / start
     runaway = (
@@ -84,6 +83,14 @@ def _growth_in_time(trace: Trace) -> Iterator[Finding]:
     )
 
 
+def _is_normalised_at_once(trace: Trace, row: int) -> bool:
+    """The first weighted layer is a norm, or a batch norm after it restores the signal."""
+    outputs = trace.grid("activation")
+    first, *second = (trace.model.type_of(name).lower() for name in outputs.layers[row : row + 2])
+    restored = any("batchnorm" in kind for kind in second) and typical(outputs.std[row + 1]) > 0.8
+    return "norm" in first or restored
+
+
 def input_scale(trace: Trace) -> Iterator[Finding]:
     """The model's input is far from unit size, and the first weights get it that way."""
     inputs, outputs, model = trace.need("input"), trace.need("activation"), trace.model
@@ -108,7 +115,7 @@ def input_scale(trace: Trace) -> Iterator[Finding]:
         large = ((size > _LARGE_INPUT) | ((size > 10 * usual) & (size > 5))) & felt
         tiny = (size < _TINY_INPUT) & (inputs.zero_share[row] < 0.9) & (len(batch) == 1)
         onset, too = first_stretch(large, known, length), "large"
-        if onset is None and "norm" not in model.type_of(outputs.layers[takers[0]]).lower():
+        if onset is None and not _is_normalised_at_once(trace, takers[0]):
             onset, too = lasting(tiny & (first[0] < 0.3), known, length), "small"
         if onset is not None:
             window = slice(onset, onset + 10)

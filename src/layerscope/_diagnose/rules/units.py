@@ -7,12 +7,15 @@ import numpy as np
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.grid import Floats, Grid
 from layerscope._diagnose.onsets import back_to_start, first_stretch, lasting, typical
+from layerscope._diagnose.progress import has_fallen
 from layerscope._diagnose.trace import Trace
 
-_RECTIFIERS = ("relu", "gelu", "threshold", "clampmin", "hardswish")
+_RECTIFIERS = ("relu", "gelu", "threshold", "clampmin", "hardswish", "silu", "mish")
 # A healthy ReLU layer often loses a third of its units, and slowly even more than half.
 _MOSTLY_DEAD = 0.8
 _SUDDENLY_DEAD = 0.4
+# Below this input, a smooth rectifier is as good as off, though its output is not zero.
+_FAR_OFF = -6.0
 # A squashing function's mean slope, as a share of its steepest.
 _FLAT = 0.15
 _DRIFTED_FLAT = 0.03
@@ -39,30 +42,41 @@ def _rectified(trace: Trace) -> Iterator[tuple[Grid, int]]:
             yield back, back.index[name]
 
 
+def _death(trace: Trace, grid: Grid, row: int) -> tuple[int, float, float] | None:
+    """Return the step at which a rectifier's units died, their share, and the share before."""
+    forth, idle = trace.grid("activation"), grid.idle_share[row]
+    source = trace.model.feeder(grid.layers[row]) if grid is forth else grid.names[row]
+    mean, std = (forth.aligned(values, [source])[0] for values in (forth.mean, forth.std))
+    if grid is not forth:
+        # No gradient at all says nothing about this layer, unless its input is negative too.
+        idle = np.where((idle < 1) | (mean < -std), idle, np.nan)
+    idle = np.where(mean + 2 * std < _FAR_OFF, 1, idle)
+    known = ~np.isnan(idle)
+    final, first = typical(idle[known][-8:]), typical(idle[known][:1])
+    # By chance, half of a deep layer's units may be off, but its input is then centred on zero.
+    pushed_off = typical((mean / np.fmax(std, 1))[known][-8:]) < -0.9
+    # With few samples for each unit, a sparse layer looks idle without being dead.
+    few = typical(grid.count[row] / grid.units[row]) < 8
+    if not final >= 0.5 or (few and final < 0.95 and not (pushed_off and typical(mean) < -3)):
+        return None
+    onset = lasting(idle >= (final + min(first, final - 0.2)) / 2, known, min(16, int(known.sum())))
+    if onset is None:
+        return None
+    step = int(trace.steps[onset])
+    before = typical(idle[max(onset - 4, 0) : onset - 1]) if onset > 1 else first
+    sudden = onset > 3 and typical(idle[onset : onset + 3]) - before >= _SUDDENLY_DEAD
+    pruned = step in trace.model.deliberate_changes() and onset > 0 and not pushed_off
+    from_start = onset == 0 and (pushed_off or (final >= 0.7 and not typical(mean / std) > -0.5))
+    dead = (final >= _MOSTLY_DEAD or sudden or from_start) and not pruned
+    return (step, final, before) if dead else None
+
+
 def dead_units(trace: Trace) -> Iterator[Finding]:
     found: list[tuple[int, float, int, str, float]] = []
     for grid, row in _rectified(trace):
-        idle = grid.idle_share[row]
-        if grid is not trace.grid("activation"):
-            # No gradient at all says nothing about this layer, unless its input is negative too.
-            source = trace.grid("activation")
-            mean, std = (source.aligned(v, [grid.names[row]])[0] for v in (source.mean, source.std))
-            idle = np.where((idle < 1) | (mean < -std), idle, np.nan)
-        known = ~np.isnan(idle)
-        final = typical(idle[known][-8:])
-        # With few samples for each unit, a sparse layer looks idle without being dead.
-        if not final >= 0.5 or (typical(grid.count[row] / grid.units[row]) < 8 and final < 0.95):
-            continue
-        least = min(16, int(known.sum()))
-        first = typical(idle[known][:1])
-        level = (final + min(first, final - 0.2)) / 2
-        onset = lasting(idle >= level, known, least)
-        if onset is None:
-            continue
-        before = typical(idle[max(onset - 4, 0) : onset - 1]) if onset > 1 else first
-        sudden = typical(idle[onset : onset + 3]) - before >= _SUDDENLY_DEAD
-        if final >= _MOSTLY_DEAD or (sudden and onset > 3) or (onset == 0 and final >= 0.7):
-            found.append((int(trace.steps[onset]), -final, len(found), grid.layers[row], before))
+        if death := _death(trace, grid, row):
+            step, share, before = death
+            found.append((step, -share, len(found), grid.layers[row], before))
     if found:
         step, share, _, layer, before = min(
             found, key=lambda item: (item[0], round(item[1], 1), item[2])
@@ -91,26 +105,37 @@ def _slope_before(mean: Floats, std: Floats) -> Floats:
     return slope
 
 
+def _is_confidently_wrong(trace: Trace, slope: Floats) -> bool:
+    """Confidence at the output is what training is for, unless it comes first and never pays."""
+    wrong = typical(trace.loss.values) > 0.1 and not has_fallen(trace.loss, 0.2)
+    return wrong and typical(slope[:10]) < _DRIFTED_FLAT / 3
+
+
 def _slopes(trace: Trace) -> Iterator[tuple[str, str, Floats]]:
     model, grid = trace.model, trace.need("activation", 3)
     for row, (name, layer) in enumerate(zip(grid.names, grid.layers, strict=True)):
         mean, std, square = grid.mean[row], grid.std[row], grid.rms[row] ** 2
         made_by, after = model.made_by(name, layer), model.functional_uses(name)
-        # Confidence at the model's output is what training is for.
         hidden = any(
             model.has_parameters(other)
             for other in grid.layers[row + 1 :]
             if not model.holds(other, layer)
         )
-        if not (hidden and _is_trained_through(trace, name)):
+        if not _is_trained_through(trace, name):
+            continue
+        if not hidden:
+            if made_by == "sigmoid" and _is_confidently_wrong(trace, 4 * (mean - square)):
+                yield layer, "sigmoid", 4 * (mean - square)
             continue
         is_rnn = model.type_of(layer) in ("RNN", "RNNCell", "GRU", "GRUCell", "SimpleRNN")
         if made_by in ("tanh", "hardtanh") or is_rnn:
             if typical(square) <= 1 and model.type_of(layer) != "ReLU6":
                 yield layer, "tanh", 1 - square
         elif made_by in ("sigmoid", "hardsigmoid"):
-            yield layer, "sigmoid", 4 * (mean - square)
-        elif made_by == "softmax":
+            is_gate = "Mul" in model.flow(name, "ops")
+            yield layer, "gate" if is_gate else "sigmoid", 4 * (mean - square)
+        # Sharp attention in a model that learns well has found what it looks for.
+        elif made_by == "softmax" and not has_fallen(trace.loss, 0.75):
             yield layer, "softmax", np.where(mean < 0.3, 1 - square / mean, np.nan)
         elif after in (["tanh"], ["sigmoid"]):
             scale = 1 if after == ["tanh"] else 0.5
@@ -122,7 +147,9 @@ def saturated_units(trace: Trace) -> Iterator[Finding]:
     for layer, function, slope in _slopes(trace):
         known = ~np.isnan(slope)
         length = min(10, int(known.sum()))
-        onset = first_stretch(slope < _FLAT, known, length) if length else None
+        # A gate is often set to start nearly shut, or nearly open.
+        flat = _DRIFTED_FLAT / 2 if function == "gate" and slope[0] < _FLAT else _FLAT
+        onset = first_stretch(slope < flat, known, length) if length else None
         if onset is None:
             continue
         sudden = onset <= 3 or typical(slope[max(onset - 5, 0) : onset]) > 2 * _FLAT

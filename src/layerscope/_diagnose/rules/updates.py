@@ -114,6 +114,34 @@ def _never_stepped(trace: Trace) -> Iterator[Finding]:
         )
 
 
+def _loss_suffers(trace: Trace, index: int, ratios: Floats, raised: bool) -> bool:
+    """Tell if the loss is the worse for the large updates that begin at this index."""
+    loss, step = trace.loss, int(trace.steps[index])
+    before, after = loss.between(step - 20, step + 1), loss.between(step + 1, step + 21)
+    if not len(before) or not len(after):
+        return False
+    start, level = float(loss.values[0]), float(np.median(before[-5:]))
+    if index > 3 and not raised and before[-1] - level > 0.5 * (after.max() - level):
+        return False  # The loss jumped first, so the large step is its consequence.
+    size = max(abs(start), abs(level), start - float(loss.values.min()), 1e-30)
+    rise = (float(after.max()) - level - 3 * noise_of(before)) / size
+    final = float(np.median(loss.values[-max(len(loss.values) // 5, 1) :]))
+    failed = final > level - 0.1 * size
+    window = ratios[:, index : index + 10]
+    violence, worst = (float(np.nanmax(across(window, q), initial=0)) for q in (0.5, 1))
+    # A lone matrix, such as a soft prompt, is often meant to be written afresh.
+    settled = len(ratios) > 1 and len(loss.between(step, np.inf)) >= 20
+    stuck = violence > _REWRITTEN and failed
+    # A wrecked network still learns how common each class is, but little more.
+    wrecked = len(ratios) > 3 and violence > 4 * _REWRITTEN and final > level - 0.5 * size
+    violent = violence > 2 * _REWRITTEN or worst > 10 * _REWRITTEN
+    return (
+        (settled and (stuck or wrecked))
+        or rise > 10
+        or (rise > 0.5 and (failed or raised or violent))
+    )
+
+
 def update_too_large(trace: Trace) -> Iterator[Finding]:
     """Steps so large that the loss gets worse for them."""
     names, ratios = _ratios(trace)
@@ -125,31 +153,16 @@ def update_too_large(trace: Trace) -> Iterator[Finding]:
         (usual > _LARGE) | (largest > _REWRITTEN) | ((usual > 15 * calm) & (usual > _LARGE / 5))
     )
     for index in np.flatnonzero(suspect & ~np.append(False, suspect[:-1]))[:20]:
-        step = int(trace.steps[index])
-        before, after = loss.between(step - 20, step + 1), loss.between(step + 1, step + 21)
-        if not len(before) or not len(after):
-            continue
-        start = float(loss.values[0])
-        level = float(np.median(before[-5:]))
-        size = max(abs(start), abs(level), start - float(loss.values.min()), 1e-30)
-        rise = (float(after.max()) - level - 3 * noise_of(before)) / size
-        final = float(np.median(loss.values[-max(len(loss.values) // 5, 1) :]))
-        failed = final > level - 0.1 * size
-        violence = float(np.nanmax(usual[index : index + 10], initial=0))
-        rates = _learning_rate(trace, names[int(np.nanargmax(np.nan_to_num(ratios[:, index])))])
+        step, row = int(trace.steps[index]), int(np.argmax(np.nan_to_num(ratios[:, index])))
+        rates = _learning_rate(trace, names[row])
         raised = index > 0 and rates[index] > 5 * rates[index - 1] > 0
-        if index > 3 and not raised and before[-1] - level > 0.5 * (after.max() - level):
-            continue  # The loss jumped first, so the large step is its consequence.
-        stuck = violence > _REWRITTEN and failed and len(loss.between(step, np.inf)) >= 20
-        if not (
-            stuck or rise > 10 or (rise > 0.5 and (failed or raised or violence > 2 * _REWRITTEN))
-        ):
+        if not _loss_suffers(trace, index, ratios, raised):
             continue
         # A divergence builds up before its steps are large.
         growing = np.append(np.diff(usual) > 0.1 * usual[:-1], False)
         onset = index if raised else back_to_start(growing, index)
-        row = int(np.nanargmax(np.nan_to_num(ratios[:, index])))
-        alone = len(names) > 2 and usual[index] < _LARGE and largest[index] > 10 * usual[index]
+        factor = 10 if usual[index] < _LARGE else 100
+        alone = len(names) > 2 and largest[index] > factor * usual[index]
         ratio = float(largest[index] if alone else usual[index])
         yield Finding(
             kind="update_too_large",
@@ -161,8 +174,8 @@ def update_too_large(trace: Trace) -> Iterator[Finding]:
             evidence={
                 "update_ratio": ratio,
                 "lr": float(rates[index]),
-                "loss_before": level,
-                "loss_peak": float(after.max()),
+                "loss_before": typical(loss.between(step - 20, step + 1)[-5:]),
+                "loss_peak": float(loss.between(step + 1, step + 21).max()),
             },
             advice=f"Divide the learning rate by about {max(ratio / 0.01, 3):,.0f}, "
             "and warm it up.",
@@ -171,6 +184,43 @@ def update_too_large(trace: Trace) -> Iterator[Finding]:
 
 
 def update_too_small(trace: Trace) -> Iterator[Finding]:
+    yield from list(_all_too_slow(trace)) or _one_group_too_slow(trace)
+
+
+def _one_group_too_slow(trace: Trace) -> Iterator[Finding]:
+    """Rates that differ by layer are usual, but not so far that one layer stands still."""
+    names, ratios = _ratios(trace)
+    rates = np.array([_learning_rate(trace, name) for name in names])
+    slow = (rates > 0) & (rates < 3e-4 * across(rates, 1)) & (ratios < _TINY / 20)
+    for row in np.flatnonzero(slow.any(1)):
+        onset = lasting(slow[row], ~np.isnan(ratios[row]), max(20, len(trace.steps) // 2))
+        if onset is not None and not _is_warming_up(rates[row]):
+            ratio = typical(ratios[row, onset:])
+            yield Finding(
+                kind="update_too_small",
+                severity="warning",
+                layer=trace.model.layer_of(names[row]),
+                step=int(trace.steps[onset]),
+                message=f"A step changes {names[row]!r} by {ratio:.1g} of its size, "
+                "at a rate far below the other layers'.",
+                evidence={"update_ratio": ratio, "lr": typical(rates[row, onset:])},
+                advice="Check its group's learning rate. If it is meant to stay, freeze it.",
+            )
+            return
+
+
+def _is_warming_up(rates: Floats) -> bool:
+    return bool(rates[-1] > 1.15 * rates[len(rates) * 3 // 4 - 1])
+
+
+def _has_collapsed(rates: Floats, onset: int, gain: float) -> bool:
+    """A schedule lowers the rate in stages, by a few decades, once much has been learned."""
+    left = typical(rates[onset:]) / np.nanmax(rates[: onset + 1], initial=0)
+    at_once = (rates[1:] < 0.005 * rates[:-1]).any()
+    return bool(left < 1e-3 and gain < 0.9 and (at_once or left < 2e-5 or gain < 0.3))
+
+
+def _all_too_slow(trace: Trace) -> Iterator[Finding]:
     """Steps too small to lower the loss even if they pointed straight downhill."""
     names, ratios = _ratios(trace)
     updates, grads, loss = trace.need("update", 10), trace.need("grad"), trace.need_loss(15)
@@ -180,15 +230,14 @@ def update_too_small(trace: Trace) -> Iterator[Finding]:
     rates = _learning_rate(trace, names[0])
     known = ~np.isnan(ratio) & (across(grads.norm, 1) > 0)
     onset = lasting((ratio < _TINY) & (reach < 1e-4 * size), known, max(10, len(ratio) * 2 // 5))
-    if onset is None or typical(rates[-3:]) > 1.2 * typical(rates[len(rates) * 3 // 4 :][:3]):
-        return  # It may still be warming up.
+    if onset is None or _is_warming_up(rates):
+        return
     step = int(trace.steps[onset])
     since, until = progress(loss, step), progress(loss, 0, step)
     if since is None or since.beyond_noise(0.02):
         return
     # Having converged is no fault. A rate that collapsed long before the end is.
-    collapsed = typical(rates[onset:]) < 1e-3 * np.nanmax(rates[: onset + 1], initial=0)
-    if until is not None and until.beyond_noise(0.02) and not (collapsed and until.gain < 0.9):
+    if until and until.beyond_noise(0.02) and not _has_collapsed(rates, onset, until.gain):
         return
     yield Finding(
         kind="update_too_small",
