@@ -19,9 +19,12 @@ class Plan:
     measured: frozenset[str] = frozenset()
     taps: Mapping[str, Sequence[Tap]] = field(default_factory=dict)
     wanted: frozenset[str] = field(init=False)
+    # Whether all of a parameter's kinds are measured, and nothing is tapped.
+    is_usual: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.set_taps(self.taps)
 
     def set_taps(self, taps: Mapping[str, Sequence[Tap]]) -> None:
         self.taps, self.wanted = taps, self.measured.union(taps)
+        self.is_usual = not taps and self.measured >= {"weight", "grad", "update"}

@@ -1,6 +1,7 @@
 """Observes parameters and buffers: their values, gradients, updates and optimizer state."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch.leaves import tensor_leaves
-from layerscope._frameworks.torch.memory import UnreadableError, is_sparse, locate
+from layerscope._frameworks.torch.memory import UnreadableError, is_sparse, locate, locate_plain
 from layerscope._frameworks.torch.observer import Observer, Track
 from layerscope._frameworks.torch.structure import Slot
 from layerscope._record.plan import Plan
@@ -37,7 +38,7 @@ class ParameterProbe:
         self.name, self._layer = slot.names[0], slot.layers[0].path
         # Whether it was frozen as the step began and yet was trained in it, as in many GANs.
         self.thawed = False
-        self._observer = observer
+        self._observer, self._sheet = observer, observer.session.sheet
         self._weight = observer.track("weight", self.name, self._layer)
         self._gradient = observer.track("grad", self.name, self._layer)
         self._update = observer.track("update", self.name, self._layer)
@@ -49,6 +50,14 @@ class ParameterProbe:
         observer.announce(step, self._weight, parameter, slot.names[1:])
 
     def take_value(self, plan: Plan) -> None:
+        # The usual case skips the observer, whose generality costs a microsecond a tensor.
+        baseline, plain = self._baseline, plan.is_usual and locate_plain(self.parameter)
+        if plain and baseline and baseline.code == plain[1] and baseline.count == prod(plain[2]):
+            self._sheet.add(plan.step, self._weight.series, 0, plain[0], plain[1], baseline.count)
+            if self.parameter.requires_grad:
+                baseline.remember(plain[0])
+                self._remembered_in = plan.step
+            return
         if "weight" in plan.wanted:
             self._observer.observe(plan, self._weight, 0, self.parameter)
         if "update" in plan.wanted and self.parameter.requires_grad:
@@ -63,7 +72,13 @@ class ParameterProbe:
     def take_gradient(self, plan: Plan, call: int, scale: float) -> bool:
         """This and `take_update` return False if what they took was found not to be finite."""
         grad = self.parameter.grad
-        return grad is None or self._observer.observe(plan, self._gradient, call, grad, scale)
+        if grad is None:
+            return True
+        if plain := plan.is_usual and locate_plain(grad):
+            address, code, shape = plain
+            series = self._gradient.series
+            return self._sheet.add(plan.step, series, call, address, code, prod(shape), scale)
+        return self._observer.observe(plan, self._gradient, call, grad, scale)
 
     def take_update(self, plan: Plan, call: int) -> bool:
         if self._remembered_in != plan.step:
@@ -73,8 +88,8 @@ class ParameterProbe:
         if (baseline := self._baseline) is not None:
             _held, address, code, count = locate(self.parameter)
             if code == baseline.code and count == baseline.count:
-                sheet = self._observer.session.sheet
-                return sheet.add_update(plan.step, self._update.series, call, address, baseline)
+                series = self._update.series
+                return self._sheet.add_update(plan.step, series, call, address, baseline)
         return True
 
     def take_optimizer_state(self, plan: Plan, state: Mapping[str, Any]) -> None:
@@ -95,7 +110,7 @@ class ParameterProbe:
             held, address, code, count = locate(parameter)
             lossy = held is not parameter and (parameter.is_complex() or is_sparse(parameter))
             if lossy or "update" in plan.taps:
-                self._copy = parameter.detach().clone()
+                self._copy, self._baseline = parameter.detach().clone(), None
             else:
                 baseline, self._copy = self._baseline, None
                 if baseline is None or baseline.code != code or baseline.count != count:
