@@ -5,8 +5,9 @@ NEWEST ?= .venv-newest
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# The dev group brings its own build of TensorFlow.
 EXTRAS = $(shell $(BIN)/python -c 'import tomllib; \
-	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"], sep=",")')
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"].keys() - {"tensorflow"}, sep=",")')
 BENCHMARKS := $(filter-out __init__ workloads _%,$(basename $(notdir $(wildcard benchmarks/*.py)))) faults
 
 .PHONY: demo test test-newest lint format bench

@@ -7,6 +7,7 @@ from layerscope._errors import LayerscopeError, LayerscopeWarning, NonFiniteErro
 
 if TYPE_CHECKING:
     from layerscope._api.diagnose import diagnose
+    from layerscope._api.files import load, save
     from layerscope._api.run import Run, open_run
     from layerscope._api.watch import watch
     from layerscope._diagnose.finding import Finding
@@ -24,7 +25,9 @@ __all__ = [
     "Recorder",
     "Run",
     "diagnose",
+    "load",
     "open_run",
+    "save",
     "watch",
 ]
 
@@ -35,7 +38,9 @@ _HOMES = {
     "Recorder": "_record.recorder",
     "Run": "_api.run",
     "diagnose": "_api.diagnose",
+    "load": "_api.files",
     "open_run": "_api.run",
+    "save": "_api.files",
     "watch": "_api.watch",
 }
 

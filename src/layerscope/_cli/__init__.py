@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import layerscope
+from layerscope._cli.convert import convert
 from layerscope._cli.demo import demo
 from layerscope._cli.diagnose import diagnose
 from layerscope._cli.export import export
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, show, diagnose, export):
+for command in (demo, show, diagnose, convert, export):
     app.command()(reporting_errors(command))
 app.command("float", context_settings=SETTINGS)(reporting_errors(show_float))
 

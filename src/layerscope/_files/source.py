@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 from layerscope._errors import NotRecordedError, did_you_mean
 
 Array = NDArray[Any]
+
+# What a tensor without a name is called, as in `numpy.savez`.
+UNNAMED = "arr_0"
 
 
 class TensorInfo(NamedTuple):
@@ -30,10 +34,12 @@ class TensorInfo(NamedTuple):
 class TensorSource(Mapping[str, Array]):
     """A read-only mapping of names to arrays, each read when it is asked for.
 
-    ``aliases`` maps a tied name to the name under which its values are stored. Every alias can be
-    looked up, but only those that the file lists as tensors are iterated over.
+    ``aliases`` maps a name to the one under which its values are stored. Tied tensors are listed
+    under each of their names; a format's own spellings of a name can only be looked up.
     ``skipped`` maps the name of each entry that is not a tensor to what it is.
     """
+
+    files: tuple[Path, ...] = ()
 
     def __init__(
         self,
@@ -118,6 +124,7 @@ class Subset(TensorSource):
         aliases = {alias: name for alias, name in whole.aliases.items() if name in infos}
         super().__init__(whole.description, infos, aliases)
         self._whole = whole
+        self.files = whole.files
 
     def _read(self, name: str) -> Array:
         return self._whole[name]

@@ -1,0 +1,72 @@
+"""One step of a run's stored tensors, seen as a tensor file."""
+
+from bisect import bisect_left
+from typing import Any
+
+import numpy as np
+
+from layerscope._api.run import Run
+from layerscope._errors import FormatError, NotRecordedError, UsageError
+from layerscope._files.dtypes import dtype_named
+from layerscope._files.source import Array, TensorInfo, TensorSource
+from layerscope._store.events import role_of
+from layerscope._store.names import parse_kinds
+
+_MODEL_STATE = ["weight", "buffer"]
+
+
+class SnapshotSource(TensorSource):
+    """By default the latest weights and buffers, which is what a checkpoint holds."""
+
+    def __init__(self, run: Run, step: int | None, kind: str | None) -> None:
+        if not isinstance(kind, str | None):
+            raise UsageError(f"kind must be one string, such as 'grad'; got {kind!r:.80}.")
+        rows = _rows(run, _MODEL_STATE if kind is None else parse_kinds(kind))
+        self._run = run
+        self.step = _choose_step(run, sorted(set(rows["step"].tolist())), step)
+        self._rows: dict[str, dict[str, Any]] = {}
+        infos, aliases, catalog = {}, {}, run._catalog()
+        for row in rows[rows["step"] == self.step].to_dict("records"):
+            if (dtype := dtype_named(row["dtype"])) is None:
+                raise FormatError(f"{row['name']!r} has the unknown dtype {row['dtype']!r}.")
+            call = f"#{row['call']}" if row["call"] else ""
+            name = row["name"] + call
+            self._rows[name], infos[name] = row, TensorInfo(row["shape"], dtype)
+            for alias in catalog.aliases(role_of(row["kind"]), row["name"]):
+                if alias + call not in infos:
+                    self._rows[alias + call], infos[alias + call] = row, infos[name]
+                    aliases[alias + call] = name
+            aliases.pop(name, None)
+        super().__init__(f"{run.path}@{self.step}", infos, aliases)
+
+    def _read(self, name: str) -> Array:
+        row = self._rows[name]
+        return self._run.tensor(row["name"], step=self.step, kind=row["kind"], call=row["call"])
+
+
+def _rows(run: Run, kinds: list[str]) -> Any:
+    stored = run.snapshots()
+    if stored.empty:
+        raise NotRecordedError(
+            f"The run at {run.path} has no snapshots. Record it with snapshot_every=N."
+        )
+    if (rows := stored[stored["kind"].isin(kinds)]).empty:
+        raise NotRecordedError(
+            f"The snapshots of {run.path} hold no {kinds[0]}. Choose a kind from: "
+            f"{', '.join(sorted(set(stored['kind'])))}."
+        )
+    return rows
+
+
+def _choose_step(run: Run, steps: list[int], step: int | None) -> int:
+    if step is None:
+        return steps[-1]
+    if isinstance(step, bool) or not isinstance(step, int | np.integer):
+        raise UsageError(f"step must be a whole number; got {step!r:.80}.")
+    if step not in steps:
+        after = bisect_left(steps, step)
+        nearest = " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))
+        raise NotRecordedError(
+            f"{run.path} has no such snapshot at step {step}. Nearest stored: {nearest}."
+        )
+    return int(step)

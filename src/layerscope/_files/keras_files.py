@@ -1,0 +1,146 @@
+"""Reads the weights in Keras and other HDF5 files, without building or running any model."""
+
+import io
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from layerscope._errors import FormatError, LayerscopeError
+from layerscope._files.archives import open_archive, reporting_damage
+from layerscope._files.dtypes import dtype_named, is_numeric
+from layerscope._files.extras import require
+from layerscope._files.keras_names import variable_name
+from layerscope._files.limits import check_expansion, check_fits, checked_info, damaged
+from layerscope._files.source import Array, TensorSource, native_dtype
+
+_WEIGHTS = "model.weights.h5"
+
+
+def read_hdf5(path: Path) -> TensorSource:
+    return _Hdf5Source(path, path)
+
+
+def read_keras(path: Path) -> TensorSource:
+    with open_archive(path) as archive, reporting_damage(path):
+        if _WEIGHTS not in archive.namelist():
+            raise FormatError(f"{path} has no {_WEIGHTS}. Save the model again, with its defaults.")
+        member = archive.getinfo(_WEIGHTS)
+        if member.compress_type != zipfile.ZIP_STORED:
+            check_fits(member.file_size, _WEIGHTS, path)
+            return _Hdf5Source(path, io.BytesIO(archive.read(member)))
+        with archive.open(member), path.open("rb") as file:  # Opening checks the member's header.
+            file.seek(member.header_offset + 26)
+            lengths = np.frombuffer(file.read(4), "<u2").tolist()
+            return _Hdf5Source(path, _Slice(path, file.tell() + sum(lengths), member.file_size))
+
+
+class _Slice(io.RawIOBase):
+    """Part of a file. Seeking in a zip member would read all that lies before the new place."""
+
+    def __init__(self, path: Path, start: int, size: int) -> None:
+        self._file = path.open("rb")
+        self._start, self._size, self._at = start, size, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._at)
+        count = self._file.readinto(memoryview(buffer)[: max(self._size - self._at, 0)])
+        self._at += count
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+class _Hdf5Source(TensorSource):
+    def __init__(self, path: Path, content: Path | IO[bytes] | io.RawIOBase) -> None:
+        self._h5py = require("h5py", "keras", "Keras files")
+        self._path = path
+        self.files = (path.absolute(),)
+        # HDF5 would keep Keras from saving to a path that it has open itself.
+        if isinstance(content, Path):
+            content = _Slice(path, 0, path.stat().st_size)
+        stored, names, skipped = {}, {}, {}
+        with self._reporting_damage():
+            self._root = self._h5py.File(content, "r")
+            for key, dataset in self._datasets():
+                dtype = _dtype_of(dataset)
+                if dataset.shape is None or not is_numeric(dtype):
+                    skipped[key] = f"an array of {dtype}"
+                    continue
+                stored[key] = checked_info(dataset.shape, dtype, key, path)
+                names[key] = self._readable_name(key)
+        check_expansion(path.stat().st_size, sum(info.nbytes for info in stored.values()), path)
+        uses = Counter([*names.values(), *(key for key in names if names[key] != key)])
+        self._keys = {name if uses[name] == 1 else key: key for key, name in names.items()}
+        infos = {name: stored[key] for name, key in self._keys.items()}
+        aliases = {key: name for name, key in self._keys.items() if key != name}
+        super().__init__(str(path), infos, aliases, skipped)
+
+    def _read(self, name: str) -> Array:
+        info = self.info(name)
+        check_fits(info.nbytes, name, self._path)
+        with self._reporting_damage():
+            values = np.asarray(self._root[self._keys[name]][...])
+        return values.view(info.dtype) if values.dtype.kind == "V" else values
+
+    def _datasets(self) -> Iterator[tuple[str, Any]]:
+        keys: list[str] = []
+        self._root.visit_links(keys.append)
+        for key in keys:
+            link = self._root.get(key, getlink=True)
+            if isinstance(link, self._h5py.ExternalLink):
+                raise self._points_elsewhere(key)
+        for key in keys:
+            if isinstance(item := self._root[key], self._h5py.Dataset):
+                if item.external or item.is_virtual:
+                    raise self._points_elsewhere(key)
+                yield key, item
+
+    def _points_elsewhere(self, key: str) -> FormatError:
+        return FormatError(
+            f"{key!r} in {self._path} points into another file, which layerscope does not follow. "
+            "Save the weights in one file."
+        )
+
+    def _readable_name(self, key: str) -> str:
+        *owner, last = key.split("/")
+        if last.endswith(":0"):  # Keras 2 files: the layer's group, then the variable's own name.
+            inner = owner[2:] if owner[:1] == ["model_weights"] else owner[1:]
+            return "/".join([*(inner or owner), last.removesuffix(":0")])
+        if owner[-1:] != ["vars"]:
+            return key
+        parts = []
+        for depth in range(1, len(owner)):
+            # Groups without variables of their own are the lists that hold layers.
+            if (variables := self._root.get("/".join([*owner[:depth], "vars"]))) is not None:
+                parts.append(str(variables.attrs.get("name", owner[depth - 1])))
+        count = len(self._root["/".join(owner)])
+        return "/".join([*parts, variable_name(owner[-2] if parts else "", last, count)])
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except LayerscopeError:
+            raise
+        except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            raise damaged(self._path, error) from error
+
+
+def _dtype_of(dataset: Any) -> np.dtype[Any]:
+    """Keras stores bfloat16 as raw bytes, with its name beside them."""
+    stored: np.dtype[Any] = dataset.dtype
+    meant = dtype_named(str(dataset.attrs.get("dtype", ""))) if stored.kind == "V" else None
+    if meant is not None and meant.itemsize == stored.itemsize and not stored.hasobject:
+        return meant
+    return native_dtype(stored)

@@ -1,0 +1,104 @@
+"""Tensors that lie in a file as plain bytes, as in npy and safetensors."""
+
+import mmap
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple
+
+import numpy as np
+
+from layerscope._errors import StorageError
+from layerscope._files.limits import check_fits
+from layerscope._files.source import (
+    Array,
+    TensorInfo,
+    TensorSource,
+    array_blocks,
+    native,
+    native_dtype,
+)
+
+_WRITE_BYTES = 1 << 24
+# Mapping a small tensor costs more than reading it.
+_MAP_FROM_BYTES = 1 << 18
+# Mapped pages count as the process's memory, so only this much is mapped at a time.
+_WINDOW_BYTES = 1 << 26
+
+
+class Extent(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # In the file's byte order.
+    order: Literal["C", "F"] = "C"
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo(self.shape, native_dtype(self.dtype))
+
+
+class RawSource(TensorSource):
+    """Holds no file open, and notices if the file changes between reads."""
+
+    def __init__(
+        self, path: Path, extents: Mapping[str, Extent], aliases: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(str(path), {name: at.info for name, at in extents.items()}, aliases)
+        self.files = (path.absolute(),)
+        self._extents = extents
+        self._stamp = _stamp(path.stat())
+
+    def _read(self, name: str) -> Array:
+        extent = self._extents[name]
+        check_fits(extent.info.nbytes, name, self.description)
+        with self._open() as file:
+            file.seek(extent.offset)
+            data = np.fromfile(file, np.uint8, extent.info.nbytes)
+        return data.view(extent.dtype).reshape(extent.shape, order=extent.order)
+
+    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
+        extent = self._extents[name]
+        size, width = extent.info.size, extent.dtype.itemsize
+        if size * width < _MAP_FROM_BYTES:
+            yield from array_blocks(self._read(name), elements)
+        elif extent.order == "F":
+            whole = self._map(extent.offset, size, extent.dtype).reshape(extent.shape, order="F")
+            yield from map(_aligned, array_blocks(whole, elements))
+        else:
+            span = elements * max(1, _WINDOW_BYTES // (elements * width))
+            for start in range(0, size, span):
+                count = min(span, size - start)
+                window = self._map(extent.offset + start * width, count, extent.dtype)
+                for at in range(0, count, elements):
+                    yield _aligned(native(window[at : at + elements]))
+
+    def _map(self, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
+        lead, nbytes = offset % mmap.ALLOCATIONGRANULARITY, count * dtype.itemsize
+        with self._open() as file:
+            pages = mmap.mmap(
+                file.fileno(), lead + nbytes, access=mmap.ACCESS_READ, offset=offset - lead
+            )
+        return np.frombuffer(pages, np.uint8, nbytes, lead).view(dtype)
+
+    def _open(self) -> IO[bytes]:
+        file = self.files[0].open("rb")
+        if _stamp(os.fstat(file.fileno())) != self._stamp:
+            file.close()
+            raise StorageError(
+                f"{self.description} has changed since it was opened. Load it again."
+            )
+        return file
+
+
+def write_values(source: TensorSource, name: str, file: IO[bytes]) -> None:
+    """Write a tensor's bytes in C order, a block at a time."""
+    for block in source.blocks(name, _WRITE_BYTES // source.info(name).dtype.itemsize):
+        file.write(block.view(np.uint8).data)
+
+
+def _aligned(block: Array) -> Array:
+    return block if block.flags.aligned else block.copy()
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,110 @@
+"""Reads and writes safetensors. The library itself can neither stream nor give NumPy float8."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from layerscope._errors import FormatError, UnsupportedError, UsageError
+from layerscope._files.dtypes import dtype_named
+from layerscope._files.limits import MAX_HEADER_BYTES, checked_info, damaged
+from layerscope._files.raw import Extent, RawSource, write_values
+from layerscope._files.source import TensorSource
+
+_METADATA = "__metadata__"
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_CODES = {name: code for code, name in _DTYPES.items()}
+
+
+def read_safetensors(path: Path) -> TensorSource:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, MAX_HEADER_BYTES):
+            raise damaged(path, f"it has {size:,} bytes, and its header claims {length:,}")
+        header = parse_json(file.read(length), path)
+    metadata = header.pop(_METADATA, None)
+    extents = {name: _extent(name, entry, 8 + length, path) for name, entry in header.items()}
+
+    extents = dict(sorted(extents.items(), key=lambda item: (item[1].offset, item[1].info.nbytes)))
+    end = 8 + length
+    for name, extent in extents.items():
+        if extent.offset != end:
+            raise damaged(path, f"{name!r} does not start where the tensor before it ends")
+        end += extent.info.nbytes
+    if end != size:
+        raise damaged(path, f"it has {size:,} bytes, and its tensors claim {end:,}")
+
+    listed = {name: extents[name] for name in header}
+    # `safetensors.torch.save_model` stores a tied tensor once, and notes its other names here.
+    aliases = {
+        alias: name
+        for alias, name in (metadata.items() if isinstance(metadata, dict) else ())
+        if isinstance(name, str) and name in listed and alias not in listed and alias != "format"
+    }
+    return RawSource(path, listed | {alias: listed[to] for alias, to in aliases.items()}, aliases)
+
+
+def write_safetensors(source: TensorSource, path: Path) -> None:
+    if _METADATA in source:
+        raise UsageError(f"safetensors reserves the name {_METADATA!r}. Rename that tensor.")
+    # With the widest elements first, every tensor is aligned.
+    names = sorted(source, key=lambda name: -source.info(name).dtype.itemsize)
+    entries, end = {}, 0
+    for name in names:
+        info = source.info(name)
+        if info.dtype.name not in _CODES:
+            raise UnsupportedError(f"safetensors cannot hold {name!r}, of {info.dtype}. Use .npz.")
+        span = [end, end := end + info.nbytes]
+        entries[name] = {
+            "dtype": _CODES[info.dtype.name],
+            "shape": info.shape,
+            "data_offsets": span,
+        }
+    # Some versions of Transformers refuse a file without this note.
+    header = {_METADATA: {"format": "pt"}} | {name: entries[name] for name in source}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            write_values(source, name, file)
+
+
+def parse_json(text: bytes, path: Path) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"its list of tensors is not valid JSON ({error})") from error
+    if not isinstance(parsed, dict):
+        raise damaged(path, "its list of tensors is not a JSON object")
+    return parsed
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(unique := dict(pairs)) < len(pairs):
+        raise ValueError("a name occurs twice")
+    return unique
+
+
+def _extent(name: str, entry: Any, base: int, path: Path) -> Extent:
+    match entry:
+        case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
+            if (dtype := dtype_named(_DTYPES.get(code, ""))) is None:
+                raise FormatError(f"{name!r} in {path} has the unsupported dtype {code!r:.40}.")
+            info = checked_info(shape, dtype, name, path)
+            if info.nbytes != stop - start:
+                raise damaged(path, f"{name!r} claims {info.nbytes:,} bytes in {stop - start:,}")
+            return Extent(base + start, info.shape, dtype)
+    raise damaged(path, f"the entry {name!r:.80} lacks a dtype, a shape or offsets")

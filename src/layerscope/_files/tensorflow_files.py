@@ -1,0 +1,141 @@
+"""Reads and writes TensorFlow checkpoints, through TensorFlow."""
+
+import glob
+import importlib
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerscope._errors import NotFoundError, StorageError, UnsupportedError, UsageError
+from layerscope._files.dtypes import dtype_named
+from layerscope._files.extras import require
+from layerscope._files.limits import check_expansion, check_fits, checked_info, damaged
+from layerscope._files.source import Array, TensorSource
+
+_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+# A path that says only where a variable was in a model's list of them.
+_POSITION = re.compile(r"(.*/)?_?(all_|trainable_|non_trainable_)?variables/\d+")
+_UNNAMED = ("", "Variable")
+_WRITABLE = {
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float8_e4m3fn", "float8_e5m2"),
+}
+
+
+class CheckpointSource(TensorSource):
+    """``path`` is a checkpoint's index, or the one file of TensorFlow's oldest format."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        prefix = str(path.absolute()).removesuffix(".index")
+        data = [Path(file) for file in glob.glob(f"{glob.escape(prefix)}.data-*-of-*")]
+        if path.suffix == ".index" and not data:
+            raise NotFoundError(f"{path} has no {path.stem}.data-* file beside it. Copy that too.")
+        self.files = (path.absolute(), *data)
+        self._tf = _tensorflow()
+        with self._reporting_damage():
+            self._reader = self._tf.train.load_checkpoint(prefix)
+            shapes = self._reader.get_variable_to_shape_map()
+            dtypes = self._reader.get_variable_to_dtype_map()
+            variable_names = self._variable_names() if _GRAPH in shapes else {}
+        stored, skipped = {}, {}
+        for key in sorted(shapes.keys() - {_GRAPH}):
+            if (dtype := dtype_named(dtypes[key].name)) is None:
+                skipped[key] = f"of type {dtypes[key].name}"
+            else:
+                stored[key] = checked_info(shapes[key], dtype, key, path)
+        claimed = sum(info.nbytes for info in stored.values())
+        held = sum(file.stat().st_size for file in data or [path])
+        if data and claimed > held:
+            raise damaged(path, f"its tensors claim {claimed:,} bytes, and its data has {held:,}")
+        check_expansion(held, claimed, path)
+
+        names = _readable_names(list(stored), variable_names)
+        self._keys = {name: key for key, name in names.items()}
+        aliases = {
+            alias: name
+            for key, name in names.items()
+            for alias in (key, variable_names.get(key, key))
+            if alias not in self._keys
+        }
+        super().__init__(str(path), {names[key]: stored[key] for key in stored}, aliases, skipped)
+
+    def _read(self, name: str) -> Array:
+        check_fits(self.info(name).nbytes, name, self._path)
+        with self._reporting_damage():
+            return np.asarray(self._reader.get_tensor(self._keys[name]))
+
+    def _variable_names(self) -> dict[str, str]:
+        """Return the names that variables had in the program, where they are unique."""
+        graphs = importlib.import_module("tensorflow.core.protobuf.trackable_object_graph_pb2")
+        graph = graphs.TrackableObjectGraph.FromString(self._reader.get_tensor(_GRAPH))
+        names = {a.checkpoint_key: a.full_name for node in graph.nodes for a in node.attributes}
+        uses = Counter(names.values())
+        return {k: name for k, name in names.items() if uses[name] == 1 and name not in _UNNAMED}
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._tf.errors.OpError, RuntimeError, ValueError, LookupError) as error:
+            raise damaged(self._path, getattr(error, "message", error)) from error
+
+
+def write_checkpoint(source: TensorSource, index: Path) -> None:
+    for name in source:
+        if (dtype := source.info(name).dtype).name not in _WRITABLE:
+            raise UnsupportedError(f"TensorFlow cannot hold {name!r}, of {dtype}. Use .npz.")
+        if not name or name.startswith("\0") or name == _GRAPH:
+            raise UsageError(f"TensorFlow reserves the name {name!r}. Rename that tensor.")
+    if not source:
+        raise UsageError("A TensorFlow checkpoint needs at least one tensor.")
+    tf = _tensorflow()
+    names = list(source)
+    try:
+        with tf.init_scope(), tf.device("CPU:0"):
+            saving = tf.raw_ops.SaveV2(
+                prefix=str(index.absolute().with_suffix("")),
+                tensor_names=names,
+                shape_and_slices=[""] * len(names),
+                tensors=[tf.constant(source[name]) for name in names],
+            )
+            if not tf.executing_eagerly():
+                with tf.compat.v1.Session() as session:
+                    session.run(saving)
+    except tf.errors.OpError as error:
+        raise StorageError(f"TensorFlow could not write {index.name}: {error.message}") from error
+
+
+def _readable_names(keys: list[str], variable_names: dict[str, str]) -> dict[str, str]:
+    """Prefer an object's path to its variable's name, which changes from one build to the next."""
+    names = {}
+    for key in keys:
+        path = key.removesuffix(_VALUE)
+        names[key] = variable_names.get(key, path) if _POSITION.fullmatch(path) else path
+    uses = Counter([*names.values(), *(key for key in keys if names[key] != key)])
+    return {key: name if uses[name] == 1 else key for key, name in names.items()}
+
+
+def _tensorflow() -> Any:
+    """Import TensorFlow, whose first notices ignore every logging setting."""
+    if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        return require("tensorflow", "tensorflow", "TensorFlow checkpoints")
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        return require("tensorflow", "tensorflow", "TensorFlow checkpoints")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        del os.environ["TF_CPP_MIN_LOG_LEVEL"]

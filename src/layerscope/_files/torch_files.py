@@ -1,0 +1,93 @@
+"""Reads and writes PyTorch checkpoints, through its restricted unpickler alone."""
+
+import pickle
+import re
+import struct
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerscope._errors import FormatError, MissingPackageError, StorageError, UnsupportedError
+from layerscope._files.archives import open_archive
+from layerscope._files.extras import require
+from layerscope._files.limits import damaged
+from layerscope._files.source import TensorSource
+from layerscope._files.stand_ins import STAND_INS
+from layerscope._files.values import ValueSource
+
+# The unpickler passes on whatever a damaged stream makes it trip over.
+_FAULTS = (
+    *(RuntimeError, EOFError, ValueError, TypeError, LookupError, AttributeError),
+    *(AssertionError, ArithmeticError, MemoryError, OSError, struct.error),
+)
+
+
+def read_torch(path: Path) -> TensorSource:
+    mappable = _is_mappable(path)
+    torch = require("torch", "torch", "PyTorch files")
+    if torch.__version__ < "2.6":
+        raise MissingPackageError(
+            f"PyTorch {torch.__version__} cannot read {path} without the risk of running code in "
+            "it. Upgrade with: pip install 'torch>=2.6'"
+        )
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.serialization.safe_globals(STAND_INS),
+            torch.sparse.check_sparse_tensor_invariants(),
+        ):
+            tree = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except pickle.UnpicklingError as error:
+        raise _refusal(path, str(error)) from None
+    except _FAULTS as error:
+        raise damaged(path, str(error).split(". ")[0] or "it ends early") from error
+    source = ValueSource(tree, str(path), numbers=False)
+    source.files = (path.absolute(),)
+    return source
+
+
+def write_torch(source: TensorSource, path: Path) -> None:
+    torch = require("torch", "torch", "PyTorch files")
+    tensors: dict[str, Any] = {}
+    for name in source:
+        shape, dtype = source.info(name)
+        if not isinstance(torch_dtype := getattr(torch, dtype.name, None), torch.dtype) or (
+            dtype.name.endswith(("int1", "int2", "int4"))  # PyTorch names these, but has no values.
+        ):
+            raise UnsupportedError(f"PyTorch cannot hold {name!r}, of {dtype}. Use .npz.")
+        if (owner := source.aliases.get(name, name)) not in tensors:
+            tensors[owner] = torch.empty(shape, dtype=torch_dtype, device="cpu")
+            if tensors[owner].numel():
+                memory = tensors[owner].reshape(-1).view(torch.uint8).numpy()
+                np.copyto(memory.view(dtype).reshape(shape), source[name])
+    try:
+        with path.open("wb") as file:
+            torch.save({name: tensors[source.aliases.get(name, name)] for name in source}, file)
+    except RuntimeError as error:
+        raise StorageError(f"PyTorch could not write {path.name}: {error}") from error
+
+
+def _is_mappable(path: Path) -> bool:
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return False
+    with open_archive(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+
+
+def _refusal(path: Path, message: str) -> FormatError:
+    """PyTorch's own message advises turning the protection off."""
+    if blocked := re.search(r"GLOBAL (\S+)", message):
+        return FormatError(
+            f"{path} holds a pickled {blocked[1]}, and reading that could run code. Where the "
+            "file was made, save only tensors, as in torch.save(model.state_dict(), path)."
+        )
+    reason = re.search(r"WeightsUnpickler error:\s*(.+)", message)
+    return FormatError(
+        f"{path} is damaged, or holds more than can be unpickled safely "
+        f"({reason[1] if reason else 'not plain tensors':.200}). Save its state_dict again, with "
+        "torch.save's default pickle protocol."
+    )
