@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 from layerscope._errors import LayerscopeError, LayerscopeWarning, NonFiniteError
 
 if TYPE_CHECKING:
+    from layerscope._api.compare import compare
     from layerscope._api.diagnose import diagnose
     from layerscope._api.files import load, save
     from layerscope._api.run import Run, open_run
     from layerscope._api.watch import watch
+    from layerscope._compare.result import Comparison
     from layerscope._diagnose.finding import Finding
     from layerscope._record.recorder import Recorder
     from layerscope._summary.floats import Float
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "Finding",
     "Float",
     "LayerscopeError",
@@ -24,6 +27,7 @@ __all__ = [
     "NonFiniteError",
     "Recorder",
     "Run",
+    "compare",
     "diagnose",
     "load",
     "open_run",
@@ -33,10 +37,12 @@ __all__ = [
 
 # Loaded on first use, so that importing layerscope stays instant.
 _HOMES = {
+    "Comparison": "_compare.result",
     "Finding": "_diagnose.finding",
     "Float": "_summary.floats",
     "Recorder": "_record.recorder",
     "Run": "_api.run",
+    "compare": "_api.compare",
     "diagnose": "_api.diagnose",
     "load": "_api.files",
     "open_run": "_api.run",

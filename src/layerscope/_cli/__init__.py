@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import layerscope
+from layerscope._cli.compare import CompareCommand, compare
 from layerscope._cli.convert import convert
 from layerscope._cli.demo import demo
 from layerscope._cli.diagnose import diagnose
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 for command in (demo, show, diagnose, convert, export):
     app.command()(reporting_errors(command))
+app.command(cls=CompareCommand)(reporting_errors(compare))
 app.command("float", context_settings=SETTINGS)(reporting_errors(show_float))
 
 

@@ -1,6 +1,5 @@
 """Pairs the names of two sides, through renaming and wrappers' prefixes."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -139,8 +138,10 @@ def _prefixes(names: _Spellings) -> list[str]:
     chains = {chain for name in names.values() for chain in _wrapper_chains(name, _WRAPPERS)}
     found = {"", *chains}
     for chain in chains:
-        common = os.path.commonprefix([name for name in names.values() if name.startswith(chain)])
-        found.update(common[: separator.end()] for separator in _SEPARATOR.finditer(common))
+        within = [name for name in names.values() if name.startswith(chain)]
+        first, last = min(within), max(within)
+        starts = (first[: separator.end()] for separator in _SEPARATOR.finditer(first))
+        found.update(filter(last.startswith, starts))
     return sorted(found)
 
 

@@ -104,7 +104,7 @@ def _past_rounding(metrics: Metrics, resolution: Resolution) -> str:
     if metrics.ulp <= 0.5:
         return ""
     limit = noise_limit(resolution)
-    # The noise is never less than one step, which matters for a few elements of one byte.
+    # One step in each of a few elements is noise, even in a format whose step is past the limit.
     noisy = metrics.rms_error > limit * metrics.reference_rms + resolution.tiny / 2
     if noisy and (metrics.ulp > 1 or metrics.different > 16):
         if not metrics.reference_rms:

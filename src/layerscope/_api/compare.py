@@ -1,0 +1,44 @@
+"""`compare`"""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from layerscope._api.files import as_source, load
+from layerscope._compare.metrics import WORST
+from layerscope._compare.names import Rename
+from layerscope._compare.result import Comparison
+from layerscope._compare.tensors import compare_sources
+from layerscope._compare.tolerance import parse_tolerance
+
+
+def compare(
+    target: Any,
+    reference: Any,
+    *,
+    tolerance: str | tuple[float, float] | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    rename: Rename = None,
+    names: str | Iterable[str] | None = None,
+    worst: int = WORST,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """Compare two tensor files or mappings, tensor by tensor.
+
+    By default a tensor passes if rounding in the coarser dtype explains the difference. Instead,
+    ``tolerance`` gives the least cosine and euclid similarity, and ``atol`` and ``rtol`` bound each
+    element's error by ``atol + rtol * abs(reference)``.
+
+    ``rename`` turns the target's names into the reference's: a dict of names or prefixes, or a
+    function. ``names`` keeps only these names or patterns. ``worst`` is how many of the largest
+    errors to list for each tensor.
+    """
+    limits = parse_tolerance(tolerance, atol, rtol)
+    ours, theirs = (
+        load(side, storage_options=storage_options)
+        if isinstance(side, str | os.PathLike)
+        else as_source(side)
+        for side in (target, reference)
+    )
+    return compare_sources(ours, theirs, limits, rename=rename, names=names, worst=worst)

@@ -1,0 +1,159 @@
+"""``layerscope compare``"""
+
+import sys
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from layerscope._cli.options import AsJson, StorageOptions, parse_storage_options
+from layerscope._cli.output import FAULTS_FOUND, discard_output, print_json, print_view, tell
+from layerscope._errors import UsageError
+
+_VALUE_WHEN_BARE = {"-v": "3", "--verbose": "3", "-d": "10", "--dump": "10"}
+_REPORTS = (".html", ".md")
+
+Target = Annotated[str, typer.Argument(metavar="TARGET", help="What is being checked.")]
+Reference = Annotated[str, typer.Argument(metavar="REFERENCE", help="What it should match.")]
+Names = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME]...", help="Only these tensors. * and ? are wildcards."),
+]
+Similarity = Annotated[
+    str | None,
+    typer.Option("--tolerance", "-t", metavar="C,E", help="Least cosine and euclid: 0.99,0.90."),
+]
+Atol = Annotated[
+    float | None,
+    typer.Option("--atol", "--abs_tol", "-a", metavar="X", help="Error allowed in each element."),
+]
+Rtol = Annotated[
+    float | None,
+    typer.Option("--rtol", "--rel_tol", "-r", metavar="X", help="Likewise, as a share of it."),
+]
+Renames = Annotated[
+    list[str] | None,
+    typer.Option("--rename", metavar="OLD=NEW", help="A target's name or prefix. May be repeated."),
+]
+Verbose = Annotated[
+    int,
+    typer.Option(
+        "--verbose",
+        "-v",
+        metavar="[0-4]",
+        min=0,
+        max=4,
+        help="0: the verdict. 1: a short table. 2: every tensor. "
+        "3, or no number: also the worst elements of failures. 4: of all.",
+    ),
+]
+Summary = Annotated[bool, typer.Option("--summary", "-s", help="Only the verdict, as with -v 0.")]
+Info = Annotated[bool, typer.Option("--info", "-i", help="List every tensor's dtype and shape.")]
+Dump = Annotated[
+    int | None,
+    typer.Option("--dump", "-d", metavar="[N]", help="List the N worst elements, or 10."),
+]
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "--output",
+        "--output_dir",
+        "-o",
+        metavar="PATH",
+        help="Write a report: a .html or .md file, or a folder for it.",
+    ),
+]
+FileName = Annotated[
+    str | None,
+    typer.Option("--output_fn", "-f", metavar="NAME", help="The report's name in that folder."),
+]
+
+
+class CompareCommand(TyperCommand):
+    """Typer has no options whose value may be left out, so the value is filled in first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        filled = []
+        for word, following in pairwise([*args[:end], ""]):
+            filled.append(word)
+            if word in _VALUE_WHEN_BARE and not following.removeprefix("-").isdecimal():
+                filled.append(_VALUE_WHEN_BARE[word])
+        return super().parse_args(ctx, filled + args[end:])
+
+
+def compare(
+    target: Target,
+    reference: Reference,
+    names: Names = None,
+    tolerance: Similarity = None,
+    atol: Atol = None,
+    rtol: Rtol = None,
+    renames: Renames = None,
+    verbose: Verbose = 1,
+    summary: Summary = False,
+    info: Info = False,
+    dump: Dump = None,
+    output: Output = None,
+    file_name: FileName = None,
+    as_json: AsJson = False,
+    storage: StorageOptions = None,
+) -> None:
+    """Compare two tensor files or runs, and name the first difference.
+
+    With no tolerance, a tensor passes if rounding in its dtypes explains the difference. The exit
+    status is 1 if any fails.
+    """
+    rename, report = _parse_renames(renames), _report_path(output, file_name)
+    from layerscope._api.compare import compare
+    from layerscope._compare.metrics import WORST
+    from layerscope._view import comparison as view
+
+    result = compare(
+        target,
+        reference,
+        tolerance=tolerance,
+        atol=atol,
+        rtol=rtol,
+        rename=rename,
+        names=names or None,
+        worst=WORST if dump is None else dump,
+        storage_options=parse_storage_options(storage) or None,
+    )
+    if report is not None:
+        from layerscope._view.comparison_report import write_report
+
+        report.parent.mkdir(parents=True, exist_ok=True)
+        write_report(result, report)
+        tell(f"Wrote {report}")
+    level = view.VERDICT_ONLY if summary else max(verbose, view.WHOLE_TABLE) if info else verbose
+    try:
+        if as_json:
+            print_json(view.as_json(result))
+        else:
+            print_view(view.ComparisonView(result, level, info, elements=dump is not None))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        discard_output()  # The exit status must still tell of the differences.
+    if not result.passed:
+        raise typer.Exit(FAULTS_FOUND)
+
+
+def _parse_renames(pairs: list[str] | None) -> dict[str, str] | None:
+    parts = [pair.partition("=") for pair in pairs or ()]
+    if not all(equals for _, equals, _ in parts):
+        raise UsageError("--rename takes OLD=NEW, as in encoder.=backbone.")
+    return {old: new for old, _, new in parts} or None
+
+
+def _report_path(output: Path | None, file_name: str | None) -> Path | None:
+    if file_name is not None:
+        path = (output or Path()) / file_name
+        return path if path.suffix.lower() in _REPORTS else path.with_name(f"{path.name}.md")
+    if output is None or output.suffix.lower() in _REPORTS:
+        return output
+    if output.suffix[1:].isalpha() and not output.is_dir():
+        raise UsageError(f"A report is a .html or .md file, not {output.suffix}. Or use --json.")
+    return output / "compare_report.md"

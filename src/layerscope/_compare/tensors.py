@@ -1,0 +1,232 @@
+"""Compares two collections of named tensors."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from layerscope._compare.metrics import BLOCK, WORST, measure_blocks
+from layerscope._compare.names import Rename, match
+from layerscope._compare.resolution import is_numeric
+from layerscope._compare.result import ArrayPair, Comparison, Divergence
+from layerscope._compare.tolerance import Tolerance, judge, passing_limit, passing_similarity
+from layerscope._compare.twins import TwinFinder
+from layerscope._errors import UsageError, did_you_mean
+from layerscope._files.source import TensorSource
+from layerscope._patterns import matcher
+
+Row: TypeAlias = dict[str, Any]
+
+MOST_WORST = 1000
+_FIGURES = ("cosine", "euclid", "sqnr", "max_abs", "max_rel", "rel_l2", "ulp")
+_COUNTS = (
+    *("count", "different", "non_finite_mismatches"),
+    *("target_nans", "target_infs", "reference_nans", "reference_infs"),
+)
+_DETAILS = (
+    *("passing_tolerance", "passing_atol", "worst", "twin", "target_name"),
+    *("target_shape", "reference_shape", "target_dtype", "reference_dtype"),
+)
+_DUMPED = re.compile(r"(?:forward|backward)_(?:input|output)_model(?:\.(.*?))?(?:_arg\d+)*")
+_VARIABLE = re.compile(
+    r"(?:^|[./])(?:\w*(?:weight|bias|kernel)\w*|gamma|beta|scale|embeddings?"
+    r"|(?:running|moving)_\w+|num_batches_tracked)(?::0|/\.ATTRIBUTES/VARIABLE_VALUE)?$"
+)
+
+
+class _Entry(NamedTuple):
+    """One row's tensors. ``name`` is the reference's, where it has one."""
+
+    name: str
+    target: str | None
+    reference: str | None
+
+
+def compare_sources(
+    target: TensorSource,
+    reference: TensorSource,
+    tolerance: Tolerance,
+    *,
+    rename: Rename = None,
+    names: str | Iterable[str] | None = None,
+    worst: int = WORST,
+) -> Comparison:
+    """Rows follow the reference's order. Tensors that only the target has come last."""
+    if not isinstance(worst, int) or not 0 <= worst <= MOST_WORST:
+        raise UsageError(f"From 0 to {MOST_WORST} worst elements can be listed; got {worst!r}.")
+    entries, notes = _entries(target, reference, rename)
+    if names is not None:
+        entries = _select(entries, names)
+    rows = [_row(entry, target, reference, tolerance, worst) for entry in entries]
+    _point_out_twins(entries, rows, target, reference, tolerance)
+    table = _table(rows)
+    for side, source in (("target", target), ("reference", reference)):
+        if source.skipped:
+            count, example = len(source.skipped), next(iter(source.skipped))
+            notes.append(f"left out what is not a tensor in the {side}: {count:,}, as {example!r}")
+    failed = next((row for row in rows if not row["passed"]), None)
+    first = failed and Divergence(failed["name"], _layer(failed["name"]), None, failed["reason"])
+    paired = {entry.name: entry for entry in reversed(entries)}
+
+    def arrays(name: str) -> ArrayPair | None:
+        _, t, r = paired.get(name, (name, None, None))
+        if t is None or r is None or target.info(t).shape != reference.info(r).shape:
+            return None
+        numeric = is_numeric(target.info(t).dtype) and is_numeric(reference.info(r).dtype)
+        return (target[t], reference[r]) if numeric else None
+
+    sides = {"target": target.description, "reference": reference.description}
+    return Comparison(table, first or None, notes, arrays=arrays, **sides)
+
+
+def passing_tolerance(table: pd.DataFrame) -> str | None:
+    """Return the tolerance under which every row would pass, if there is one."""
+    if "passing_tolerance" not in table or table.empty or table["passing_tolerance"].isna().any():
+        return None
+    return passing_similarity(float(table["cosine"].min()), float(table["euclid"].min()))
+
+
+def _entries(
+    target: TensorSource, reference: TensorSource, rename: Rename
+) -> tuple[list[_Entry], list[str]]:
+    t_names, r_names = (list(dict.fromkeys([*side, *side.aliases])) for side in (target, reference))
+    matching = match(t_names, r_names, rename)
+    pairs = [_Entry(r, t, r) for t, r in matching.pairs]
+    found = {entry.name: entry for entry in pairs}
+    extra, tied = [], []
+    # A file may keep one name of a tied tensor, and say nothing of the others.
+    by_reference = {reference.aliases.get(r, r): t for t, r in matching.pairs}
+    by_target = {target.aliases.get(t, t): r for t, r in matching.pairs}
+    listed = set(reference)
+    for name in (name for name in matching.only_reference if name in listed):
+        found[name] = _Entry(name, by_reference.get(reference.aliases.get(name, name)), name)
+        tied += [name] * (found[name].target is not None)
+    listed = set(target)
+    for name in (name for name in matching.only_target if name in listed):
+        extra.append(_Entry(name, name, by_target.get(target.aliases.get(name, name))))
+        tied += [name] * (extra[-1].reference is not None)
+    notes = list(matching.notes)
+    if tied:
+        more = f" and {len(tied) - 1:,} more" if len(tied) > 1 else ""
+        notes.append(f"matched {tied[0]!r}{more} through tied tensors")
+    return [*(found[name] for name in r_names if name in found), *extra], notes
+
+
+def _select(entries: list[_Entry], names: str | Iterable[str]) -> list[_Entry]:
+    patterns = (
+        list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise UsageError("names takes a name or a pattern, or a list of them.")
+    known = {name for entry in entries for name in entry if name is not None}
+    chosen: set[str] = set()
+    for pattern in patterns:
+        if not (hits := set(filter(matcher([pattern]), known))):
+            hint = did_you_mean(pattern, known) or " * and ? are wildcards."
+            raise UsageError(f"No tensor on either side matches {pattern!r}.{hint}")
+        chosen |= hits
+    return [entry for entry in entries if entry.name in chosen or entry.target in chosen]
+
+
+def _row(
+    entry: _Entry, target: TensorSource, reference: TensorSource, tolerance: Tolerance, worst: int
+) -> Row:
+    name, t, r = entry
+    row: Row = {"name": name, "passed": False, "target_name": t, "worst": []}
+    for side, source, own in (("target", target, t), ("reference", reference, r)):
+        if own is not None:
+            info = source.info(own)
+            row |= {f"{side}_shape": info.shape, f"{side}_dtype": info.dtype.name}
+    if t is None:
+        return row | {"status": "missing", "reason": "not in the target"}
+    if r is None:
+        return row | {"status": "extra", "reason": "not in the reference"}
+    (t_shape, t_dtype), (shape, dtype) = target.info(t), reference.info(r)
+    if t_shape != shape:
+        return row | {"status": "misshapen", "reason": f"shape {t_shape}, not {shape}"}
+    if not (is_numeric(t_dtype) and is_numeric(dtype)):
+        if t_dtype.kind == dtype.kind and np.array_equal(target[t], reference[r]):
+            return row | {"status": "identical", "passed": True, "reason": "identical"}
+        return row | {"status": "different", "reason": "not numbers, and not equal"}
+
+    blocks = zip(target.blocks(t, BLOCK), reference.blocks(r, BLOCK), strict=True)
+    metrics = measure_blocks(blocks, shape, rtol=tolerance.rtol, worst=worst)
+    row["passed"], row["reason"] = judge(metrics, t_dtype, dtype, tolerance)
+    row["status"] = "close" if metrics.different else "identical"
+    if not row["passed"]:
+        row["status"] = "non-finite" if metrics.non_finite_mismatches else "different"
+    row |= {field: getattr(metrics, field) for field in (*_FIGURES, *_COUNTS)}
+    row["worst"] = [
+        {"index": index, "target": ours, "reference": theirs, "error": error}
+        for index, ours, theirs, error in metrics.worst
+    ]
+    if not metrics.non_finite_mismatches:
+        row["passing_tolerance"] = passing_similarity(metrics.cosine, metrics.euclid)
+        row["passing_atol"] = passing_limit(metrics.needed_atol)
+    return row
+
+
+def _point_out_twins(
+    entries: list[_Entry],
+    rows: list[Row],
+    target: TensorSource,
+    reference: TensorSource,
+    tolerance: Tolerance,
+) -> None:
+    suspects = [
+        (entry, row)
+        for entry, row in zip(entries, rows, strict=True)
+        if not row["passed"] and row.get("rel_l2", math.inf) > 0.01
+    ]
+    candidates = {entry.reference: row for entry, row in suspects if entry.reference is not None}
+    finder = TwinFinder(target, reference, list(candidates), tolerance)
+    for (_, t, r), row in suspects:
+        twin = None if t is None else finder.find(t)
+        if twin is None:
+            if t is not None and r is not None and _could_reshape(target, t, reference, r):
+                row["reason"] += "; matches when reshaped" * finder.agree(t, r)
+            continue
+        row["twin"] = twin.reference
+        if twin.reference == r:
+            row["reason"] += f"; matches when{twin.how()}"
+            continue
+        row["reason"] += f"; matches the reference's {twin.reference!r}{twin.how()}"
+        other = candidates[twin.reference]
+        if other["status"] == "missing" and "twin" not in other:
+            other["twin"] = t
+            other["reason"] += f"; matches the target's {t!r}{twin.how()}"
+
+
+def _could_reshape(target: TensorSource, t: str, reference: TensorSource, r: str) -> bool:
+    one, other = target.info(t), reference.info(r)
+    numeric = is_numeric(one.dtype) and is_numeric(other.dtype)
+    return numeric and one.shape != other.shape and one.size == other.size
+
+
+def _table(rows: list[Row]) -> pd.DataFrame:
+    dtypes = {
+        "name": object,
+        "status": object,
+        "passed": bool,
+        "reason": object,
+        **dict.fromkeys(_FIGURES, float),
+        **dict.fromkeys(_COUNTS, "Int64"),
+        **dict.fromkeys(_DETAILS, object),
+        "passing_atol": float,
+    }
+    return pd.DataFrame(
+        {
+            column: pd.Series([row.get(column) for row in rows], dtype=dtype)
+            for column, dtype in dtypes.items()
+        }
+    )
+
+
+def _layer(name: str) -> str:
+    """A variable belongs to the layer that holds it. Any other name is taken as a layer's."""
+    if dumped := _DUMPED.fullmatch(name):
+        return dumped[1] or ""
+    return _VARIABLE.sub("", name)
