@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from layerscope._errors import (
 )
 from layerscope._files import reading, writing
 from layerscope._files.source import Subset, TensorSource
-from layerscope._files.values import ValueSource, is_tensor
+from layerscope._files.values import ValueSource, is_instance, is_tensor
 from layerscope._patterns import matcher
 
 PathLike = str | os.PathLike[str]
@@ -92,11 +91,11 @@ def as_source(value: Any) -> TensorSource:
         return ValueSource(value, "the mapping", numbers=True)
     if is_tensor(value):
         return ValueSource(value, "the array", numbers=True)
-    if _is_instance(value, "keras", "Layer"):
+    if is_instance(value, "keras", "Layer"):
         return ValueSource(_keras_weights(value), type(value).__name__, numbers=False)
-    if _is_instance(value, "torch.nn", "Module"):
+    if is_instance(value, "torch.nn", "Module"):
         return ValueSource(value.state_dict(), type(value).__name__, numbers=False)
-    if _is_instance(value, "layerscope._api.run", "Run"):
+    if is_instance(value, "layerscope._api.run", "Run"):
         from layerscope._api.snapshot_source import SnapshotSource
 
         return SnapshotSource(value, None, None)
@@ -136,10 +135,6 @@ def _keras_weights(model: Any) -> dict[str, Any]:
             f"Some weights of {model.name} share a path. Give its layers unique names."
         )
     return weights
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
 
 
 def _as_text(path: PathLike) -> str:

@@ -33,7 +33,12 @@ def read_keras(path: Path) -> TensorSource:
         if member.compress_type != zipfile.ZIP_STORED:
             check_fits(member.file_size, _WEIGHTS, path)
             return _Hdf5Source(path, io.BytesIO(archive.read(member)))
-        with archive.open(member), path.open("rb") as file:  # Opening checks the member's header.
+        # HDF5 has no checksums of its own, and reading to the end checks the archive's.
+        with archive.open(member) as weights:
+            while weights.read(1 << 20):
+                pass
+        with path.open("rb") as file:
+            # The lengths of the name and extra field that end the member's header.
             file.seek(member.header_offset + 26)
             lengths = np.frombuffer(file.read(4), "<u2").tolist()
             return _Hdf5Source(path, _Slice(path, file.tell() + sum(lengths), member.file_size))
@@ -65,7 +70,7 @@ class _Hdf5Source(TensorSource):
     def __init__(self, path: Path, content: Path | IO[bytes] | io.RawIOBase) -> None:
         self._h5py = require("h5py", "keras", "Keras files")
         self._path = path
-        self.files = (path.absolute(),)
+        self._depend_on(path)
         # HDF5 would keep Keras from saving to a path that it has open itself.
         if isinstance(content, Path):
             content = _Slice(path, 0, path.stat().st_size)
@@ -114,18 +119,27 @@ class _Hdf5Source(TensorSource):
 
     def _readable_name(self, key: str) -> str:
         *owner, last = key.split("/")
-        if last.endswith(":0"):  # Keras 2 files: the layer's group, then the variable's own name.
-            inner = owner[2:] if owner[:1] == ["model_weights"] else owner[1:]
-            return "/".join([*(inner or owner), last.removesuffix(":0")])
-        if owner[-1:] != ["vars"]:
-            return key
-        parts = []
+        if owner[-1:] == ["vars"]:
+            return self._numbered_name(owner, last)
+        # Older files have a group for each layer, and under it each variable's whole name.
+        for depth, layer in enumerate(owner, 1):
+            if "weight_names" in self._root["/".join(owner[:depth])].attrs:
+                inner = owner[depth:]
+                start = inner.index(layer) if layer in inner else 0
+                return "/".join([*inner[start:], last.removesuffix(":0")])
+        return key
+
+    def _numbered_name(self, owner: list[str], position: str) -> str:
+        if owner[0] == "optimizer":
+            return "/".join([*owner[:-1], position])
+        layers = []
         for depth in range(1, len(owner)):
             # Groups without variables of their own are the lists that hold layers.
             if (variables := self._root.get("/".join([*owner[:depth], "vars"]))) is not None:
-                parts.append(str(variables.attrs.get("name", owner[depth - 1])))
-        count = len(self._root["/".join(owner)])
-        return "/".join([*parts, variable_name(owner[-2] if parts else "", last, count)])
+                layers.append(str(variables.attrs.get("name", owner[depth - 1])))
+        # A group is named for its layer's class or attribute; a layer, by default, for its class.
+        clues = [owner[-2], layers[-1]] if layers else []
+        return "/".join([*layers, variable_name(clues, position, len(self._root["/".join(owner)]))])
 
     @contextmanager
     def _reporting_damage(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import re
 
 _STATISTICS = ("moving_mean", "moving_variance")
 # By the layer's class, in snake case. Only lists that the count of variables settles are here.
-_VARIABLES = {
+_VARIABLES: dict[str, list[tuple[str, ...]]] = {
     r".*dense|conv\dd(_transpose)?|depthwise_conv\dd": [("kernel",), ("kernel", "bias")],
     r"separable_conv\dd": [
         ("depthwise_kernel", "pointwise_kernel"),
@@ -20,10 +20,10 @@ _VARIABLES = {
 }
 
 
-def variable_name(layer_class: str, position: str, count: int) -> str:
-    """``layer_class`` may end in a counter, as in ``dense_2``. An unknown one keeps its numbers."""
+def variable_name(clues: list[str], position: str, count: int) -> str:
+    """``clues`` may name the layer's class, as ``dense_2`` does. Otherwise the number stays."""
     for pattern, choices in _VARIABLES.items():
-        if re.fullmatch(rf"({pattern})(_\d+)?", layer_class):
+        if any(re.fullmatch(rf"({pattern})(_\d+)?", clue) for clue in clues):
             for names in choices:
                 if len(names) == count:
                     return {str(at): name for at, name in enumerate(names)}.get(position, position)

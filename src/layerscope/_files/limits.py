@@ -21,7 +21,7 @@ _BOMB_BYTES = 1 << 30
 
 def damaged(path: Path | str, reason: object) -> FormatError:
     return FormatError(
-        f"{path} is damaged or cut short: {str(reason).rstrip('.'):.300}. Copy or download it again."
+        f"{path} is damaged or cut short: {str(reason).rstrip('.'):.300}. Get a fresh copy."
     )
 
 

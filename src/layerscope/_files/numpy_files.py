@@ -33,7 +33,7 @@ def read_npy(path: Path) -> TensorSource:
 
 class NpzSource(TensorSource):
     def __init__(self, path: Path) -> None:
-        self.files = (path.absolute(),)
+        self._depend_on(path)
         self._path = path
         self._archive = open_archive(path)
         self._members: dict[str, tuple[zipfile.ZipInfo, Extent]] = {}

@@ -1,14 +1,12 @@
 """Tensors that lie in a file as plain bytes, as in npy and safetensors."""
 
 import mmap
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
-from layerscope._errors import StorageError
 from layerscope._files.limits import check_fits
 from layerscope._files.source import (
     Array,
@@ -38,20 +36,17 @@ class Extent(NamedTuple):
 
 
 class RawSource(TensorSource):
-    """Holds no file open, and notices if the file changes between reads."""
-
     def __init__(
         self, path: Path, extents: Mapping[str, Extent], aliases: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(str(path), {name: at.info for name, at in extents.items()}, aliases)
-        self.files = (path.absolute(),)
+        self._depend_on(path)
         self._extents = extents
-        self._stamp = _stamp(path.stat())
 
     def _read(self, name: str) -> Array:
         extent = self._extents[name]
         check_fits(extent.info.nbytes, name, self.description)
-        with self._open() as file:
+        with self.files[0].open("rb") as file:
             file.seek(extent.offset)
             data = np.fromfile(file, np.uint8, extent.info.nbytes)
         return data.view(extent.dtype).reshape(extent.shape, order=extent.order)
@@ -73,21 +68,13 @@ class RawSource(TensorSource):
                     yield _aligned(native(window[at : at + elements]))
 
     def _map(self, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
+        self._check_unchanged()
         lead, nbytes = offset % mmap.ALLOCATIONGRANULARITY, count * dtype.itemsize
-        with self._open() as file:
+        with self.files[0].open("rb") as file:
             pages = mmap.mmap(
                 file.fileno(), lead + nbytes, access=mmap.ACCESS_READ, offset=offset - lead
             )
         return np.frombuffer(pages, np.uint8, nbytes, lead).view(dtype)
-
-    def _open(self) -> IO[bytes]:
-        file = self.files[0].open("rb")
-        if _stamp(os.fstat(file.fileno())) != self._stamp:
-            file.close()
-            raise StorageError(
-                f"{self.description} has changed since it was opened. Load it again."
-            )
-        return file
 
 
 def write_values(source: TensorSource, name: str, file: IO[bytes]) -> None:
@@ -98,7 +85,3 @@ def write_values(source: TensorSource, name: str, file: IO[bytes]) -> None:
 
 def _aligned(block: Array) -> Array:
     return block if block.flags.aligned else block.copy()
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layerscope._errors import NotRecordedError, did_you_mean
+from layerscope._errors import NotRecordedError, StorageError, did_you_mean
 
 Array = NDArray[Any]
 
@@ -40,6 +40,7 @@ class TensorSource(Mapping[str, Array]):
     """
 
     files: tuple[Path, ...] = ()
+    _stamps: tuple[tuple[int, int] | None, ...] | None = None
 
     def __init__(
         self,
@@ -69,9 +70,11 @@ class TensorSource(Mapping[str, Array]):
 
         A block may be read-only, and is valid until the next. An empty tensor has no blocks.
         """
+        self._check_unchanged()
         return self._blocks(self._listed(name), elements)
 
     def __getitem__(self, name: str) -> Array:
+        self._check_unchanged()
         return native(self._read(self._listed(name)))
 
     def __contains__(self, name: object) -> bool:
@@ -85,6 +88,17 @@ class TensorSource(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensor{'' if len(self) == 1 else 's'} in {self.description}>"
+
+    def _depend_on(self, *files: Path) -> None:
+        """Refuse to read once any of these files has changed, rather than give wrong values."""
+        self.files = tuple(file.absolute() for file in files)
+        self._stamps = tuple(map(_stamp, self.files))
+
+    def _check_unchanged(self) -> None:
+        if self._stamps is not None and self._stamps != tuple(map(_stamp, self.files)):
+            raise StorageError(
+                f"{self.description} has changed or gone since it was opened. Load it again."
+            )
 
     def _listed(self, name: str) -> str:
         if name in self._infos:
@@ -131,6 +145,14 @@ class Subset(TensorSource):
 
     def _blocks(self, name: str, elements: int) -> Iterator[Array]:
         return self._whole.blocks(name, elements)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

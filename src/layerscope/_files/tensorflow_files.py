@@ -40,7 +40,7 @@ class CheckpointSource(TensorSource):
         data = [Path(file) for file in glob.glob(f"{glob.escape(prefix)}.data-*-of-*")]
         if path.suffix == ".index" and not data:
             raise NotFoundError(f"{path} has no {path.stem}.data-* file beside it. Copy that too.")
-        self.files = (path.absolute(), *data)
+        self._depend_on(path, *data)
         self._tf = _tensorflow()
         with self._reporting_damage():
             self._reader = self._tf.train.load_checkpoint(prefix)

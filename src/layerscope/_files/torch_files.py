@@ -14,7 +14,7 @@ from layerscope._errors import FormatError, MissingPackageError, StorageError, U
 from layerscope._files.archives import open_archive
 from layerscope._files.extras import require
 from layerscope._files.limits import damaged
-from layerscope._files.source import TensorSource
+from layerscope._files.source import Array, TensorSource
 from layerscope._files.stand_ins import STAND_INS
 from layerscope._files.values import ValueSource
 
@@ -23,6 +23,16 @@ _FAULTS = (
     *(RuntimeError, EOFError, ValueError, TypeError, LookupError, AttributeError),
     *(AssertionError, ArithmeticError, MemoryError, OSError, struct.error),
 )
+
+
+class _Checkpoint(ValueSource):
+    def __init__(self, tree: Any, path: Path) -> None:
+        super().__init__(tree, str(path), numbers=False)
+        self._depend_on(path)
+
+    def __getitem__(self, name: str) -> Array:
+        # A view of the mapped file would crash the process if the file were saved over.
+        return super().__getitem__(name).copy()
 
 
 def read_torch(path: Path) -> TensorSource:
@@ -44,9 +54,7 @@ def read_torch(path: Path) -> TensorSource:
         raise _refusal(path, str(error)) from None
     except _FAULTS as error:
         raise damaged(path, str(error).split(". ")[0] or "it ends early") from error
-    source = ValueSource(tree, str(path), numbers=False)
-    source.files = (path.absolute(),)
-    return source
+    return _Checkpoint(tree, path)
 
 
 def write_torch(source: TensorSource, path: Path) -> None:

@@ -49,6 +49,11 @@ class ValueSource(TensorSource):
         return _torch_array(value, self.info(name)) if _is_torch(value) else value
 
 
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Test for a class without importing its module."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
 def is_tensor(value: Any) -> bool:
     return hasattr(value, "__array__") and not isinstance(value, type)
 
@@ -88,9 +93,10 @@ def _as_numpy(value: Any, name: str, description: str, numbers: bool) -> Any:
         return value
     try:
         # A Keras variable may wrap a tensor that NumPy cannot read.
-        if type(value).__module__.startswith("keras") and _is_torch(value.value):
-            return value.value
-        array = np.asarray(value)
+        if is_instance(value, "keras", "Variable") and _is_torch(value := value.value):
+            return value
+        # TensorFlow's `__array__` fails on a bfloat16 scalar.
+        array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UnsupportedError(f"{name!r} in {description} cannot be read: {error}") from error
     if array.dtype.hasobject:
@@ -99,7 +105,7 @@ def _as_numpy(value: Any, name: str, description: str, numbers: bool) -> Any:
 
 
 def _is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return is_instance(value, "torch", "Tensor")
 
 
 def _torch_info(tensor: Any, name: str, description: str) -> TensorInfo:
