@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from layerscope._api.compare_runs import compare_whole_runs, is_whole_run
 from layerscope._api.files import as_source, load
 from layerscope._compare.metrics import WORST
 from layerscope._compare.names import Rename
@@ -24,17 +25,21 @@ def compare(
     worst: int = WORST,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Comparison:
-    """Compare two tensor files or mappings, tensor by tensor.
+    """Compare two tensor files, mappings or runs, tensor by tensor.
 
     By default a tensor passes if rounding in the coarser dtype explains the difference. Instead,
     ``tolerance`` gives the least cosine and euclid similarity, and ``atol`` and ``rtol`` bound each
     element's error by ``atol + rtol * abs(reference)``.
+
+    Two runs are compared step by step, and in one dtype any difference between them counts.
 
     ``rename`` turns the target's names into the reference's: a dict of names or prefixes, or a
     function. ``names`` keeps only these names or patterns. ``worst`` is how many of the largest
     errors to list for each tensor.
     """
     limits = parse_tolerance(tolerance, atol, rtol)
+    if is_whole_run(target) and is_whole_run(reference):
+        return compare_whole_runs((target, reference), limits, rename, names, storage_options)
     ours, theirs = (
         load(side, storage_options=storage_options)
         if isinstance(side, str | os.PathLike)

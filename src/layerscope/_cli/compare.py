@@ -126,7 +126,7 @@ def compare(
         from layerscope._view.comparison_report import write_report
 
         report.parent.mkdir(parents=True, exist_ok=True)
-        write_report(result, report)
+        write_report(result, report, draw_passed=bool(names))
         tell(f"Wrote {report}")
     level = view.VERDICT_ONLY if summary else max(verbose, view.WHOLE_TABLE) if info else verbose
     try:

@@ -30,7 +30,7 @@ def _similarity(value: float) -> str:
 
 
 # In a narrow terminal, the last go first.
-_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+FIGURE_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "cosine": ("cosine", _similarity),
     "euclid": ("euclid", _similarity),
     "max_abs": ("max abs", number),
@@ -116,9 +116,9 @@ class ComparisonView:
 
 def _aligned(rows: list[Row], width: int) -> list[str]:
     """Return a header and each row's text. A name that does not fit gets a line of its own."""
-    names = ["tensor", *(printable(_label(row)) for row in rows)]
+    names = ["tensor", *(printable(row_label(row)) for row in rows)]
     columns = [_padded(["status", *(row["status"] for row in rows)], str.ljust)]
-    for field, (title, show) in _COLUMNS.items():
+    for field, (title, show) in FIGURE_COLUMNS.items():
         cells = ["-" if row.get(field) is None else show(row[field]) for row in rows]
         if set(cells) != {"-"}:
             columns.append(_padded([title, *cells], str.rjust))
@@ -136,7 +136,7 @@ def _aligned(rows: list[Row], width: int) -> list[str]:
     ]
 
 
-def _label(row: Row) -> str:
+def row_label(row: Row) -> str:
     kind = f" ({row['kind']})" if row.get("kind") else ""
     return f"{row['name'] or '(the model)'}{kind}"
 
