@@ -181,3 +181,11 @@ def test_convert_chooses_names(tmp_path):
     ]
     assert set(safetensors.torch.load_file(tmp_path / "b.safetensors")) == {"x.w", "y[0]"}
     assert convert(tmp_path / "a.npz", tmp_path / "c.npz", "z*").exit_code == 2
+
+
+def test_snapshot_at_a_url(s3):
+    model, url, options = torch.nn.Linear(2, 2), s3.url("files"), s3.storage_options
+    with layerscope.watch(model, path=url, storage_options=options, snapshot_every=1):
+        model(torch.ones(2))
+    expected = {name: value.numpy() for name, value in model.state_dict().items()}
+    assert_same(layerscope.load(f"{url}@0", storage_options=options), expected)
