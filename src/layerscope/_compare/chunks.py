@@ -12,6 +12,9 @@ from layerscope._compare.resolution import Resolution
 Array: TypeAlias = np.ndarray[Any, Any]
 
 CHUNK = 4096
+# Attention masks fill scores with -10,000 or less. That says nothing of the size of the other
+# elements, so such values stay out of ``typical``, the reference's root mean square.
+MASKED_BELOW = -9000.0
 # t is the target, r the reference, d is t - r and s is t + r. The sums, means and spreads are of
 # values divided by 2**exponent. The kernel writes the first line's and second line's fields.
 ROW = np.dtype(
@@ -19,7 +22,7 @@ ROW = np.dtype(
         (field, np.float64)
         for line in (
             "finite tt rr tr dd ss t_mean t_spread d_mean d_spread",
-            "different max_abs max_rel ulp local_error needed_atol",
+            "different max_abs max_rel ulp local_error needed_atol typical",
             "exponent t_mean_imag d_mean_imag mismatched t_nans t_infs r_nans r_infs",
         )
         for field in line.split()
@@ -47,8 +50,8 @@ def chunk_rows(target: Array, reference: Array, resolution: Resolution, rtol: fl
     # fmax passes over the NaN of 0 / 0.
     rows["max_rel"] = np.fmax.reduce(error / size, axis=1, initial=0)
     rows["ulp"] = _ulps(t, r, resolution).max(1) if resolution.eps else rows["max_abs"]
-    rms = np.ldexp(np.sqrt(rows["rr"] / rows["finite"]), rows["exponent"].astype(int))
-    local = (error - resolution.tiny) / (size + rms[:, None])
+    rows["typical"] = root_mean_square(size, finite & (r.real > MASKED_BELOW))
+    local = (error - resolution.tiny) / (size + rows["typical"][:, None])
     rows["local_error"] = np.fmax.reduce(local, axis=1, initial=0)
     rows["needed_atol"] = np.fmax.reduce(error - rtol * size, axis=1, initial=0)
     return rows
@@ -69,6 +72,14 @@ def mismatched(t: Array, r: Array) -> Array:
     """Mark where one side is NaN or infinite and the other is not the same."""
     agree = (np.isfinite(t) & np.isfinite(r)) | (t == r) | (np.isnan(t) & np.isnan(r))
     return np.asarray(~agree)
+
+
+def root_mean_square(sizes: Array, weights: Array) -> Any:
+    """Reduce the last axis without overflow. It is 0 where nothing has weight."""
+    sizes = np.where(weights > 0, sizes, 0)
+    unit = np.maximum(sizes.max(-1), np.finfo(float).tiny)
+    squares = (weights * (sizes / unit[..., None]) ** 2).sum(-1)
+    return unit * np.sqrt(squares / np.maximum(weights.sum(-1), 1))
 
 
 def is_long_integer(dtype: np.dtype[Any]) -> bool:

@@ -33,9 +33,10 @@ def _difference(one: float, other: float) -> float:
 
 
 @vectorised
-def _write_sums(t: Pointer, r: Pointer, count: int, row: Pointer) -> None:
+def _write_sums(t: Pointer, r: Pointer, count: int, row: Pointer, masked_below: float) -> None:
     tt = rr = tr = dd = ss = t_sum = t_squares = d_sum = d_squares = 0.0
     t_origin, d_origin, different = t[0], _difference(t[0], r[0]), 0
+    unmasked, unmasked_rr = 0, 0.0
     for i in range(count):
         x, y = t[i], r[i]
         d, s = _difference(x, y), x + y
@@ -50,10 +51,12 @@ def _write_sums(t: Pointer, r: Pointer, count: int, row: Pointer) -> None:
         d_sum += d_shifted
         d_squares += d_shifted * d_shifted
         different += x != y
+        unmasked += y > masked_below
+        unmasked_rr += y * y if y > masked_below else 0.0
     row[0], row[1], row[2], row[3], row[4], row[5] = count, tt, rr, tr, dd, ss
     row[6], row[7] = t_origin + t_sum / count, max(t_squares - t_sum * t_sum / count, 0.0)
     row[8], row[9] = d_origin + d_sum / count, max(d_squares - d_sum * d_sum / count, 0.0)
-    row[10] = different
+    row[10], row[16] = different, math.sqrt(unmasked_rr / max(unmasked, 1))
 
 
 @compiled
@@ -72,7 +75,7 @@ def _rank(size: float, smallest_normal: float) -> np.uint64:
 def _write_maxima(
     t: Pointer, r: Pointer, count: int, row: Pointer, eps: float, tiny: float, rtol: float
 ) -> None:
-    rms, smallest_normal = math.sqrt(row[2] / count), tiny / eps if eps else 1.0
+    typical, smallest_normal = row[16], tiny / eps if eps else 1.0
     max_abs = max_rel = local_error = needed_atol = np.int64(0)
     ranks = np.uint64(0)
     for i in range(count):
@@ -80,7 +83,7 @@ def _write_maxima(
         error, size = abs(x - y), abs(y)
         max_abs = max(max_abs, _bits(error))
         max_rel = max(max_rel, _bits(error / size))
-        local_error = max(local_error, _bits(max(error - tiny, 0.0) / (size + rms)))
+        local_error = max(local_error, _bits(max(error - tiny, 0.0) / (size + typical)))
         needed_atol = max(needed_atol, _bits(error - rtol * size))
         one, other = _rank(abs(x), smallest_normal), _rank(size, smallest_normal)
         apart = max(one, other) - min(one, other)
@@ -113,6 +116,7 @@ def _fill_rows(
     eps: float,
     tiny: float,
     rtol: float,
+    masked_below: float,
 ) -> None:
     """Write one row a chunk into zeroed memory. ``finite`` is 0 where NumPy must take over."""
     singles = on_stack(_LONGEST_CHUNK, np.float32)
@@ -122,11 +126,11 @@ def _fill_rows(
         t = _doubles(target + chunk * t_bytes, target_code, length, singles, t_room)
         r = _doubles(reference + chunk * r_bytes, reference_code, length, singles, r_room)
         row = pointer(rows + chunk * row_bytes, np.float64)
-        _write_sums(t, r, length, row)
+        _write_sums(t, r, length, row, masked_below)
         if not _is_ordinary(t, r, length, row[1] + row[2]):
             row[0] = 0
         elif row[10]:
             _write_maxima(t, r, length, row, eps, tiny, rtol)
 
 
-fill_rows = entry_point(_fill_rows, f"void({'intp, ' * 8}float64, float64, float64)")
+fill_rows = entry_point(_fill_rows, f"void({'intp, ' * 8}float64, float64, float64, float64)")

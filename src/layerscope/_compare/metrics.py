@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerscope._compare.chunks import CHUNK, ROW, Array, mismatched, widened
+from layerscope._compare.chunks import CHUNK, ROW, Array, mismatched, root_mean_square, widened
 from layerscope._compare.resolution import coarser
 from layerscope._compare.scan import THREADS, scan
 from layerscope._errors import UsageError
@@ -137,6 +137,7 @@ def _figures(rows: Array) -> dict[str, Any]:
     if not rows["different"].any():
         return {"reference_rms": float(reference_rms)}
     noise = _spread(rows, "d", scales)
+    typical = root_mean_square(rows["typical"], rows["finite"])
     figures = {
         "cosine": np.clip(tr / (np.sqrt(tt) * np.sqrt(rr)), -1, 1) if tt and rr else 0.0,
         "euclid": 1 - np.sqrt(dd) / (np.sqrt(ss) / 2 + 1e-7 / unit),
@@ -145,7 +146,7 @@ def _figures(rows: Array) -> dict[str, Any]:
         "rms_error": np.sqrt(dd / finite) * unit,
         "reference_rms": reference_rms,
         # Among neighbours that are nearly zero, the whole tensor's size is the fairer measure.
-        "local_error": np.fmin(rows["local_error"], rows["max_abs"] / reference_rms).max(),
+        "local_error": np.fmin(rows["local_error"], rows["max_abs"] / typical).max(),
         **{field: rows[field].max() for field in ("max_abs", "max_rel", "ulp", "needed_atol")},
     }
     return {name: float(value) for name, value in figures.items()}

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import product
 from typing import NamedTuple, TypeAlias
 
 from layerscope._errors import UsageError
@@ -88,14 +89,13 @@ def _renamed(names: _Spellings, function: Callable[[str], str | None]) -> _Spell
 
 
 def _match(target: _Spellings, reference: _Spellings) -> Matching:
-    partners, notes = _pair(target, reference), []
+    partners = _pair(target, reference)
+    notes: list[str] = []
     if len(partners) < max(len(target), len(reference)):
         t, r = _without(target, _INSERTED), _without(reference, _INSERTED)
-        stripped, notes = _pair_by_prefix(t, r)
+        stripped, dropped = _pair_by_prefix(t, r)
         if len(stripped) > len(partners):
-            partners = stripped
-        else:
-            notes = []
+            partners, notes = stripped, dropped
         # DataParallel can also wrap one part of a model.
         taken = set(partners.values())
         inner = _pair(_without(t, ("module",)), _without(r, ("module",)))
@@ -111,19 +111,27 @@ def _match(target: _Spellings, reference: _Spellings) -> Matching:
 
 def _pair_by_prefix(target: _Spellings, reference: _Spellings) -> tuple[dict[str, str], list[str]]:
     """Drop from each side the one prefix that pairs the most names."""
-    options = [
-        (_pair(_stripped(target, t), _stripped(reference, r)), t, r)
-        for r_prefixes in [_prefixes(reference)]
-        for t in _prefixes(target)
-        for r in r_prefixes
+    options = {
+        (t, r): _pair(_stripped(target, t), _stripped(reference, r))
+        for t, r in product(_prefixes(target), _prefixes(reference))
         if _may_drop(t, r)
-    ]
-    options.sort(key=lambda option: (-len(option[0]), len(option[1] + option[2])))
-    best, t, r = options[0]
-    if (t or r) and any(len(other) == len(best) and other != best for other, _, _ in options):
-        return _pair(target, reference), []
+    }
+    ranks = {
+        (t, r): (len(pairs), _all_have(target, t) and _all_have(reference, r))
+        for (t, r), pairs in options.items()
+    }
+    top = max(ranks.values())
+    leaders = [option for option in options if ranks[option] == top]
+    t, r = min(leaders, key=lambda option: len("".join(option)))
+    best = options[t, r]
+    if any(options[leader] != best for leader in leaders):
+        return options["", ""], []
     dropped = {"target": t, "reference": r}
     return best, [f"ignored the {side}'s prefix {text!r}" for side, text in dropped.items() if text]
+
+
+def _all_have(names: _Spellings, prefix: str) -> bool:
+    return all(spelling.startswith(prefix) for spelling in names.values())
 
 
 def _may_drop(one: str, other: str) -> bool:

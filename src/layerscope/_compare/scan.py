@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from layerscope._compare.chunks import CHUNK, ROW, Array, chunk_rows, is_long_integer
+from layerscope._compare.chunks import CHUNK, MASKED_BELOW, ROW, Array, chunk_rows, is_long_integer
 from layerscope._compare.resolution import Resolution
 from layerscope._summary.formats import CODES
 
@@ -57,7 +57,7 @@ def _run_kernel(
         )
         sides = t.ctypes.data, CODES[t.dtype.name], r.ctypes.data, CODES[r.dtype.name]
         output = rows[start:].ctypes.data, ROW.itemsize
-        fill_rows(*sides, *t.shape, *output, resolution.eps, resolution.tiny, rtol)
+        fill_rows(*sides, *t.shape, *output, resolution.eps, resolution.tiny, rtol, MASKED_BELOW)
 
     shares = max(1, min(THREADS, len(target) // _LEAST_SHARE))
     own, *others = pairwise(len(target) * share // shares for share in range(shares + 1))

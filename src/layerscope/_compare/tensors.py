@@ -207,7 +207,7 @@ def _could_reshape(target: TensorSource, t: str, reference: TensorSource, r: str
 
 
 def _table(rows: list[Row]) -> pd.DataFrame:
-    dtypes = {
+    dtypes: dict[str, Any] = {
         "name": object,
         "status": object,
         "passed": bool,

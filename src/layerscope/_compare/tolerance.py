@@ -109,7 +109,9 @@ def _past_rounding(metrics: Metrics, resolution: Resolution) -> str:
     if noisy and (metrics.ulp > 1 or metrics.different > 16):
         if not metrics.reference_rms:
             return f"the reference is all zeros{_example(metrics)}"
-        return f"relative error {metrics.rel_l2:.3g}; {resolution.name} explains {limit:.2g}"
+        fault = f"relative error {metrics.rel_l2:.3g}; {resolution.name} explains {limit:.2g}"
+        stands_out = metrics.worst and metrics.max_abs > 20 * metrics.rms_error
+        return f"{fault}; {describe(metrics.worst[0])}" if stands_out else fault
     if metrics.ulp > 1 and metrics.local_error > min(8 * limit, 0.35):
         return f"some elements are far past {resolution.name} rounding{_example(metrics)}"
     return ""

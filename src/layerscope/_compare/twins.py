@@ -15,6 +15,7 @@ from layerscope._compare.tolerance import Tolerance, judge
 from layerscope._files.source import TensorSource, array_blocks
 
 _PROBE = 256
+_TELLING = 32
 _MOST_TRIES = 3
 _MOST_AXES = 5
 # Reordering axes may need the whole tensor in memory.
@@ -87,8 +88,9 @@ class TwinFinder:
         probe = _probe(self._blocks(name, axes, _PROBE))
         if (probe == probe[0]).all():  # Any two zero biases are alike, which tells nothing.
             return []
-        distances = np.abs(self._probes[shape] - probe).sum(1)
-        near = np.flatnonzero(distances <= min(distances.min(), np.abs(probe).sum() / 4))
+        largest = np.argsort(-np.abs(probe))[:_TELLING]
+        distances = np.abs(self._probes[shape][:, largest] - probe[largest]).sum(1)
+        near = np.flatnonzero(distances <= min(distances.min(), np.abs(probe[largest]).sum() / 8))
         return difflib.get_close_matches(name, [names[i] for i in near], _MOST_TRIES, 0)
 
     def _blocks(self, name: str, axes: tuple[int, ...] | None, elements: int) -> Iterator[Array]:
