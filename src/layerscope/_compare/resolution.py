@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerscope._errors import UnsupportedError
+from layerscope._files.dtypes import is_numeric
 
 
 class Resolution(NamedTuple):
@@ -28,10 +29,6 @@ def coarser(first: Any, second: Any) -> Resolution:
         return other if one.eps else one
     name = one.name if one.eps >= other.eps else other.name
     return Resolution(name, max(one.eps, other.eps), max(one.tiny, other.tiny))
-
-
-def is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
 
 
 def _resolution(described: Any) -> Resolution:

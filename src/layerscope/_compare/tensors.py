@@ -5,17 +5,15 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import pandas as pd
 
 from layerscope._compare.metrics import BLOCK, WORST, measure_blocks
 from layerscope._compare.names import Rename, match
-from layerscope._compare.resolution import is_numeric
 from layerscope._compare.result import ArrayPair, Comparison, Divergence
 from layerscope._compare.tolerance import Tolerance, judge, passing_limit, passing_similarity
 from layerscope._compare.twins import TwinFinder
 from layerscope._errors import UsageError, did_you_mean
-from layerscope._files.source import TensorSource
+from layerscope._files.source import TensorInfo, TensorSource
 from layerscope._patterns import matcher
 
 Row: TypeAlias = dict[str, Any]
@@ -75,8 +73,7 @@ def compare_sources(
         _, t, r = paired.get(name, (name, None, None))
         if t is None or r is None or target.info(t).shape != reference.info(r).shape:
             return None
-        numeric = is_numeric(target.info(t).dtype) and is_numeric(reference.info(r).dtype)
-        return (target[t], reference[r]) if numeric else None
+        return target[t], reference[r]
 
     sides = {"target": target.description, "reference": reference.description}
     return Comparison(table, first or None, notes, arrays=arrays, **sides)
@@ -147,10 +144,6 @@ def _row(
     (t_shape, t_dtype), (shape, dtype) = target.info(t), reference.info(r)
     if t_shape != shape:
         return row | {"status": "misshapen", "reason": f"shape {t_shape}, not {shape}"}
-    if not (is_numeric(t_dtype) and is_numeric(dtype)):
-        if t_dtype.kind == dtype.kind and np.array_equal(target[t], reference[r]):
-            return row | {"status": "identical", "passed": True, "reason": "identical"}
-        return row | {"status": "different", "reason": "not numbers, and not equal"}
 
     blocks = zip(target.blocks(t, BLOCK), reference.blocks(r, BLOCK), strict=True)
     metrics = measure_blocks(blocks, shape, rtol=tolerance.rtol, worst=worst)
@@ -186,7 +179,11 @@ def _point_out_twins(
     for (_, t, r), row in suspects:
         twin = None if t is None else finder.find(t)
         if twin is None:
-            if t is not None and r is not None and _could_reshape(target, t, reference, r):
+            if (
+                t is not None
+                and r is not None
+                and _could_reshape(target.info(t), reference.info(r))
+            ):
                 row["reason"] += "; matches when reshaped" * finder.agree(t, r)
             continue
         row["twin"] = twin.reference
@@ -200,10 +197,8 @@ def _point_out_twins(
             other["reason"] += f"; matches the target's {t!r}{twin.how()}"
 
 
-def _could_reshape(target: TensorSource, t: str, reference: TensorSource, r: str) -> bool:
-    one, other = target.info(t), reference.info(r)
-    numeric = is_numeric(one.dtype) and is_numeric(other.dtype)
-    return numeric and one.shape != other.shape and one.size == other.size
+def _could_reshape(one: TensorInfo, other: TensorInfo) -> bool:
+    return one.shape != other.shape and one.size == other.size
 
 
 def _table(rows: list[Row]) -> pd.DataFrame:

@@ -10,7 +10,6 @@ import numpy as np
 
 from layerscope._compare.chunks import Array
 from layerscope._compare.metrics import BLOCK, measure_blocks
-from layerscope._compare.resolution import is_numeric
 from layerscope._compare.tolerance import Tolerance, judge
 from layerscope._files.source import TensorSource, array_blocks
 
@@ -50,13 +49,11 @@ class TwinFinder:
         self._probes: dict[tuple[int, ...], Array] = {}
         for name in candidates:
             info = reference.info(name)
-            if info.size > 1 and is_numeric(info.dtype):
+            if info.size > 1:
                 self._by_shape[info.shape].append(name)
 
     def find(self, name: str) -> Twin | None:
         info = self._target.info(name)
-        if not is_numeric(info.dtype):
-            return None
         orders: list[tuple[int, ...] | None] = [None]
         if len(info.shape) <= _MOST_AXES and info.nbytes <= _LARGEST_TRANSPOSED:
             orders += list(permutations(range(len(info.shape))))[1:]
