@@ -7,9 +7,11 @@ from layerscope._errors import LayerscopeError, LayerscopeWarning, NonFiniteErro
 
 if TYPE_CHECKING:
     from layerscope._api.compare import compare
+    from layerscope._api.compare_models import compare_models
     from layerscope._api.diagnose import diagnose
     from layerscope._api.files import load, save
     from layerscope._api.run import Run, open_run
+    from layerscope._api.warm_start import warm_start
     from layerscope._api.watch import watch
     from layerscope._compare.result import Comparison
     from layerscope._diagnose.finding import Finding
@@ -28,10 +30,12 @@ __all__ = [
     "Recorder",
     "Run",
     "compare",
+    "compare_models",
     "diagnose",
     "load",
     "open_run",
     "save",
+    "warm_start",
     "watch",
 ]
 
@@ -43,10 +47,12 @@ _HOMES = {
     "Recorder": "_record.recorder",
     "Run": "_api.run",
     "compare": "_api.compare",
+    "compare_models": "_api.compare_models",
     "diagnose": "_api.diagnose",
     "load": "_api.files",
     "open_run": "_api.run",
     "save": "_api.files",
+    "warm_start": "_api.warm_start",
     "watch": "_api.watch",
 }
 

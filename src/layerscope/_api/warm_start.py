@@ -1,0 +1,153 @@
+"""Loads whichever of a model's weights a source has."""
+
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from layerscope._api.files import as_source
+from layerscope._compare.names import Rename, match
+from layerscope._errors import LayerscopeWarning, UnsupportedError, UsageError, did_you_mean
+from layerscope._files.source import Array, TensorSource
+from layerscope._frameworks.weights import Weight
+from layerscope._patterns import matcher
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True, repr=False)
+class WarmStart:
+    """The model's names that were loaded, excluded or not found, and the source's left unused."""
+
+    loaded: list[str]
+    skipped: list[str]
+    missing: list[str]
+    unused: list[str]
+    source: str
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        lines = [f"Loaded {len(self.loaded):,} from {self.source}"]
+        groups = {"Skipped": self.skipped, "Missing": self.missing, "Unused": self.unused}
+        lines += [f"{title} {len(n):,}: {_listed(n)}" for title, n in groups.items() if n]
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+
+
+def warm_start(
+    model: Any, source: Any, *, exclude: str | Iterable[str] | None = None, rename: Rename = None
+) -> WarmStart:
+    """Copy weights into a PyTorch or Keras model from a file, a run, a model or a mapping.
+
+    ``exclude`` takes patterns for weights or layers to leave alone. ``rename`` maps the model's
+    names to the source's. If this raises, the model is unchanged.
+    """
+    weights, tensors = _weights_of(model), as_source(source)
+    names = [name for weight in weights for name in weight.names]
+    matching = match(names, dict.fromkeys([*tensors, *tensors.aliases]), rename)
+    partners = dict(matching.pairs)
+    is_excluded = matcher(_exclusions(exclude, [*names, *tensors]))
+    chosen: list[tuple[Weight, list[str]]] = []
+    skipped, missing = [], []
+    for weight in weights:
+        found = [partners[name] for name in weight.names if name in partners]
+        if any(map(is_excluded, [*weight.names, *found])):
+            skipped += weight.names
+        elif found:
+            chosen.append((weight, found))
+        else:
+            missing += weight.names
+    if not chosen:
+        raise UsageError(
+            f"Nothing to load: the model has {_listed(missing) or 'nothing that is not excluded'}, "
+            f"and {tensors.description} has {_listed(list(tensors)) or 'no tensors'}. "
+            "Use rename to pair their names."
+        )
+    _check_shapes(chosen, tensors)
+    # Whatever can fail comes before the first change.
+    arrays = [_read(weight, found, tensors) for weight, found in chosen]
+    for (weight, _), array in zip(chosen, arrays, strict=True):
+        weight.assign(array)
+    used = {tensors.aliases.get(name, name) for name in partners.values()}
+    unused = [name for name in tensors if tensors.aliases.get(name, name) not in used]
+    loaded = [name for weight, _ in chosen for name in weight.names]
+    return WarmStart(loaded, skipped, missing, unused, tensors.description, matching.notes)
+
+
+def _weights_of(model: Any) -> list[Weight]:
+    torch, keras = sys.modules.get("torch"), sys.modules.get("keras")
+    # On its PyTorch backend, a Keras layer is a module too.
+    if keras and isinstance(model, keras.Layer):
+        from layerscope._frameworks.keras import warm_start as for_keras
+
+        return for_keras.weights_of(model)
+    if torch and isinstance(model, torch.nn.Module):
+        from layerscope._frameworks.torch import warm_start as for_torch
+
+        return for_torch.weights_of(model)
+    raise UnsupportedError(
+        f"warm_start takes a PyTorch or Keras model and then a source; got {type(model).__name__}."
+    )
+
+
+def _exclusions(exclude: str | Iterable[str] | None, names: list[str]) -> list[str]:
+    """A pattern for a layer stands for all that is inside it."""
+    if exclude is None:
+        return []
+    several = isinstance(exclude, Iterable) and not isinstance(exclude, str)
+    patterns = []
+    for pattern in exclude if several else [exclude]:
+        if not isinstance(pattern, str):
+            raise UsageError(f"exclude takes a pattern or a list of them; got {pattern!r}.")
+        forms = [pattern, *(f"{pattern.rstrip('./')}{mark}*" for mark in "./")]
+        if not any(map(matcher(forms), names)):
+            message = f"exclude={pattern!r} matches no weight.{did_you_mean(pattern, names)}"
+            warnings.warn(message, LayerscopeWarning, stacklevel=3)
+        patterns += forms
+    return patterns
+
+
+def _check_shapes(chosen: list[tuple[Weight, list[str]]], tensors: TensorSource) -> None:
+    faults = [
+        f"{weight.names[0]!r} is {weight.shape} in the model and {shape} in the source"
+        for weight, found in chosen
+        for shape in {tensors.info(name).shape for name in found} - {weight.shape}
+    ]
+    if faults:
+        more = f"; and {len(faults) - _MOST_LISTED} more" * (len(faults) > _MOST_LISTED)
+        raise UsageError(
+            f"Shapes differ, so nothing was loaded: {'; '.join(faults[:_MOST_LISTED])}{more}. "
+            "List these in exclude to load the rest."
+        )
+
+
+def _read(weight: Weight, found: list[str], tensors: TensorSource) -> Array:
+    """Return a copy, since the source may be a view of this very model."""
+    name, *others = dict.fromkeys(tensors.aliases.get(name, name) for name in found)
+    stored = tensors[name]
+    for other in others:
+        if tensors[other].tobytes() != stored.tobytes():
+            raise UsageError(
+                f"{name!r} and {other!r} differ in the source, but are tied in the model. "
+                "Untie them, or take one out of the source."
+            )
+    if stored.dtype == weight.dtype:
+        return np.array(stored, order="C")
+    wide = stored.astype(np.float32) if stored.itemsize < 4 else stored
+    with np.errstate(all="ignore"):
+        array = np.array(wide if weight.dtype.kind == "c" else wide.real, weight.dtype, order="C")
+        exact = weight.dtype.kind in "biu" or wide.dtype.kind == "c" != weight.dtype.kind
+        spoilt = array != wide if exact else np.isfinite(wide) & ~np.isfinite(array)
+    if spoilt.any():
+        raise UsageError(
+            f"{name!r} holds values that do not fit the model's {weight.dtype.name}, so nothing "
+            "was loaded. Use a wider dtype, or list it in exclude."
+        )
+    return array
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
+    return ", ".join(map(repr, names[:_MOST_LISTED])) + more
