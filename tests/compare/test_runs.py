@@ -122,6 +122,24 @@ def test_rounding_is_allowed_for_only_when_asked_or_due(train):
     assert where(compare(doubled, reference, tolerance="0.99,0.9", names="head.w*"))[0] == 3
 
 
+def test_flipped_maxima_are_rounding(tmp_path):
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+    for dtype in (None, torch.float16, torch.bfloat16):
+        torch.manual_seed(0)
+        stem = nn.Conv1d(3, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(2)
+        model = nn.Sequential(*stem, nn.Conv1d(8, 8, 3), nn.BatchNorm1d(8), nn.ReLU())
+        optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
+        with layerscope.watch(model, optimizer, path=tmp_path / str(dtype), snapshot_every=5):
+            for _ in range(20):
+                optimizer.zero_grad()
+                with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                    output = model(torch.randn(16, 3, 40))
+                nn.functional.cross_entropy(output.float(), torch.randint(8, (16, 17))).backward()
+                optimizer.step()
+        assert (result := compare(tmp_path / str(dtype), tmp_path / "None")), result
+
+
 def test_overlap_and_names(train):
     reference = train("reference", snapshot_every=2)
     result = compare(train("sparse", every=2, steps=4, snapshot_every=3), reference)

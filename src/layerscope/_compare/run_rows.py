@@ -71,6 +71,8 @@ class Side:
             (file.first_step, file.last_step) for file in self.files + reader.visible("scalars")
         ]
         self.steps = range(min(spans)[0], max(last for _, last in spans) + 1) if spans else range(0)
+        facts = reader.batches("scalars", columns=["step"], kinds=["recorder"], names=["recorded"])
+        self._lists_steps = any(map(len, facts))
         logged: set[str] = set()
         for batch in reader.batches("scalars", columns=["name"], kinds=["user"]):
             logged.update(batch["name"].unique().to_pylist())
@@ -109,7 +111,7 @@ class Side:
             steps=window,
         )
         whole = np.ones(len(steps), np.bool_)
-        if len(table):
+        if self._lists_steps:
             whole = np.isin(steps, table["step"].to_numpy()[table["value"].to_numpy() == 1])
         for stretch in (*self._thinned, *self.catalog.gaps):
             inside = (steps >= stretch["first_step"]) & (steps <= stretch["last_step"])

@@ -18,9 +18,9 @@ _COUNTS = ("count", "nans", "infs")
 _SIZES = ("norm", "mean", "std", "abs_mean", "min", "max")
 # Sums in float32 are good to about five digits.
 _SUMMING_NOISE = 2e-5
-_MOST_DRIFT = 0.5
+_DRIFT, _MOST_DRIFT = 0.4, 0.5
 # A gradient that is zero in theory is all noise, so a small tensor is judged beside its kind.
-_FLOORS = {"weight": 1.0, "buffer": 1.0, "optimizer_state": 1.0}
+_FLOORS = {"weight": 1.0, "buffer": 1.0, "optimizer_state": 1.0, "grad": 1.0}
 _USUAL_FLOOR = 0.1
 
 
@@ -40,11 +40,13 @@ class Rounding:
         if noise_limit(resolution) > self.noise:
             self.name, self.noise = resolution.name, noise_limit(resolution)
 
-    def limit(self, steps: Column) -> Column:
+    def limit(self, steps: Column, gradient: Column | bool) -> Column:
         """Training carries each step's rounding into the next, like a random walk."""
         age = np.maximum(steps - self.since, 0)
-        limits: Column = np.minimum(2 * self.noise * np.sqrt(1 + age), _MOST_DRIFT)
-        return limits
+        limits = np.minimum(2 * self.noise + _DRIFT * np.sqrt(self.noise * age), _MOST_DRIFT)
+        # Rounding flips a share of ReLUs and maxima, and each flip is a whole error in a gradient.
+        allowed: Column = np.where(gradient, np.sqrt(limits), limits)
+        return allowed
 
 
 def floor_share(kind: str) -> float:

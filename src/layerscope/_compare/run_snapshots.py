@@ -90,12 +90,12 @@ def compare_step(
     )
     for key, metrics in measured.items():
         label, call = key
-        dtypes = target[key].stored.dtype, reference[key].stored.dtype
+        dtypes = [numpy_dtype(side[key].stored.dtype) for side in (target, reference)]
         if tolerance or not metrics.different or metrics.non_finite_mismatches:
-            passed, reason = judge(metrics, *map(numpy_dtype, dtypes), tolerance)
+            passed, reason = judge(metrics, dtypes[0], dtypes[1], tolerance)
         else:
-            # Elements part ways far sooner than their statistics: a ReLU's gradient flips whole.
-            limit = math.sqrt(rounding.limit(np.array(step)))
+            # Elements part ways far sooner than their statistics do.
+            limit = math.sqrt(rounding.limit(np.array(step), label[0].endswith("grad")))
             size = max(metrics.reference_rms, floors[label[0]])
             passed = step >= rounding.since and metrics.rms_error <= limit * size
             reason = f"differs in {metrics.different:,} of {metrics.count:,} elements"

@@ -88,17 +88,17 @@ class Walk:
             for rows in (target, reference)
         ]
         lone = []
-        for rows, paired, other in ((target, t, 1), (reference, r, 0)):
+        for rows, paired, lacking in ((target, t, 1), (reference, r, 0)):
             unpaired = is_tensor[tensor_of(rows.keys)]
             unpaired[paired] = False
-            whole = recorded[other][self._sides[other].is_whole(recorded[other], window)]
+            whole = recorded[lacking][self._sides[lacking].is_whole(recorded[lacking], window)]
             lone.append(np.flatnonzero(unpaired & np.isin(step_of(rows.keys), whole)))
         bad_steps = np.concatenate(
             [steps[failed], step_of(target.keys[lone[0]]), step_of(reference.keys[lone[1]])]
         )
         last = int(bad_steps.min(initial=window.stop))
-        self.shared_steps += int((np.intersect1d(*recorded) <= last).sum())
-        self.lone_steps += int((np.setxor1d(*recorded) <= last).sum())
+        self.shared_steps += int((np.intersect1d(recorded[0], recorded[1]) <= last).sum())
+        self.lone_steps += int((np.setxor1d(recorded[0], recorded[1]) <= last).sum())
         seen = steps <= last
         self._tally(labels, keys[seen], different[seen], errors[seen])
         if not len(bad_steps):
@@ -129,6 +129,7 @@ class Walk:
         failed, errors = np.zeros(len(t), np.bool_), np.zeros(len(t))
         relaxed = self.rounding.noise and not self._tolerance and len(different)
         floors = self._floors(reference, r) if relaxed else None
+        gradient = np.array([kind.endswith("grad") for kind, _ in self._numbers], np.bool_)
         for start in range(0, len(different), _CHUNK):
             at = different[start : start + _CHUNK]
             one, other = target.take(t[at]), reference.take(r[at])
@@ -138,8 +139,10 @@ class Walk:
             elif floors is None:
                 failed[at] = True
             else:
-                steps = step_of(reference.keys[r[at]])
-                within = run_rules.least_error(one, other, floors[at]) <= self.rounding.limit(steps)
+                keys = reference.keys[r[at]]
+                steps = step_of(keys)
+                limits = self.rounding.limit(steps, gradient[tensor_of(keys)])
+                within = run_rules.least_error(one, other, floors[at]) <= limits
                 failed[at] = ~within | (steps < self.rounding.since)
             failed[at] |= run_rules.counts_differ(one, other)
         return failed, errors
