@@ -1,0 +1,130 @@
+"""Reduces rows to a table of names by buckets, in which every extreme survives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from layerscope._view.dashboard.buckets import Buckets
+from layerscope._view.dashboard.statistics import Array
+
+# How two values of each field combine, and what a cell with no rows holds.
+_FIELDS: dict[str, tuple[np.ufunc, float]] = {
+    "lo": (np.fmin, np.nan),
+    "hi": (np.fmax, np.nan),
+    "bad": (np.logical_or, 0),
+    "total": (np.add, 0),
+    "count": (np.add, 0),
+}
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Rows(NamedTuple):
+    """Sorted by name and step. ``codes`` point into ``names``."""
+
+    names: list[str]
+    codes: Array
+    steps: Array
+    bad: Array
+    values: Mapping[str, Array]
+
+    def where(self, keep: Array) -> "Rows":
+        values = {stat: column[keep] for stat, column in self.values.items()}
+        return Rows(self.names, self.codes[keep], self.steps[keep], self.bad[keep], values)
+
+
+class Cells(NamedTuple):
+    """Some rows, reduced. No pair of code and column repeats."""
+
+    names: list[str]
+    codes: Array
+    columns: Array
+    fields: dict[str, dict[str, Array]]
+
+
+def reduce_rows(rows: Rows, buckets: Buckets, precise: bool) -> Cells:
+    """``precise`` cells are float64 and have a mean. The others take a quarter of the room."""
+    columns = (rows.steps - buckets.first) // buckets.stride
+    changes = (columns[1:] != columns[:-1]) | (rows.codes[1:] != rows.codes[:-1])
+    starts = np.append(0, np.flatnonzero(changes) + 1)
+    bad = np.zeros(len(starts), np.bool_)
+    bad[np.searchsorted(starts, np.flatnonzero(rows.bad), "right") - 1] = True
+    fields = {}
+    for stat, values in rows.values.items():
+        low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+        if precise:
+            known = ~np.isnan(values)
+            with np.errstate(all="ignore"):
+                total = np.add.reduceat(np.where(known, values, 0), starts)
+            count = np.add.reduceat(known, starts, dtype=np.int64)
+            fields[stat] = {"lo": low, "hi": high, "bad": bad, "total": total, "count": count}
+        else:
+            fields[stat] = {"lo": narrow(low), "hi": narrow(high), "bad": bad}
+    used, codes = np.unique(rows.codes[starts], return_inverse=True)
+    return Cells([rows.names[code] for code in used], codes, columns[starts], fields)
+
+
+def narrow(values: Array) -> Array:
+    """Return float32, without making an infinity of a large number."""
+    narrowed: Array = np.clip(values, -_FLOAT32_MAX, _FLOAT32_MAX).astype(np.float32)
+    return narrowed
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Each field has a row for each name and a column for each bucket."""
+
+    buckets: Buckets
+    names: dict[str, int]
+    fields: dict[str, Array]
+
+    @classmethod
+    def build(
+        cls, buckets: Buckets, parts: Sequence[Cells], stat: str, precise: bool, old: "Grid | None"
+    ) -> "Grid":
+        """``old`` has the same first step and stride, and is kept as it is."""
+        names = dict(old.names) if old else {}
+        for part in parts:
+            for name in part.names:
+                names.setdefault(name, len(names))
+        real = np.float64 if precise else np.float32
+        types: dict[str, type] = {"lo": real, "hi": real, "bad": np.bool_}
+        types |= {"total": np.float64, "count": np.int64} if precise else {}
+        shape = len(names), buckets.size
+        fields = {field: np.full(shape, _FIELDS[field][1], kind) for field, kind in types.items()}
+        for field, values in old.fields.items() if old else ():
+            fields[field][: len(values), : values.shape[1]] = values
+        for part in parts:
+            rows = np.array([names[name] for name in part.names])[part.codes]
+            places = rows * buckets.size + part.columns
+            for field, values in part.fields[stat].items():
+                flat = fields[field].reshape(-1)
+                flat[places] = _FIELDS[field][0](flat[places], values)
+        return cls(buckets, names, fields)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes for values in self.fields.values())
+
+    def before(self, step: int) -> "Grid":
+        """Return the whole buckets that end before a step."""
+        first, last, stride = self.buckets
+        size = max(min(step, last + 1) - first, 0) // stride
+        fields = {field: values[:, :size] for field, values in self.fields.items()}
+        return Grid(Buckets(first, first + size * stride - 1, stride), self.names, fields)
+
+    def coarsen(self, buckets: Buckets) -> "Grid":
+        """``buckets`` has a stride that is a multiple of this grid's."""
+        factor = buckets.stride // self.buckets.stride
+        offset = (buckets.first - self.buckets.first) // self.buckets.stride
+        edges = np.clip(offset + factor * np.arange(buckets.size + 1), 0, self.buckets.size)
+        filled = np.flatnonzero(np.diff(edges))
+        fields = {}
+        for field, values in self.fields.items():
+            combine, empty = _FIELDS[field]
+            fields[field] = np.full((len(values), buckets.size), empty, values.dtype)
+            if len(filled):
+                part = values[:, : edges[-1]]
+                fields[field][:, filled] = combine.reduceat(part, edges[filled], axis=1)
+        return Grid(buckets, self.names, fields)

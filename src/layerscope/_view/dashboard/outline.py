@@ -1,0 +1,182 @@
+"""What a run holds at one moment: its files, steps, tensors, scalars and tags."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerscope._errors import NotRecordedError, UsageError, did_you_mean
+from layerscope._store.columns import to_numpy
+from layerscope._store.events import Catalog, read_catalog, role_of
+from layerscope._store.reader import RunReader
+from layerscope._store.segments import Segment
+from layerscope._summary.schema import KINDS
+from layerscope._view.dashboard.buckets import Buckets
+from layerscope._view.dashboard.statistics import Array
+
+MOST_BUCKETS = 4096
+LAST_STEP = 2**53
+# Past this many rows, a few files are searched for names. Reading finds any others later.
+_MOST_SEARCHED_ROWS = 3_000_000
+_MOST_TAG_VALUES = 100
+
+Labels = set[tuple[str, str]]
+
+
+class Files(NamedTuple):
+    stats: tuple[Segment, ...]
+    scalars: tuple[Segment, ...]
+    events: tuple[Segment, ...]
+    attempts: int
+
+    @classmethod
+    def of(cls, reader: RunReader) -> "Files":
+        stats, scalars = (tuple(reader.visible(table)) for table in ("stats", "scalars"))
+        return cls(stats, scalars, tuple(reader.segments("events")), len(reader.attempts.in_view()))
+
+    def span(self) -> tuple[int, int] | None:
+        if not (files := self.stats + self.scalars):
+            return None
+        first = max(min(file.first_step for file in files), 0)
+        return first, max(first, *(file.last_step for file in files))
+
+
+@dataclass(frozen=True)
+class Outline:
+    files: Files
+    catalog: Catalog
+    # The source of each scalar that can be drawn.
+    scalars: dict[str, str]
+    recorded: Array
+
+    @classmethod
+    def read(cls, reader: RunReader, files: Files, old: "Outline | None") -> "Outline":
+        same = old and (old.files.events, old.files.attempts) == (files.events, files.attempts)
+        catalog = old.catalog if old and same else read_catalog(reader)
+        sources: dict[str, str] = {}
+        recorded = [np.zeros(0, np.int64)]
+        for batch in reader.batches("scalars", columns=["step", "source", "name", "value"]):
+            source, name = batch["source"], batch["name"]
+            names, kinds = name.dictionary.to_pylist(), source.dictionary.to_pylist()
+            pairs = to_numpy(source.indices) * len(names) + to_numpy(name.indices)
+            for pair in pairs[np.flatnonzero(np.diff(pairs, prepend=-1))]:
+                kind, label = kinds[pair // len(names)], names[pair % len(names)]
+                if kind == "user":
+                    sources[label] = kind
+                elif label.partition("/")[0] in ("lr", "loss_scale"):
+                    sources.setdefault(label, kind)
+                elif label == "recorded":
+                    chosen = (pairs == pair) & (to_numpy(batch["value"]) == 1)
+                    recorded.append(to_numpy(batch["step"])[chosen])
+        order = sorted(sources, key=lambda name: (sources[name] != "user", name != "loss", name))
+        scalars = {name: sources[name] for name in order}
+        return cls(files, catalog, scalars, np.unique(np.concatenate(recorded)))
+
+    @cached_property
+    def every(self) -> int:
+        """The usual distance between steps that have statistics."""
+        gaps, counts = np.unique(np.diff(self.recorded), return_counts=True)
+        return int(gaps[counts.argmax()]) if len(gaps) else 1
+
+    def buckets(self, first: int | None, last: int | None, width: int, unit: int) -> Buckets:
+        """Return buckets over these steps, widened to whole buckets but never past the run."""
+        if not 1 <= width <= MOST_BUCKETS:
+            raise UsageError(f"width must be from 1 to {MOST_BUCKETS}, not {width}.")
+        if any(step is not None and not 0 <= step <= LAST_STEP for step in (first, last)):
+            raise UsageError(f"first and last must be steps from 0 to {LAST_STEP}.")
+        if first is not None and last is not None and first > last:
+            raise UsageError(f"The first step, {first}, is after the last, {last}.")
+        start, end = self.files.span() or (0, 0)
+        low, high = max(start, first or 0), end if last is None else min(end, last)
+        if low > high:
+            # The run has none of these steps.
+            low = high = end = high if high < start else low
+        if high - low < width:
+            within = self.recorded[slice(*np.searchsorted(self.recorded, [low, high + 1]))]
+            unit = 1 if (within % unit).any() else unit
+        buckets = Buckets.over(low, high, width, unit)
+        return buckets._replace(last=min(buckets.last, end))
+
+    def whole(self, width: int, unit: int) -> Buckets:
+        return Buckets.over(*self.files.span() or (0, 0), width, unit)
+
+    def tags(self) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = {}
+        for _, tags in self.catalog.tags:
+            for name, value in tags.items():
+                values = found.setdefault(name, [])
+                if value is not None and len(values) < _MOST_TAG_VALUES and value not in values:
+                    values.append(value)
+        return found
+
+    def switches(self, tag: str | None, value: Any) -> tuple[int, ...] | None:
+        """Return the steps at which a tag takes on a value and loses it, by turns."""
+        if (tag is None) != (value is None):
+            raise UsageError("tag and value go together.")
+        if tag is None:
+            return None
+        if not any(tag in tags for _, tags in self.catalog.tags):
+            raise NotRecordedError(f"No tag {tag!r:.80} was set.{did_you_mean(tag, self.tags())}")
+        steps: list[int] = []
+        for step, tags in sorted(dict(self.catalog.tags).items()):
+            if _is_value(tags.get(tag), value) != len(steps) % 2:
+                steps.append(step)
+        return tuple(steps)
+
+    @cached_property
+    def _ranks(self) -> dict[tuple[str, str], int]:
+        return {key: rank for rank, key in enumerate(self.catalog.tensors)}
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return self.catalog.execution_order()
+
+    def describe(self, kind: str, names: Iterable[str]) -> list[dict[str, Any]]:
+        """Return a record of each tensor, in order of execution."""
+        role, records = role_of(kind), []
+        for name in names:
+            known = self.catalog.tensors.get((role, name), {})
+            record = {"name": name, "layer": known.get("layer") or ""}
+            records.append(record | {key: known.get(key) for key in ("shape", "dtype")})
+
+        def place(record: dict[str, Any]) -> tuple[int, int, str]:
+            layer = record["layer"]
+            # A layer that is never called, as in attention, goes with the one around it.
+            while layer and layer not in self.places:
+                layer = layer[: max(layer.rfind("."), layer.rfind("/"), 0)]
+            rank = self._ranks.get((role, record["name"]), len(self._ranks))
+            ran = 0 if role == "input" else self.places.get(layer, len(self.places))
+            return ran, rank, record["name"]
+
+        return sorted(records, key=place)
+
+
+def find_labels(reader: RunReader, outline: Outline) -> Labels:
+    """Return each kind and name that has statistics; in a large run, those of its two ends."""
+    files = outline.files.stats
+    steps = sum(file.last_step - file.first_step + 1 for file in files) // outline.every
+    if len(files) <= 2 or 3 * len(outline.catalog.tensors) * steps <= _MOST_SEARCHED_ROWS:
+        found = reader.names()
+    else:
+        found = set()
+        for file in (files[0], files[-1]):
+            span = range(file.first_step, file.last_step + 1)
+            for batch in reader.batches(columns=["kind", "name"], steps=span):
+                kinds, names = (column.dictionary.to_pylist() for column in batch.columns)
+                kind, name = (to_numpy(column.indices) for column in batch.columns)
+                firsts = np.flatnonzero(np.diff(kind, prepend=-1) | np.diff(name, prepend=-1))
+                found.update((kinds[kind[row]], names[name[row]]) for row in firsts)
+    return {label for label in found if label[0] in KINDS}
+
+
+def _is_value(stored: Any, wanted: Any) -> bool:
+    """In a URL, a number or a truth value arrives as text."""
+    if isinstance(wanted, str) and not isinstance(stored, str):
+        try:
+            wanted = json.loads(wanted)
+        except (ValueError, RecursionError):
+            return False
+    return stored is not None and bool(stored == wanted)

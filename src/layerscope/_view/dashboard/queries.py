@@ -1,0 +1,290 @@
+"""Answers each question that a picture asks of one run, as strict JSON."""
+
+import posixpath
+import threading
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from layerscope._errors import LayerscopeError, NotRecordedError, UsageError, did_you_mean
+from layerscope._store.events import role_of
+from layerscope._store.reader import RunReader
+from layerscope._store.tensors.backend import INDEXES
+from layerscope._summary.schema import KINDS
+from layerscope._view.dashboard import statistics
+from layerscope._view.dashboard.distribution import distribution
+from layerscope._view.dashboard.encoding import numbers, packed, plain
+from layerscope._view.dashboard.grid import Grid
+from layerscope._view.dashboard.outline import (
+    LAST_STEP,
+    MOST_BUCKETS,
+    Files,
+    Labels,
+    Outline,
+    find_labels,
+)
+from layerscope._view.dashboard.rollups import Cache, Rollups
+from layerscope._view.dashboard.scanning import Subject
+from layerscope._view.dashboard.statistics import RATIO, STATS
+
+if TYPE_CHECKING:
+    from layerscope._store.tensors.reader import SnapshotReader
+
+Answer = dict[str, Any]
+
+_WIDTH = 1000
+_MOST_CELLS = 2_000_000
+_MOST_HISTOGRAMS = 512
+
+
+class RunView:
+    """Any thread may ask. Each answer covers all that had been written when it was asked for.
+
+    ``first`` and ``last`` are widened to whole buckets. ``tag`` and ``value`` keep only the steps
+    at which that tag had that value. ``background`` reads for the work that can wait.
+    """
+
+    def __init__(
+        self, reader: RunReader, cache: Cache | None = None, background: RunReader | None = None
+    ) -> None:
+        self.reader, self.background = reader, background or reader
+        cache, owner = cache or Cache(), object()
+        self._rollups = Rollups(cache, owner, reader, parallel=True)
+        self._warming = Rollups(cache, owner, self.background, parallel=False)
+        self._latest: Outline | None = None
+        self._labels: Labels = set()
+        self._findings: tuple[object, Answer] = (None, {})
+        self._stored: tuple[object, Answer] = (None, {})
+        self._outline_lock, self._findings_lock = threading.Lock(), threading.Lock()
+        self._snapshot_lock = threading.Lock()
+
+    def run(self) -> Answer:
+        # First, so that a run that is said to have ended has no files still to come.
+        status = self.reader.status()
+        outline = self._outline()
+        catalog, labels = outline.catalog, set(self._labels)
+        first, last = outline.files.span() or (None, None)
+        recorded = self.reader.manifest["meta"]
+        meta = {key: recorded.get(key) for key in ("framework", "models", "optimizers")}
+        snapshots, thinned = self._stored_steps(), self.reader.thinned()
+        damaged = sorted(
+            self.reader.damaged.copy().items() | self.background.damaged.copy().items()
+        )
+        meta |= {"gaps": catalog.gaps, "unobserved": catalog.unobserved, "thinned": thinned}
+        meta["damaged"] = [{"file": name, "reason": why} for name, why in dict(damaged).items()]
+        kinds = self._kinds()
+        name = posixpath.basename(self.reader.path.replace("\\", "/").rstrip("/"))
+        state = outline.files, status, self._stored[0], len(labels), damaged
+        layers = [
+            {key: record.get(key) for key in ("layer", "type", "parameters")}
+            | {"order": outline.places.get(layer)}
+            for layer, record in catalog.layers.items()
+        ]
+        answer = {
+            "id": name,
+            "name": name,
+            "status": status,
+            "first_step": first,
+            "last_step": last,
+            "version": xxhash.xxh3_64_hexdigest(ascii(state)),
+            "meta": meta,
+            "kinds": kinds,
+            "stats": [*STATS, *([RATIO] if {"update", "weight"} <= set(kinds) else [])],
+            "scalars": list(outline.scalars),
+            "tags": outline.tags(),
+            "layers": layers,
+            "tensors": {kind: outline.describe(kind, self._names(kind)) for kind in kinds},
+        }
+        return plain(answer) | {"snapshots": snapshots}
+
+    def findings(self) -> Answer:
+        with self._findings_lock:
+            state = self.reader.status(), self._outline().files
+            if self._findings[0] != state:
+                from layerscope._view.dashboard import verdicts
+
+                self._findings = state, verdicts.findings(self.background, self._kinds())
+            return self._findings[1]
+
+    def scalars(
+        self,
+        name: str,
+        first: int | None = None,
+        last: int | None = None,
+        width: int = _WIDTH,
+        tag: str | None = None,
+        value: Any = None,
+    ) -> Answer:
+        outline = self._outline()
+        if name not in outline.scalars:
+            hint = did_you_mean(name, outline.scalars)
+            raise NotRecordedError(f"No scalar named {name!r:.200} was logged.{hint}")
+        subject = Subject("scalars", outline.scalars[name], name, outline.switches(tag, value))
+        buckets, whole = outline.buckets(first, last, width, 1), outline.whole(MOST_BUCKETS, 1)
+        return _curve(self._rollups.view(subject, "mean", outline.files.scalars, whole, buckets))
+
+    def heatmap(
+        self,
+        kind: str,
+        stat: str,
+        first: int | None = None,
+        last: int | None = None,
+        width: int = _WIDTH,
+        layer: str | None = None,
+        tag: str | None = None,
+        value: Any = None,
+    ) -> Answer:
+        """``layer`` keeps the tensors of that layer and of those within it."""
+        statistics.check(kind, stat)
+        outline = self._outline()
+        subject = Subject("stats", kind, None, outline.switches(tag, value))
+        width = min(width, self._most_buckets(kind)) if width <= MOST_BUCKETS else width
+        buckets = outline.buckets(first, last, width, outline.every)
+        whole = outline.whole(self._most_buckets(kind), outline.every)
+        grid = self._rollups.view(subject, stat, outline.files.stats, whole, buckets)
+        self._labels.update([(kind, name) for name in grid.names])
+        tensors = outline.describe(kind, self._names(kind))
+        tensors = [tensor for tensor in tensors if not layer or _is_within(tensor["layer"], layer)]
+        # A tensor with no row in these steps takes the blank row that is added last.
+        rows = [grid.names.get(tensor["name"], -1) for tensor in tensors]
+        answer: Answer = {
+            "buckets": buckets.describe(),
+            "names": [tensor["name"] for tensor in tensors],
+            "layers": [tensor["layer"] for tensor in tensors],
+        }
+        for field, blank, dtype in (("lo", np.nan, "<f4"), ("hi", np.nan, "<f4"), ("bad", 0, "u1")):
+            padded = np.vstack([grid.fields[field], np.full(buckets.size, blank, dtype)])
+            answer[field] = packed(padded[rows], dtype)
+        return answer
+
+    def series(
+        self,
+        kind: str,
+        name: str,
+        stat: str,
+        first: int | None = None,
+        last: int | None = None,
+        width: int = _WIDTH,
+        tag: str | None = None,
+        value: Any = None,
+    ) -> Answer:
+        statistics.check(kind, stat)
+        outline = self._outline()
+        subject = self._tensor(outline, kind, name, tag, value)
+        buckets = outline.buckets(first, last, width, outline.every)
+        whole = outline.whole(MOST_BUCKETS, outline.every)
+        return _curve(self._rollups.view(subject, stat, outline.files.stats, whole, buckets))
+
+    def distribution(
+        self,
+        kind: str,
+        name: str,
+        first: int | None = None,
+        last: int | None = None,
+        width: int = 200,
+        tag: str | None = None,
+        value: Any = None,
+    ) -> Answer:
+        statistics.check(kind)
+        outline = self._outline()
+        subject = self._tensor(outline, kind, name, tag, value)
+        width = min(width, _MOST_HISTOGRAMS) if width <= MOST_BUCKETS else width
+        buckets = outline.buckets(first, last, width, outline.every)
+        return distribution(self.reader, subject, outline.files.stats, buckets)
+
+    def tensor(
+        self, kind: str, name: str, step: int | None = None, index: str | None = None
+    ) -> Answer:
+        from layerscope._view.dashboard import snapshots
+
+        statistics.check(kind)
+        if step is not None and not 0 <= step <= LAST_STEP:
+            raise UsageError(f"step must be from 0 to {LAST_STEP}, not {step}.")
+        with self._snapshot_lock:
+            return snapshots.picture(self._snapshots, kind, name, step, index)
+
+    def warm(self) -> None:
+        """Reduce every kind and statistic now, so that no later heatmap has to wait."""
+        outline = self._outline()
+        for kind in sorted(KINDS, key=lambda kind: kind not in ("grad", "activation", "update")):
+            whole = outline.whole(self._most_buckets(kind), outline.every)
+            for stats in (STATS, [RATIO]) if kind == "update" else (STATS,):
+                subject = Subject("stats", kind)
+                grid = self._warming.refresh(subject, stats, outline.files.stats, whole)[stats[0]]
+                self._labels.update([(kind, name) for name in grid.names])
+
+    def _outline(self) -> Outline:
+        with self._outline_lock:
+            files = Files.of(self.reader)
+            if self._latest is None or self._latest.files != files:
+                outline = Outline.read(self.reader, files, self._latest)
+                if self._latest and self._latest.files.attempts != files.attempts:
+                    self._labels = set()
+                self._labels.update(find_labels(self.reader, outline))
+                self._latest = outline
+            return self._latest
+
+    def _kinds(self) -> list[str]:
+        found = {kind for kind, _ in self._labels.copy()}
+        return [kind for kind in KINDS if kind in found]
+
+    def _names(self, kind: str) -> list[str]:
+        return [name for other, name in self._labels.copy() if other == kind]
+
+    def _most_buckets(self, kind: str) -> int:
+        return max(min(MOST_BUCKETS, _MOST_CELLS // max(len(self._names(kind)), 1)), 1)
+
+    def _tensor(
+        self, outline: Outline, kind: str, name: str, tag: str | None, value: Any
+    ) -> Subject:
+        if (kind, name) not in self._labels and (
+            role_of(kind),
+            name,
+        ) not in outline.catalog.tensors:
+            hint = did_you_mean(name, self._names(kind))
+            raise NotRecordedError(f"No {kind} named {name!r:.200} was recorded.{hint}")
+        return Subject("stats", kind, name, outline.switches(tag, value))
+
+    @cached_property
+    def _snapshots(self) -> "SnapshotReader":
+        from layerscope._store.tensors.reader import SnapshotReader  # Most runs need no codecs.
+
+        return SnapshotReader(self.reader)
+
+    def _stored_steps(self) -> Answer:
+        indexes = sorted(self.reader.folder.list(INDEXES))
+        # An Icechunk index is written before the commit that shows it.
+        state = indexes, self._latest and self._latest.files, self.reader.status()
+        if indexes and self._stored[0] != state:
+            from layerscope._view.dashboard import snapshots
+
+            try:
+                with self._snapshot_lock:
+                    self._stored = state, snapshots.stored_steps(self._snapshots)
+            except LayerscopeError as error:
+                # The statistics are still worth showing.
+                self.reader.damaged[INDEXES] = str(error)
+        return self._stored[1]
+
+
+def _is_within(layer: str, outer: str) -> bool:
+    outer = outer.rstrip("./")
+    return layer == outer or layer.startswith((f"{outer}.", f"{outer}/"))
+
+
+def _curve(grid: Grid) -> Answer:
+    buckets = grid.buckets
+    blank = np.full(buckets.size, np.nan)
+    row = {field: values[0] if len(values) else blank for field, values in grid.fields.items()}
+    with np.errstate(all="ignore"):
+        # The clip keeps a sum that rounded or overflowed within the extremes.
+        mean = np.clip(row["total"] / row["count"], row["lo"], row["hi"])
+    return {
+        "buckets": buckets.describe(),
+        "lo": numbers(row["lo"]),
+        "hi": numbers(row["hi"]),
+        "mean": numbers(mean),
+        "bad": (row["bad"] == 1).astype(int).tolist(),
+    }

@@ -1,0 +1,120 @@
+"""Reads the rows behind a picture, a few files at a time and only the columns that it needs."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from layerscope._store.columns import to_numpy
+from layerscope._store.reader import RunReader
+from layerscope._store.segments import Segment
+from layerscope._store.tables import TableName
+from layerscope._view.dashboard import statistics
+from layerscope._view.dashboard.grid import Rows
+from layerscope._view.dashboard.statistics import RATIO, Array
+
+_FILES_AT_ONCE = 6
+_THREADS = min(os.cpu_count() or 1, 4)
+
+Result = TypeVar("Result")
+
+
+class Subject(NamedTuple):
+    """The rows that a picture is made from."""
+
+    table: TableName
+    # For scalars, the source.
+    kind: str
+    name: str | None = None
+    # The steps at which a tag's filter lets rows in, and shuts them out, by turns.
+    switches: tuple[int, ...] | None = None
+
+    def admits(self, steps: Array) -> Array:
+        admitted: Array = np.searchsorted(self.switches or (), steps, "right") % 2 == 1
+        return admitted
+
+    def batches(
+        self, reader: RunReader, columns: Sequence[str], steps: range
+    ) -> Iterator[pa.RecordBatch]:
+        names = None if self.name is None else [self.name]
+        return reader.batches(
+            self.table, columns=columns, kinds=[self.kind], names=names, steps=steps
+        )
+
+
+def windows(files: Sequence[Segment], first: int, last: int) -> list[range]:
+    """Split the steps where files begin, so that few files are read twice."""
+    starts = sorted({file.first_step for file in files if first < file.first_step <= last})
+    cuts = [first, *starts[_FILES_AT_ONCE - 1 :: _FILES_AT_ONCE], last + 1]
+    return [range(start, stop) for start, stop in pairwise(cuts) if start < stop]
+
+
+def in_parallel(work: Callable[[range], Result], spans: Sequence[range]) -> Iterator[Result]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        yield from pool.map(work, spans)
+
+
+def scan(reader: RunReader, subject: Subject, stats: Sequence[str], steps: range) -> Iterator[Rows]:
+    """``stats`` is the ratio alone, or any others."""
+    if subject.table == "scalars":
+        found = _scalars(reader, subject, stats[0], steps)
+    elif RATIO in stats:
+        found = _ratios(reader, subject, steps)
+    else:
+        found = _figures(reader, subject, stats, steps)
+    for rows in found:
+        kept = rows if subject.switches is None else rows.where(subject.admits(rows.steps))
+        if len(kept.steps):
+            yield kept
+
+
+def _rows(batch: pa.RecordBatch, bad: Array, values: dict[str, Array]) -> Rows:
+    names, steps = batch["name"], to_numpy(batch["step"])
+    return Rows(names.dictionary.to_pylist(), to_numpy(names.indices), steps, bad, values)
+
+
+def _scalars(reader: RunReader, subject: Subject, stat: str, steps: range) -> Iterator[Rows]:
+    for batch in subject.batches(reader, ["step", "name", "value"], steps):
+        values = to_numpy(batch["value"])
+        bad = ~np.isfinite(values)
+        yield _rows(batch, bad, {stat: np.where(bad, np.nan, values)})
+
+
+def _figures(
+    reader: RunReader, subject: Subject, stats: Sequence[str], steps: range
+) -> Iterator[Rows]:
+    for batch in subject.batches(reader, statistics.columns_for(stats), steps):
+        values = {stat: statistics.values_of(batch, stat) for stat in stats}
+        yield _rows(batch, statistics.spoilt(batch), values)
+
+
+def _ratios(reader: RunReader, subject: Subject, steps: range) -> Iterator[Rows]:
+    """Thinning can keep an update and drop its weight's row. A neighbouring step then serves."""
+    numbers: dict[str, int] = {}
+    span = steps.stop - steps.start
+
+    def keys_of(rows: Rows) -> Array:
+        known = np.array([numbers.setdefault(name, len(numbers)) for name in rows.names])
+        keys: Array = known[rows.codes] * span + (rows.steps - steps.start)
+        return keys
+
+    weights = _figures(reader, subject._replace(kind="weight"), ["norm"], steps)
+    pairs = [(keys_of(rows), rows.values["norm"]) for rows in weights]
+    # The ends belong to no name, and give every search a neighbour on both sides.
+    pairs.append((np.array([-1, np.iinfo(np.int64).max]), np.full(2, np.nan)))
+    keys, norms = (np.concatenate(side) for side in zip(*pairs, strict=True))
+    order = np.argsort(keys, kind="stable")
+    keys, norms = keys[order], norms[order]
+    for rows in _figures(reader, subject, ["norm"], steps):
+        wanted = keys_of(rows)
+        base = wanted - (rows.steps - steps.start)
+        places = np.searchsorted(keys, wanted, "right") - 1
+        places += keys[places] < base
+        usable = (keys[places] < base + span) & (norms[places] > 0)
+        with np.errstate(all="ignore"):
+            ratios = np.where(usable, rows.values["norm"] / norms[places], np.nan)
+        yield rows._replace(values={RATIO: ratios})
