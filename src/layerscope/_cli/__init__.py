@@ -13,6 +13,7 @@ from layerscope._cli.export import export
 from layerscope._cli.float import SETTINGS, show_float
 from layerscope._cli.output import reporting_errors
 from layerscope._cli.show import show
+from layerscope._cli.ui import ui
 
 app = typer.Typer(
     help="A flight recorder for neural-network training.\n\nNew here? Try: layerscope demo",
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, show, diagnose, convert, export):
+for command in (demo, show, ui, diagnose, convert, export):
     app.command()(reporting_errors(command))
 app.command(cls=CompareCommand)(reporting_errors(compare))
 app.command("float", context_settings=SETTINGS)(reporting_errors(show_float))

@@ -50,15 +50,15 @@ class RunView:
         self, reader: RunReader, cache: Cache | None = None, background: RunReader | None = None
     ) -> None:
         self.reader, self.background = reader, background or reader
-        cache, owner = cache or Cache(), object()
-        self._rollups = Rollups(cache, owner, reader, parallel=True)
-        self._warming = Rollups(cache, owner, self.background, parallel=False)
+        self._cache, self._owner = cache or Cache(), object()
+        self._rollups = Rollups(self._cache, self._owner, reader, parallel=True)
         self._latest: Outline | None = None
         self._labels: Labels = set()
         self._findings: tuple[object, Answer] = (None, {})
+        self._divergence: tuple[object, Answer] = (None, {})
         self._stored: tuple[object, Answer] = (None, {})
         self._outline_lock, self._findings_lock = threading.Lock(), threading.Lock()
-        self._snapshot_lock = threading.Lock()
+        self._snapshot_lock, self._divergence_lock = threading.Lock(), threading.Lock()
 
     def run(self) -> Answer:
         # First, so that a run that is said to have ended has no files still to come.
@@ -88,7 +88,7 @@ class RunView:
             "status": status,
             "first_step": first,
             "last_step": last,
-            "version": xxhash.xxh3_64_hexdigest(ascii(state)),
+            "version": xxhash.xxh3_64_hexdigest(ascii(state).encode()),
             "meta": meta,
             "kinds": kinds,
             "stats": [*STATS, *([RATIO] if {"update", "weight"} <= set(kinds) else [])],
@@ -205,14 +205,24 @@ class RunView:
         with self._snapshot_lock:
             return snapshots.picture(self._snapshots, kind, name, step, index)
 
-    def warm(self) -> None:
+    def divergence(self, other: "RunView") -> Answer:
+        from layerscope._view.dashboard import verdicts
+
+        with self._divergence_lock:
+            state = other._owner, other._outline().files, self._outline().files
+            if self._divergence[0] != state:
+                self._divergence = state, verdicts.divergence(self.background, other.background)
+            return self._divergence[1]
+
+    def warm(self, reader: RunReader) -> None:
         """Reduce every kind and statistic now, so that no later heatmap has to wait."""
         outline = self._outline()
+        rollups = Rollups(self._cache, self._owner, reader, parallel=False)
         for kind in sorted(KINDS, key=lambda kind: kind not in ("grad", "activation", "update")):
             whole = outline.whole(self._most_buckets(kind), outline.every)
             for stats in (STATS, [RATIO]) if kind == "update" else (STATS,):
                 subject = Subject("stats", kind)
-                grid = self._warming.refresh(subject, stats, outline.files.stats, whole)[stats[0]]
+                grid = rollups.refresh(subject, stats, outline.files.stats, whole)[stats[0]]
                 self._labels.update([(kind, name) for name in grid.names])
 
     def _outline(self) -> Outline:

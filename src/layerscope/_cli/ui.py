@@ -1,0 +1,55 @@
+"""``layerscope ui``"""
+
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from layerscope._cli.options import StorageOptions, parse_storage_options
+from layerscope._cli.output import tell
+
+_USUAL_FOLDER = "layerscope-runs"
+
+Place = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[DIR]",
+        help=f"A run, or a folder or URL that holds runs. Default: {_USUAL_FOLDER}, or else here.",
+    ),
+]
+Port = Annotated[
+    int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 picks a free one.")
+]
+Host = Annotated[
+    str,
+    typer.Option("--host", metavar="HOST", help="Beyond loopback, the address carries a token."),
+]
+
+
+def ui(
+    path: Place = None, port: Port = 8080, host: Host = "127.0.0.1", storage: StorageOptions = None
+) -> None:
+    """Look at runs in a browser, live or finished."""
+    from layerscope._view.dashboard.library import Library
+    from layerscope._view.dashboard.server import Server
+
+    if path is None:
+        path = _USUAL_FOLDER if os.path.isdir(_USUAL_FOLDER) else "."
+    library = Library(path, parse_storage_options(storage))
+    library.check()
+    server = Server(library, host, port)
+    serving = threading.Thread(target=server.serve_forever, daemon=True)
+    with suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        serving.start()
+        tell(f"Serving {library.path} at {server.url} (Ctrl-C stops it)")
+        while serving.is_alive():
+            serving.join(0.5)
+        raise typer.Exit(1)
+    # Nothing is ever written, so there is no reason to wait for a read that may take minutes.
+    sys.stderr.flush()
+    os._exit(0)
