@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import layerscope
 from benchmarks import ports
@@ -298,3 +299,44 @@ def test_bad_arguments_are_explained():
         compare_models(model, model, x, backward=True, loss_fn=torch.abs)
     with pytest.raises(LayerscopeError, match="no values"):
         compare_models(nn.LazyLinear(4), model, x)
+
+
+def packed():
+    sequences = nn.utils.rnn.pack_sequence([torch.randn(6, 8), torch.randn(3, 8)])
+    return Apply(lambda m, x: m.rnn(x), rnn=nn.GRU(8, 8)), sequences
+
+
+def routed():
+    def forward(self, x):
+        choice = self.gate(x).argmax(-1)
+        return self.table(choice) + self.norm(x)
+
+    normed = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+    layers = {"gate": nn.Linear(8, 4), "table": nn.Embedding(4, 8, max_norm=1), "norm": normed}
+    return Apply(forward, **layers), torch.randn(500, 8)
+
+
+def offset_logits():
+    head = nn.Linear(16, 50)
+    head.bias.data -= 200
+    return Apply(lambda m, x: m.head(x).log_softmax(-1).mean(), head=head), torch.randn(8, 16)
+
+
+def checkpointed():
+    model, x = mlp()
+    return Apply(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=model), x
+
+
+@pytest.mark.parametrize("build", [packed, routed, offset_logits, checkpointed])
+def test_unusual_healthy_models_pass(build):
+    model, inputs = build()
+    assert_passes(compare_models(copy.deepcopy(model).bfloat16(), model, inputs, backward=True))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_is_one_layer():
+    model, x = mlp()
+    target = torch.jit.script(copy.deepcopy(model))
+    assert_passes(compare_models(target, model, x, backward=True))
+    model[3].bias.data.zero_()
+    assert not compare_models(target, model, x)

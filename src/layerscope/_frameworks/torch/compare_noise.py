@@ -13,11 +13,12 @@ from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.compare_state import cast, is_dense
 from layerscope._frameworks.torch.memory import dtype_name
 
-# Narrow formats add up in fp32. Wide ones add up in themselves, in an order that kernels choose.
+# Narrow formats mostly add up in fp32. Wide ones add up in themselves, in any order.
 _ROOM_FOR_SUMS = 4
 # A prime, so that the pattern does not line up with any tensor's rows.
 _PATTERN = 100_003
-_MOST_NARROW_TERMS = 8192
+_NARROW_SUM_WEIGHT = 32
+_MOST_NARROW_TERMS = 131_072
 _LOWEST = -1e9
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 
@@ -40,8 +41,8 @@ def longest_sum(module: nn.Module, output: Tensor | None, weight: bool, dtype: t
     if output is not None and output.ndim > 1 and output.numel():
         positions = output.numel() // output.shape[1 if output.ndim > 3 else -1]
     if dtype.itemsize < 4:
-        # Only the gradients of weights are added up in the narrow format, a sample at a time.
-        return min(positions, _MOST_NARROW_TERMS) if weight else 1
+        # Only the gradients of weights are added up in the narrow format, with no room for sums.
+        return min(positions * _NARROW_SUM_WEIGHT, _MOST_NARROW_TERMS) if weight else 1
     pools = isinstance(module, nn.GroupNorm) or (module.training and hasattr(module, "running_var"))
     if weight or pools:
         return positions
