@@ -1,0 +1,35 @@
+// Remembers recent answers for as long as their run stays the same.
+import { get } from "./source.js";
+
+const MOST_KEPT = 48;
+const PATIENCE_MS = 500;
+const recent = new Map();
+const slow = new Map();
+
+export function ask(run, route, params = {}) {
+  const key = JSON.stringify([run.id, run.version, route, params]);
+  const answer = recent.get(key) ?? get(route, { run: run.id, ...params });
+  recent.delete(key);
+  recent.set(key, answer);
+  answer.catch(() => recent.delete(key));
+  if (recent.size > MOST_KEPT) recent.delete(recent.keys().next().value);
+  return answer;
+}
+
+/**
+ * For answers that may take long. Gives `{value}` or `{error}`, possibly of an older version, or
+ * `{}` while there is none yet. `onLate` is called when a newer one arrives.
+ */
+export async function askSlow(route, params, version, onLate) {
+  const key = JSON.stringify([route, params]);
+  if (!slow.has(key)) slow.set(key, { result: {} });
+  const entry = slow.get(key);
+  if (entry.pending || entry.version === version) return entry.result;
+  Object.assign(entry, { pending: true, version });
+  const arrival = get(route, params)
+    .then((value) => ({ value }), (error) => ({ error }))
+    .then((result) => Object.assign(entry, { pending: false, result }));
+  await Promise.race([arrival, new Promise((resolve) => setTimeout(resolve, PATIENCE_MS))]);
+  if (entry.pending) arrival.then(onLate);
+  return entry.result;
+}

@@ -1,0 +1,86 @@
+// Paints a grid of coloured cells on a canvas, and the legend that explains it.
+import { LEVELS, channels, ramp, rampStops, themeColour } from "./colours.js";
+import { h, percent, whenSized } from "./dom.js";
+import { number } from "./format.js";
+
+// A cell's code is a level of the colour ramp, or one of these.
+export const [ZERO, BAD, MISSING] = [LEVELS, LEVELS + 1, LEVELS + 2];
+
+export const level = (position) => Math.round(Math.min(Math.max(position, 0), 1) * (LEVELS - 1));
+
+export const evenEdges = (n) => Array.from({ length: n }, (_, i) => [i / n, (i + 1) / n]);
+
+const pack = ([red, green, blue]) =>
+  new Uint32Array(Uint8ClampedArray.of(red, green, blue, 255).buffer)[0];
+
+function toPixels([from, to], size, least) {
+  const start = Math.max(0, Math.min(Math.round(from * size), size - least));
+  return [start, Math.min(size, Math.max(Math.round(to * size), start + least))];
+}
+
+/** The code of each pixel. Where cells share one, the heaviest wins, so that no spike is lost. */
+function rasterise({ rows, columns, codes, weights }, width, height, least) {
+  const pixels = new Uint16Array(width * height).fill(MISSING);
+  const heaviest = new Float32Array(width * height).fill(-1);
+  const across = columns.map((edges) => toPixels(edges, width, least));
+  evenEdges(rows).forEach((edges, row) => {
+    const [top, bottom] = toPixels(edges, height, least);
+    for (let column = 0; column < across.length; column++) {
+      const cell = row * across.length + column;
+      const code = codes[cell];
+      if (code === MISSING) continue;
+      const weight = code === BAD ? Infinity : weights[cell];
+      const left = across[column][0];
+      const right = across[column][1];
+      for (let y = top; y < bottom; y++) {
+        for (let at = y * width + left; at < y * width + right; at++) {
+          if (weight < heaviest[at]) continue;
+          heaviest[at] = weight;
+          pixels[at] = code;
+        }
+      }
+    }
+  });
+  return pixels;
+}
+
+/** `grid` is `{rows, columns: [[from, to]], codes, weights, ramp}`, with edges from 0 to 1. */
+export function cellCanvas(grid) {
+  const canvas = h("canvas");
+  return whenSized(h("div.cells", {}, canvas), (cssWidth, cssHeight) => {
+    const unit = Math.max(1, Math.round(devicePixelRatio));
+    const width = (canvas.width = Math.ceil(cssWidth * unit));
+    const height = (canvas.height = Math.ceil(cssHeight * unit));
+    const [zero, bad, blank, stripe, dot] = ["zero", "bad", "panel", "bad-stripe", "dot"].map(
+      (name) => pack(channels(themeColour(name))),
+    );
+    const palette = Uint32Array.of(...ramp(grid.ramp).map(pack), zero, bad, blank);
+    const codes = rasterise(grid, width, height, 2 * unit);
+    const image = new ImageData(width, height);
+    const pixels = new Uint32Array(image.data.buffer);
+    // Patterns tell NaN and "not recorded" from values without relying on hue.
+    for (let y = 0, at = 0; y < height; y++) {
+      for (let x = 0; x < width; x++, at++) {
+        const code = codes[at];
+        if (code === BAD && (x + y) % (7 * unit) < unit) pixels[at] = stripe;
+        else if (code === MISSING && x % (5 * unit) < unit && y % (5 * unit) < unit) pixels[at] = dot;
+        else pixels[at] = palette[code];
+      }
+    }
+    canvas.getContext("2d").putImageData(image, 0, 0);
+  });
+}
+
+const SWATCHES = { zero: "zero", bad: "NaN or Inf", missing: "not recorded" };
+
+export const swatch = (name) => h("span.key", {}, h(`i.swatch.${name}`), SWATCHES[name]);
+
+/** `scale` is `{ramp, position, ticks, label?}`. */
+export function colourLegend(scale, caption, swatches = Object.keys(SWATCHES)) {
+  const background = `linear-gradient(to right, ${rampStops(scale.ramp)})`;
+  const ticks = scale.ticks.map((tick) =>
+    h("span", { style: { left: percent(scale.position(tick)) } }, (scale.label ?? number)(tick)),
+  );
+  const bar = h("span.ramp", {}, h("i", { style: { background } }), ticks);
+  return h("div.legend", {}, h("span", {}, caption), bar, swatches.map(swatch));
+}

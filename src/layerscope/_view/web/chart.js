@@ -1,0 +1,108 @@
+// Draws lines and bands over steps with uPlot.
+import { extent, linearAxis, logAxis } from "./axes.js";
+import { middleStep, recordedSpans, stepShare } from "./buckets.js";
+import { themeColour } from "./colours.js";
+import { h, percent, whenSized } from "./dom.js";
+import { number } from "./format.js";
+import { stepTicks } from "./frame.js";
+import uPlot from "./vendor/uPlot.esm.js";
+
+const LOG_FROM_RATIO = 200;
+const FEW_POINTS = 30;
+
+/** A line is `{buckets, middle, bands: [[lower, upper]], bad, colour, dashed?}`. */
+export const spansOf = ({ buckets, middle, bad }) =>
+  recordedSpans(buckets, (i) => middle[i] != null || bad[i]);
+
+const arraysOf = (line) => [line.middle, ...line.bands.flat()];
+
+function valueAxis(lines, mode) {
+  const { lo, hi, least } = extent(lines.flatMap(arraysOf));
+  const log = mode ? mode === "log" : lo >= 0 && hi / least > LOG_FROM_RATIO;
+  return log ? logAxis(lo, hi, least) : linearAxis(lo, hi);
+}
+
+/** uPlot gets positions rather than values, since those can be too large or close for its ticks. */
+function table(line, axis) {
+  const arrays = arraysOf(line);
+  const columns = [[], ...arrays.map(() => [])];
+  const add = (step, values) => [step, ...values].forEach((value, i) => columns[i].push(value));
+  spansOf(line).forEach(({ index, until }, i, spans) => {
+    const place = (values) => (values[index] == null ? null : axis.position(values[index]));
+    add(middleStep(line.buckets, index), arrays.map(place));
+    if (spans[i + 1]?.first > until + 1) add(until + 1, arrays.map(() => null));
+  });
+  return columns;
+}
+
+/** A point with a gap on both sides has no line to show it. */
+function lonePoints(plot, index) {
+  const known = [...plot.data[index].entries()].filter(([, value]) => value !== undefined);
+  const alone = (i) => known[i - 1]?.[1] == null && known[i + 1]?.[1] == null;
+  return known
+    .filter(([, value], i) => value !== null && (known.length <= FEW_POINTS || alone(i)))
+    .map(([at]) => at);
+}
+
+function styles(lines) {
+  const series = [{}];
+  const bands = [];
+  for (const { colour, dashed, bands: pairs } of lines) {
+    const points = { show: false, filter: lonePoints, size: 4, fill: colour };
+    series.push({ stroke: colour, width: 1.5, dash: dashed ? [5, 3] : undefined, points });
+    for (const _ of pairs) {
+      bands.push({ series: [series.length + 1, series.length], fill: `${colour}2e` });
+      const edge = { stroke: `${colour}59`, width: 0.75, points: { show: false } };
+      series.push(edge, { ...edge });
+    }
+  }
+  return { series, bands };
+}
+
+/** Stripes over each stretch of steps that held a NaN or an infinity. */
+function badStretches(line, range, lane, lanes) {
+  const stretches = [];
+  for (const { index, first, until } of spansOf(line)) {
+    if (!line.bad[index]) continue;
+    if (stretches.at(-1)?.until === first - 1) stretches.at(-1).until = until;
+    else stretches.push({ first, until });
+  }
+  return stretches.map(({ first, until }) => {
+    const from = Math.max(0, stepShare(range, first - 0.5));
+    const width = percent(Math.min(1, stepShare(range, until + 0.5)) - from);
+    const vertical = { top: percent(lane / lanes), height: percent(1 / lanes) };
+    return h("div.bad-stretch", { style: { left: percent(from), width, ...vertical } });
+  });
+}
+
+/** Returns the layers of the plot, and whether its axis is logarithmic. */
+export function chart(lines, range, mode, tickCount) {
+  const axis = valueAxis(lines, mode);
+  const [bottom, top] = [-0.06, 1.08];
+  const surface = h("div.cells");
+  whenSized(surface, (width, height) => {
+    const grid = { size: 0, ticks: { show: false }, grid: { stroke: themeColour("grid"), width: 1 } };
+    const gridAt = (splits) => ({ ...grid, splits: () => splits, values: () => [] });
+    const options = {
+      width,
+      height,
+      padding: [0, 0, 0, 0],
+      legend: { show: false },
+      cursor: { show: false },
+      scales: {
+        x: { time: false, range: () => [range.first - 0.5, range.last + 0.5] },
+        y: { range: () => [bottom, top] },
+      },
+      axes: [gridAt(stepTicks(range, tickCount)), gridAt(axis.ticks.map(axis.position))],
+      ...styles(lines),
+    };
+    const plot = new uPlot(options, uPlot.join(lines.map((line) => table(line, axis))), surface);
+    return () => plot.destroy();
+  });
+  const labels = axis.ticks.map((tick) => {
+    const style = { top: percent((top - axis.position(tick)) / (top - bottom)) };
+    return h("span.tick", { style }, number(tick, 6));
+  });
+  const stretches = lines.map((line, lane) => badStretches(line, range, lane, lines.length));
+  return { layers: [stretches, surface, labels], log: axis.log };
+}

@@ -1,0 +1,93 @@
+// A panel of curves for one quantity: a line for each run and tag value, with its min-max band.
+import { ask } from "./answers.js";
+import { spanAt } from "./buckets.js";
+import { swatch } from "./cells.js";
+import { chart, spansOf } from "./chart.js";
+import { SERIES_COLOURS, seriesColour } from "./colours.js";
+import { failure, h } from "./dom.js";
+import { count, number, span, steps } from "./format.js";
+import { frame, stepAxis } from "./frame.js";
+
+const holds = (run, { kind, name }) =>
+  kind ? run.tensors[kind]?.some((tensor) => tensor.name === name) : run.scalars.includes(name);
+
+async function fetchLines(page, quantity) {
+  const route = quantity.kind ? "/api/series" : "/api/scalars";
+  const { tag, tagValues } = page;
+  const parts = [page.run, page.other]
+    .filter((run) => run && holds(run, quantity))
+    .flatMap((run) =>
+      tag && run.tags[tag]
+        ? tagValues.slice(0, SERIES_COLOURS).map((value, hue) => ({ run, hue, only: { tag, value } }))
+        : [{ run, hue: run === page.run ? 0 : 1 }],
+    );
+  return Promise.all(
+    parts.map(async ({ run, hue, only }) => {
+      const answer = await ask(run, route, { ...quantity, ...page.window, ...only });
+      const label = [page.other && run.name, only && `${tag} = ${only.value}`].filter(Boolean);
+      const line = { ...answer, middle: answer.mean, bands: [[answer.lo, answer.hi]] };
+      const look = { colour: seriesColour(hue), dashed: run !== page.run, label: label.join(", ") };
+      return { ...line, ...look, spans: spansOf(line) };
+    }),
+  );
+}
+
+function reading(line, step, withRange) {
+  const at = spanAt(line.spans, step);
+  if (!at) return "not recorded";
+  const [lo, hi, mean] = [line.lo[at.index], line.hi[at.index], line.mean[at.index]];
+  const range = withRange && lo !== hi ? ` (${span(lo, hi)})` : "";
+  const parts = [mean != null && number(mean) + range, line.bad[at.index] && "NaN or Inf"];
+  return parts.filter(Boolean).join(", and ");
+}
+
+function readout(lines, step) {
+  const at = lines.map((line) => spanAt(line.spans, step)).find(Boolean);
+  const values = lines.map((line) => (line.label && `${line.label}: `) + reading(line, step, true));
+  return [at ? steps(at.first, at.last) : steps(step, step), ...values];
+}
+
+function lineKey({ label, colour, dashed }, value) {
+  const style = { borderTopColor: colour, borderTopStyle: dashed ? "dashed" : "solid" };
+  return h("span.key", {}, label && [h("i.stroke", { style }), label], value);
+}
+
+/** `quantity` is `{name}` for a scalar, or `{kind, name, stat}`. `wide` is the overview's form. */
+export async function curvePanel(page, quantity, { title, subtitle, action, wide }) {
+  const heading = [h("h3", {}, title), subtitle && h("span.subtitle", {}, subtitle)];
+  const selector = wide ? "section.curve.wide" : "section.curve.card";
+  let lines;
+  try {
+    lines = await fetchLines(page, quantity);
+  } catch (error) {
+    return h(selector, {}, h("div.caption", {}, heading), failure(error));
+  }
+  const tickCount = wide ? 10 : 5;
+  const { layers, log } = chart(lines, page.range, page.state.y, tickCount);
+  const values = lines.map(() => h("output", { "aria-live": "off" }));
+  const area = frame(page, {
+    label: [title, subtitle].filter(Boolean).join(" "),
+    flags: wide,
+    read: (step) => readout(lines, step),
+    onCursor: (step) =>
+      lines.forEach((line, i) => (values[i].textContent = step == null ? "" : reading(line, step))),
+  });
+  const unshown = page.tagValues.length - SERIES_COLOURS;
+  const keys = h(
+    "span.keys",
+    {},
+    lines.map((line, i) => lineKey(line, values[i])),
+    unshown > 0 && h("span", {}, `${count(unshown)} more values: pick one above`),
+    lines.some((line) => line.bad.some(Boolean)) && swatch("bad"),
+    log && h("span", {}, "log scale"),
+  );
+  const blank = lines.every((line) => !line.spans.length);
+  const note = blank && h("p.blank", {}, "Not recorded in these steps");
+  return h(
+    selector,
+    {},
+    h("div.caption", {}, heading, keys, action),
+    h("div.plot", {}, note || layers, area),
+    !wide && stepAxis(page.range, tickCount),
+  );
+}

@@ -1,0 +1,92 @@
+// One tensor's values over time: percentile bands, and histograms side by side.
+import { ask } from "./answers.js";
+import { extent } from "./axes.js";
+import { spanAt, stepShare } from "./buckets.js";
+import { BAD, cellCanvas, colourLegend, level } from "./cells.js";
+import { chart, spansOf } from "./chart.js";
+import { seriesColour } from "./colours.js";
+import { h, percent } from "./dom.js";
+import { number, span, steps } from "./format.js";
+import { frame, stepAxis } from "./frame.js";
+
+const BANDS = [[1, 99], [7, 93], [16, 84], [31, 69]];
+const BUCKETS = 200;
+const TICKS = 5;
+
+const share = (value) => `${number(100 * value, 2)}%`;
+
+function reader(spans, bad, lines) {
+  return (step, row) => {
+    const at = spanAt(spans, step);
+    if (!at) return [steps(step, step), "not recorded"];
+    return [steps(at.first, at.last), ...lines(at.index, row), ...(bad[at.index] ? ["NaN or Inf"] : [])];
+  };
+}
+
+const card = (page, title, legend, layers) =>
+  h(
+    "section.curve.card.tall",
+    {},
+    h("div.caption", {}, h("h3", {}, title), legend),
+    h("div.plot", {}, layers),
+    stepAxis(page.range, TICKS),
+  );
+
+function bandsCard(page, { min, max, percentiles, bad }, line, spans) {
+  const { layers, log } = chart([line], page.range, page.state.y ?? "linear", TICKS);
+  const read = reader(spans, bad, (i) =>
+    line.middle[i] == null
+      ? []
+      : [
+          `all: ${span(min[i], max[i])}`,
+          ...BANDS.map(([lo, hi]) => `${lo}–${hi}%: ${span(percentiles[lo][i], percentiles[hi][i])}`),
+          `median: ${number(line.middle[i])}`,
+        ],
+  );
+  const key = `median, 31–69, 16–84, 7–93, 1–99%, all${log ? " · log scale" : ""}`;
+  const area = frame(page, { label: "Percentiles", read });
+  return card(page, "Percentiles", h("span.keys", {}, key), [layers, area]);
+}
+
+function histogramCard(page, { edges, counts, bad }, spans) {
+  const rows = Math.max(1, edges.length - 1);
+  const most = Math.max(extent(counts.filter(Boolean)).hi, 0) || 1;
+  const position = (value) => Math.sqrt(value / most);
+  const shareAt = (index, row) => counts[index]?.[rows - 1 - row] ?? 0;
+  const codes = new Uint16Array(rows * spans.length);
+  const weights = new Float32Array(codes.length);
+  spans.forEach(({ index }, column) => {
+    // A step that is only partly NaN keeps its histogram, under a striped top edge.
+    const striped = bad[index] ? (counts[index]?.some(Boolean) ? Math.ceil(rows / 30) : rows) : 0;
+    for (let row = 0; row < rows; row++) {
+      const cell = row * spans.length + column;
+      weights[cell] = shareAt(index, row);
+      codes[cell] = row < striped ? BAD : level(position(weights[cell]));
+    }
+  });
+  const columns = spans.map(({ first, until }) =>
+    [first - 0.5, until + 0.5].map((step) => stepShare(page.range, step)),
+  );
+  const ticks = [...new Set([0, 1, 2, 3, 4].map((quarter) => Math.round((quarter * rows) / 4)))];
+  const labels = ticks.map((i) => h("span.tick", { style: { top: percent(1 - i / rows) } }, number(edges[i], 2)));
+  const read = reader(spans, bad, (i, row) => [
+    `${span(edges[rows - 1 - row], edges[rows - row])}: ${share(shareAt(i, row))} of values`,
+  ]);
+  const scale = { ramp: "sequential", position, ticks: [0, most / 4, most], label: share };
+  return card(page, "Histograms", colourLegend(scale, null, bad.some(Boolean) ? ["bad"] : []), [
+    cellCanvas({ rows, columns, codes, weights, ramp: scale.ramp }),
+    labels,
+    frame(page, { label: "Histograms", rows, read }),
+  ]);
+}
+
+export async function distributionPanels(page, { kind, name }) {
+  const params = { kind, name, ...page.window, ...page.only, width: BUCKETS };
+  const answer = await ask(page.run, "/api/distribution", params);
+  const { buckets, percentiles, bad } = answer;
+  const bands = [[answer.min, answer.max], ...BANDS.map((pair) => pair.map((p) => percentiles[p]))];
+  const line = { buckets, bad, bands, middle: percentiles[50], colour: seriesColour(0) };
+  const spans = spansOf(line);
+  if (!spans.length) return h("p.note", {}, "No histogram was recorded in these steps.");
+  return h("div.grid.pair", {}, bandsCard(page, answer, line, spans), histogramCard(page, answer, spans));
+}

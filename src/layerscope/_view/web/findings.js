@@ -1,0 +1,79 @@
+// The diagnosis, and where two runs first differ.
+import { link } from "./controls.js";
+import { failure, h, stable } from "./dom.js";
+import { count, kindName, layerName, plain, plural, sentence, words } from "./format.js";
+import { toLayer } from "./state.js";
+
+const TITLES = { non_finite: "NaN or Inf", not_updated: "Weights not updated" };
+const MOST_LISTED = 4;
+
+const title = (finding) => TITLES[finding.kind] ?? sentence(words(finding.kind));
+
+const summary = (finding) =>
+  title(finding) +
+  (finding.layer ? ` in ${finding.layer}` : "") +
+  (finding.step == null ? "" : ` from step ${count(finding.step)}`);
+
+const layerLink = (layer, key) =>
+  link("a.name", toLayer(layer), { "data-key": key, title: "Open this layer" }, layerName(layer));
+
+const banner = (tone, badge, heading, ...body) =>
+  stable(h(`section.finding.${tone}`, {}, h("div.headline", {}, h("span.badge", {}, badge), heading), body));
+
+function details(finding) {
+  const facts = Object.entries(finding.evidence ?? {}).map(([name, value]) => [words(name), plain(value)]);
+  const effects = (finding.consequences ?? []).map((effect) => ["led to", summary(effect)]);
+  if (!facts.length && !effects.length) return null;
+  const label = effects.length ? `Evidence and ${plural(effects.length, "consequence")}` : "Evidence";
+  const rows = [...facts, ...effects].map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]);
+  return h("details", {}, h("summary", {}, label), h("dl", {}, rows));
+}
+
+function others({ findings, finding: shown }) {
+  const links = findings.value.findings.flatMap((finding, i) => {
+    const changes = { finding: i, kind: null, stat: null, scale: null, rows: null };
+    const attributes = { "data-key": `finding ${i}` };
+    return finding === shown ? [] : [link(`a.chip.${finding.severity}`, changes, attributes, summary(finding))];
+  });
+  if (links.length <= MOST_LISTED) return links;
+  return h("details", {}, h("summary", {}, plural(links.length, "other finding")), h("div.more", {}, links));
+}
+
+export function findingsPanel(page) {
+  const { findings, finding } = page;
+  if (findings.error) return banner("info", "no diagnosis", failure(findings.error));
+  if (!findings.value) return banner("info", "working", h("h2", {}, "Looking for faults…"));
+  if (!finding) {
+    return banner("healthy", "healthy", [h("h2", {}, "No faults found"), h("div.more", {}, others(page))]);
+  }
+  const heading = h(
+    "h2",
+    {},
+    title(finding),
+    finding.layer != null && [" in ", layerLink(finding.layer, "finding layer")],
+    finding.step != null && ` from step ${count(finding.step)}`,
+  );
+  return banner(
+    finding.severity,
+    finding.severity,
+    heading,
+    h("p", {}, finding.message),
+    finding.advice && h("p.advice", {}, h("b", {}, "Next: "), finding.advice),
+    h("div.more", {}, details(finding), others(page)),
+  );
+}
+
+export function divergencePanel({ other, divergence }) {
+  if (!divergence) return null;
+  const say = (...text) => banner("divergence", "compared", h("p", {}, text));
+  if (divergence.error) return say(divergence.error.message);
+  if (!divergence.value) return say(`Comparing with ${other.name}…`);
+  const { passed, first_divergence: first } = divergence.value;
+  if (!first) return say(passed ? `No difference from ${other.name}.` : `Does not match ${other.name}.`);
+  return say(
+    h("b", {}, `First differs from ${other.name}`, first.step != null && ` at step ${count(first.step)}`),
+    first.layer != null && [" in ", layerLink(first.layer, "divergence layer")],
+    ` (${[first.kind && kindName(first.kind), first.name].filter(Boolean).join(" ")})`,
+    first.reason && `: ${first.reason}`,
+  );
+}

@@ -1,0 +1,85 @@
+// Turns a heatmap's values into colour codes.
+import { extent, linearAxis, logAxis } from "./axes.js";
+import { BAD, MISSING, ZERO, level } from "./cells.js";
+import { number } from "./format.js";
+
+export const SCALES = [
+  [null, "automatic"],
+  ["log", "log"],
+  ["linear", "linear"],
+  ["row", "change in each row"],
+];
+
+const BASELINE_BUCKETS = 15;
+const MOST_DECADES = 3;
+
+const median = (values) => values.sort()[values.length >> 1];
+
+function sharedScale(lo, hi, mode, stat) {
+  const found = extent([lo, hi]);
+  const largest = Math.max(-found.lo, found.hi);
+  if (stat.endsWith("_share") && mode !== "log") {
+    return { ...linearAxis(0, 1), ramp: "sequential", label: (share) => `${100 * share}%`, ticks: [0, 0.5, 1] };
+  }
+  const log = mode ? mode === "log" : largest / found.least > 20;
+  const signed = found.lo < 0;
+  const from = signed ? -largest : log ? found.least : found.lo;
+  const axis = log ? logAxis(from, largest, found.least) : linearAxis(from, largest);
+  return { ...axis, ramp: signed ? "diverging" : "sequential", note: axis.log && "log scale" };
+}
+
+/** Each magnitude as a multiple of its row's early magnitude, so unlike layers can be compared. */
+function relative(values, hi, width) {
+  const ratios = new Float32Array(values.length);
+  for (let start = 0; start < values.length; start += width) {
+    const known = hi.subarray(start, start + width).filter((value) => Math.abs(value) > 0);
+    const early = known.slice(0, Math.min(BASELINE_BUCKETS, Math.ceil(known.length / 8)));
+    const baseline = median(early.map(Math.abs)) ?? 1;
+    for (let at = start; at < start + width; at++) ratios[at] = Math.abs(values[at]) / baseline;
+  }
+  return ratios;
+}
+
+function ratioScale(lo, hi) {
+  const { hi: most, least } = extent([lo, hi]);
+  const needed = Math.ceil(Math.log10(Math.max(most, 1 / least, 10)));
+  const decades = Math.min(needed, MOST_DECADES);
+  const beyond = needed > decades ? "+" : "";
+  return {
+    ramp: "diverging",
+    position: (ratio) => 0.5 + Math.log10(ratio) / decades / 2,
+    ticks: [10 ** -decades, 1, 10 ** decades],
+    label: (ratio) =>
+      ratio === 1 ? "same" : (ratio < 1 ? `÷${number(1 / ratio)}` : `×${number(ratio)}`) + beyond,
+    note: "against each row's first steps",
+  };
+}
+
+/**
+ * `lo`, `hi` and `bad` hold rows of `width` cells. A cell shows whichever of its extremes is
+ * further from its row's usual value, so both a spike and a dip survive.
+ */
+export function colourCells({ lo, hi, bad, width }, mode, stat) {
+  if (mode === "row") [lo, hi] = [relative(lo, hi, width), relative(hi, hi, width)];
+  const scale = mode === "row" ? ratioScale(lo, hi) : sharedScale(lo, hi, mode, stat);
+  const zeroAt = scale.ramp === "diverging" && mode !== "row" ? 0.5 : 0;
+  const place = (value) => (value === 0 ? zeroAt : scale.position(value));
+  const codes = new Uint16Array(lo.length);
+  const weights = new Float32Array(lo.length);
+  for (let start = 0; start < lo.length; start += width) {
+    const usual = place(median(hi.subarray(start, start + width).filter(Number.isFinite)) ?? 0);
+    for (let at = start; at < start + width; at++) {
+      if (bad[at] || Number.isNaN(hi[at])) {
+        codes[at] = bad[at] ? BAD : MISSING;
+        continue;
+      }
+      const low = place(lo[at]);
+      const high = place(hi[at]);
+      const dips = Math.abs(low - usual) > Math.abs(high - usual);
+      const position = dips ? low : high;
+      codes[at] = (dips ? lo : hi)[at] === 0 ? ZERO : level(position);
+      weights[at] = Math.abs(position - usual);
+    }
+  }
+  return { scale, codes, weights };
+}

@@ -1,0 +1,127 @@
+// The layer x step heatmap.
+import { ask } from "./answers.js";
+import { recordedSpans, spanAt, stepShare } from "./buckets.js";
+import { cellCanvas, colourLegend } from "./cells.js";
+import { link } from "./controls.js";
+import { empty, h, percent, whenSized } from "./dom.js";
+import { kindName, layerName, plural, sentence, span, statName, steps } from "./format.js";
+import { frame, stepAxis } from "./frame.js";
+import { colourCells } from "./heat-scales.js";
+import { decodeBytes, decodeFloats } from "./source.js";
+import { go, toLayer } from "./state.js";
+
+const LABEL_PX = 13;
+const TALLEST_ROW_PX = 44;
+const MANY_ROWS = 300;
+
+export const isWithin = (layer, parent) =>
+  parent === "" || layer === parent || [".", "/"].some((dot) => layer.startsWith(parent + dot));
+
+/** The rows that `keep` accepts, over the buckets in which anything was recorded. */
+function decode(answer, keep) {
+  const all = { lo: decodeFloats(answer.lo), hi: decodeFloats(answer.hi), bad: decodeBytes(answer.bad) };
+  const stride = answer.buckets.starts.length;
+  const everyRow = answer.names.map((name, i) => ({ name, layer: answer.layers[i], start: i * stride }));
+  const spans = recordedSpans(answer.buckets, (i) =>
+    everyRow.some(({ start }) => all.bad[start + i] || !Number.isNaN(all.hi[start + i])),
+  );
+  const rows = everyRow.filter(keep);
+  const pick = (values) => {
+    const picked = new values.constructor(rows.length * spans.length);
+    let at = 0;
+    for (const { start } of rows) for (const { index } of spans) picked[at++] = values[start + index];
+    return picked;
+  };
+  return { rows, spans, width: spans.length, lo: pick(all.lo), hi: pick(all.hi), bad: pick(all.bad) };
+}
+
+/** The rows of a mark's layer, or else those of the layers inside it. */
+function markedRows(rows, { layer }) {
+  if (layer == null) return [];
+  const where = (test) => rows.flatMap((row, i) => (test(row.layer) ? [i] : []));
+  const own = where((other) => other === layer);
+  return own.length || layer === "" ? own : where((other) => isWithin(other, layer));
+}
+
+function outline({ tone, indexes }, total) {
+  const style = { top: percent(indexes[0] / total), height: percent((indexes.at(-1) - indexes[0] + 1) / total) };
+  return h(`div.row-mark.${tone}`, { style });
+}
+
+/** As many names as fit, those of marked rows first. */
+function rowLabels(rows, marked, kind) {
+  const gutter = h("div.row-labels");
+  return whenSized(gutter, (_, height) => {
+    const gap = (rows.length * LABEL_PX) / height;
+    const tones = new Map();
+    const offer = (i, tone) => {
+      if ([...tones.keys()].every((other) => Math.abs(other - i) >= gap)) tones.set(i, tone);
+    };
+    for (const { tone, indexes } of marked) indexes.forEach((i) => offer(i, `.marked.${tone}`));
+    for (let i = 0; i < rows.length; i += Math.ceil(gap)) offer(i, "");
+    const labels = [...tones].map(([i, tone]) => {
+      const { name, layer } = rows[i];
+      const attributes = { style: { top: percent((i + 0.5) / rows.length) }, title: name, tabindex: -1 };
+      return link(`a${tone}`, toLayer(layer, kind, name), attributes, h("bdi", {}, layerName(name)));
+    });
+    gutter.replaceChildren(...labels);
+  });
+}
+
+function readout(data, what, step, row) {
+  const name = layerName(data.rows[row].name);
+  const at = spanAt(data.spans, step);
+  if (!at) return [name, steps(step, step), "not recorded"];
+  const cell = row * data.width + data.spans.indexOf(at);
+  const value = !Number.isNaN(data.hi[cell]) && `${what}: ${span(data.lo[cell], data.hi[cell])}`;
+  const facts = [value, data.bad[cell] && "NaN or Inf"].filter(Boolean);
+  return [name, steps(at.first, at.last), ...(facts.length ? facts : ["not recorded"])];
+}
+
+/** `under` keeps the layers inside one module, and `filter` the names that hold some text. */
+export async function heatmapPanel(page, { kind, stat, scale: mode, under = "", filter = "" }) {
+  const { run, range } = page;
+  const width = run.tensors[kind]?.length > MANY_ROWS ? page.width / 2 : page.width;
+  const params = { kind, stat, ...page.window, ...page.only, width, layer: under || null };
+  const data = decode(
+    await ask(run, "/api/heatmap", params),
+    ({ name, layer }) => isWithin(layer, under) && name.toLowerCase().includes(filter.toLowerCase()),
+  );
+  const { rows, spans } = data;
+  const what = `${kindName(kind)} ${statName(stat)}`;
+  if (!rows.length && filter) return empty(`No row's name holds “${filter}”`, "Clear the filter.");
+  if (!rows.length || !spans.length) {
+    return empty(`No ${what} was recorded here`, "Choose another kind, statistic or range of steps.");
+  }
+  const { scale, codes, weights } = colourCells(data, mode, stat);
+  const columns = spans.map(({ first, until }) => [stepShare(range, first - 0.5), stepShare(range, until + 0.5)]);
+  const marked = page.marks
+    .map((mark) => ({ tone: mark.tone, indexes: markedRows(rows, mark) }))
+    .filter(({ indexes }) => indexes.length);
+  const area = frame(page, {
+    label: `Heatmap of ${what}`,
+    rows: rows.length,
+    firstRow: marked[0]?.indexes[0],
+    flags: !run.scalars.includes("loss") || under !== "",
+    read: (step, row) => readout(data, what, step, row),
+    onPick: (row) => go(toLayer(rows[row].layer, kind, rows[row].name)),
+  });
+  const plot = h(
+    "div.plot",
+    { style: { maxHeight: `${rows.length * TALLEST_ROW_PX}px`, minHeight: `${Math.min(rows.length * 24, 220)}px` } },
+    cellCanvas({ rows: rows.length, columns, codes, weights, ramp: scale.ramp }),
+    rowLabels(rows, marked, kind),
+    marked.map((mark) => outline(mark, rows.length)),
+    area,
+  );
+  const only = page.only && `${page.only.tag} = ${page.only.value}`;
+  const facts = [plural(rows.length, "tensor"), only, page.other && run.name, scale.note];
+  const caption = h(
+    "div.caption",
+    {},
+    h("h3", {}, sentence(what)),
+    h("span.subtitle", {}, facts.filter(Boolean).join(" · ")),
+    colourLegend(scale),
+  );
+  return h("section.heatmap.wide", {}, caption, plot, stepAxis(range, 10));
+}

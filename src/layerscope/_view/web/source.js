@@ -1,0 +1,26 @@
+// The one way to data: the server's routes, or the same answers from inside a report.
+import { open } from "./embedded.js";
+
+const report = window.layerscopeReport && open(window.layerscopeReport);
+
+export const isReport = Boolean(report);
+
+export async function get(route, params = {}) {
+  const given = Object.entries(params).filter(([, value]) => value != null);
+  if (report) return (await report).get(route, Object.fromEntries(given));
+  const response = await fetch(`.${route}?${new URLSearchParams(given)}`).catch(() => {
+    throw new Error("The server does not answer. Is layerscope ui still running?");
+  });
+  if (response.ok) return response.json();
+  const body = await response.json().catch(() => ({}));
+  throw new Error(body.error ?? `The server answered with status ${response.status}.`);
+}
+
+export function decodeBytes(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return bytes;
+}
+
+export const decodeFloats = (base64) => new Float32Array(decodeBytes(base64).buffer);

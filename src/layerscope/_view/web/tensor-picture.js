@@ -1,0 +1,76 @@
+// A slice of a stored tensor, in colours centred on zero.
+import { extent } from "./axes.js";
+import { BAD, ZERO, cellCanvas, colourLegend, evenEdges, level } from "./cells.js";
+import { h, percent } from "./dom.js";
+import { count, number } from "./format.js";
+import { clamp } from "./frame.js";
+import { hideReadout, showReadout } from "./readout.js";
+import { decodeFloats } from "./source.js";
+
+const LARGEST_CELL_PX = 44;
+const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+
+function place(noun, cell, stride) {
+  const first = cell * stride;
+  return stride > 1 ? `${count(stride)} ${noun}s from ${count(first)}` : `${noun} ${count(first)}`;
+}
+
+function probe({ rows, columns, row_stride, column_stride }, values) {
+  const marker = h("div.cell-cursor", { hidden: true, style: { width: percent(1 / columns), height: percent(1 / rows) } });
+  const label = "Tensor values. Arrow keys read them.";
+  const area = h("div.probe", { tabindex: 0, role: "application", "aria-label": label, "data-key": "probe" }, marker);
+  let [row, column] = [0, 0];
+  function moveTo(toRow, toColumn) {
+    [row, column] = [clamp(toRow, 0, rows - 1), clamp(toColumn, 0, columns - 1)];
+    marker.hidden = false;
+    Object.assign(marker.style, { top: percent(row / rows), left: percent(column / columns) });
+    const { right, bottom } = marker.getBoundingClientRect();
+    const where = `${place("row", row, row_stride)}, ${place("column", column, column_stride)} of the slice`;
+    showReadout(right, bottom, [number(values[row * columns + column], 7), where]);
+  }
+  area.onpointermove = ({ clientX, clientY }) => {
+    const { top, left, width, height } = area.getBoundingClientRect();
+    moveTo(Math.floor(((clientY - top) / height) * rows), Math.floor(((clientX - left) / width) * columns));
+  };
+  area.onkeydown = (event) => {
+    const move = MOVES[event.key];
+    if (!move || event.altKey) return;
+    event.preventDefault();
+    const jump = event.shiftKey ? 10 : 1;
+    moveTo(row + move[0] * jump, column + move[1] * jump);
+  };
+  area.onpointerleave = area.onblur = () => {
+    marker.hidden = true;
+    hideReadout();
+  };
+  return area;
+}
+
+export function tensorPicture(answer, title) {
+  const { rows, columns, row_stride, column_stride } = answer;
+  const values = decodeFloats(answer.values);
+  if (!values.length) return h("p.note", {}, "This slice has no elements.");
+  const { lo, hi } = extent([values]);
+  const limit = Math.max(-lo, hi, 0) || 1;
+  const position = (value) => 0.5 + value / limit / 2;
+  const scale = { ramp: "diverging", position, ticks: [-limit, 0, limit], label: (tick) => number(tick, 3) };
+  const codes = Uint16Array.from(values, (value) =>
+    !Number.isFinite(value) ? BAD : value === 0 ? ZERO : level(position(value)),
+  );
+  const grid = { rows, columns: evenEdges(columns), codes, weights: values.map(Math.abs), ramp: scale.ramp };
+  // Cells are square, unless that would leave a thin tensor too thin to see.
+  const cell = `min(${LARGEST_CELL_PX}px, 100cqw / ${columns}, (100vh - 250px) / ${rows})`;
+  const style = { width: `max(40px, ${columns} * ${cell})`, height: `max(40px, ${rows} * ${cell})` };
+  const reduced = row_stride * column_stride > 1;
+  const facts = [
+    `${answer.dtype} [${answer.shape.join(", ")}]`,
+    answer.min != null && `from ${number(answer.min)} to ${number(answer.max)}`,
+    reduced && `each cell is the largest in magnitude of ${row_stride} × ${column_stride}`,
+  ];
+  return h(
+    "section.card.tensor",
+    {},
+    h("div.caption", {}, h("h3", {}, title), h("span.subtitle", {}, facts.filter(Boolean).join(" · ")), colourLegend(scale, null, ["zero", "bad"])),
+    h("div.picture", { style }, cellCanvas(grid), probe(answer, values)),
+  );
+}

@@ -1,0 +1,89 @@
+// One layer: a curve for each of its tensors, and the distribution of one of them.
+import { field, link } from "./controls.js";
+import { curvePanel } from "./curves.js";
+import { distributionPanels } from "./distribution.js";
+import { empty, h, orFailure, stable } from "./dom.js";
+import { divergencePanel } from "./findings.js";
+import { kindName, layerName, plural, sentence, statName } from "./format.js";
+import { heatmapPanel, isWithin } from "./heatmap.js";
+import { choose, go } from "./state.js";
+import { axisSelect, statSelect, statsOf, toolbar } from "./toolbar.js";
+import { heatmapChoice } from "./view-overview.js";
+
+const MOST_CURVES = 24;
+const KIND_ORDER = ["input", "activation", "activation_grad", "input_grad", "weight", "grad", "update"];
+
+const rank = (kind) => (KIND_ORDER.includes(kind) ? KIND_ORDER.indexOf(kind) : KIND_ORDER.length);
+
+const tensorsOf = (run, layer) =>
+  Object.keys(run.tensors)
+    .sort((a, b) => rank(a) - rank(b))
+    .flatMap((kind) => run.tensors[kind].filter((tensor) => tensor.layer === layer).map((tensor) => ({ ...tensor, kind })));
+
+/** A tensor's name without its layer's, which the page's title gives. */
+const shortName = ({ name, layer }) => (name.startsWith(layer) ? name.slice(layer.length).replace(/^[./]/, "") : name);
+
+function title({ run, finding }, layer) {
+  const { type, parameters } = run.layers.find((entry) => entry.layer === layer) ?? {};
+  const facts = [type, parameters > 0 && plural(parameters, "parameter")].filter(Boolean);
+  const fault = finding?.layer === layer && h(`p.finding.${finding.severity}`, {}, finding.message);
+  const name = h("div.title", {}, h("h2.name", {}, layerName(layer)), h("span.subtitle", {}, facts.join(" · ")));
+  return [name, fault];
+}
+
+function tensorPicker({ run }, tensors, chosen) {
+  const onchange = ({ target }) => {
+    const { kind, name } = tensors[target.selectedIndex];
+    go({ of: kind, name, index: null });
+  };
+  const options = tensors.map((tensor) =>
+    h("option", { selected: tensor === chosen }, `${kindName(tensor.kind)} ${shortName(tensor)}`.trim()),
+  );
+  const menu = h("select", { onchange, "data-key": "tensor", "aria-label": "Distribution of" }, options);
+  const stored = run.snapshots[chosen.kind]?.[chosen.name];
+  const changes = { view: "tensor", of: chosen.kind, name: chosen.name };
+  const shape = chosen.shape && h("span.subtitle", {}, `${chosen.dtype} [${chosen.shape.join(", ")}]`);
+  return stable(h("div.toolbar", {}, field("Distribution of", menu), shape, stored && link("a", changes, {}, "See its stored values")));
+}
+
+function curveCard(page, tensor, wanted) {
+  const { kind, name } = tensor;
+  const stat = choose(statsOf(page.run, kind), wanted, "rms");
+  const subtitle = [shortName(tensor), statName(stat)].filter(Boolean).join(" · ");
+  return curvePanel(page, { kind, name, stat }, { title: sentence(kindName(kind)), subtitle });
+}
+
+export async function layerView(page) {
+  const { state, run, finding } = page;
+  const layer = state.layer ?? finding?.layer;
+  if (layer == null) return [empty("Choose a layer", "Pick a module in the tree, or a row of the heatmap.")];
+  const tensors = tensorsOf(run, layer);
+  const inner = run.kinds.filter((kind) =>
+    run.tensors[kind]?.some((tensor) => tensor.layer !== layer && isWithin(tensor.layer ?? "", layer)),
+  );
+  if (!tensors.length && !inner.length) {
+    return [...title(page, layer), empty("Nothing was recorded for this layer", "It never ran, a filter left it out, or it is not in this run.")];
+  }
+  const stats = statsOf(run, tensors.some(({ kind }) => kind === "update") ? "update" : "");
+  const stat = choose(stats, state.stat, finding?.layer === layer && finding.view?.stat, "rms");
+  const { controls, ...choice } = heatmapChoice(page, inner);
+  const spread = tensors.filter(({ kind }) => kind !== "custom");
+  const chosen = spread.find(({ kind, name }) => kind === state.of && name === state.name) ?? spread[0];
+  const drawn = tensors.filter((tensor, i) => i < MOST_CURVES || tensor === chosen);
+  const [heatmap, distribution, ...curves] = await Promise.all([
+    inner.length > 0 && orFailure(heatmapPanel(page, { ...choice, under: layer })),
+    chosen && orFailure(distributionPanels(page, chosen)),
+    ...drawn.map((tensor) => curveCard(page, tensor, inner.length ? choice.stat : stat)),
+  ]);
+  return [
+    ...title(page, layer),
+    divergencePanel(page),
+    toolbar(page, heatmap ? controls : statSelect(stats, stat), axisSelect(page)),
+    heatmap && h("div.card.stack.inner", {}, heatmap),
+    chosen && tensorPicker(page, spread, chosen),
+    distribution,
+    h("div.grid", {}, curves),
+    drawn.length < tensors.length &&
+      h("p.note", {}, `${plural(tensors.length - drawn.length, "more tensor")}: choose one above to add its curve.`),
+  ];
+}
