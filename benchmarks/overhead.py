@@ -2,8 +2,8 @@
 
 Each contender trains its own copy of the model, in short blocks that take turns in rotating order.
 A timer would flush during the others' blocks, so each recorder is instead flushed inside its own,
-as often as layerscope's default timer would. It is also charged for closing, and for any CPU time
-that its threads take during the others' blocks.
+as often as layerscope's default timer would. Its threads then finish before the next block starts,
+so as not to slow the bare step. It is charged for all of their CPU time, and for closing.
 
 On a virtual machine, a round from which the host stole CPU time is run again, for every contender.
 
@@ -43,7 +43,7 @@ RECORDERS = {
 }
 SLOW = ("tensorboard", "reductions")
 WARM_UP_STEPS = 3
-FLUSH_PERIOD = 1.3
+FLUSH_PERIOD = 1.5
 MOST_STOLEN = 0.015
 TRIES = 6
 
@@ -76,9 +76,17 @@ class Contender:
 
 
 def background_seconds():
-    """CPU time so far of each Python thread but the main one."""
-    ids = {thread.native_id for thread in threading.enumerate()} - {threading.get_native_id()}
-    return {t.id: t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ids}
+    """CPU time so far of all Python threads but the main one."""
+    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in others)
+
+
+def let_threads_finish():
+    while True:
+        before = background_seconds()
+        time.sleep(0.003)
+        if background_seconds() - before < 0.0002:
+            return
 
 
 def page_faults():
@@ -95,8 +103,10 @@ def run_round(contenders, steps):
     for contender in contenders:
         threads, faults = background_seconds(), page_faults()
         figures[contender] = contender.train(steps), page_faults() - faults
-        if not contender.recorder:
-            stray += sum(t - threads.get(i, 0) for i, t in background_seconds().items())
+        if contender.recorder:
+            threads = background_seconds()
+        let_threads_finish()
+        stray += background_seconds() - threads
     elapsed = sum(seconds for seconds, _ in figures.values())
     return stolen_seconds() - stolen <= MOST_STOLEN * elapsed, figures, stray
 
@@ -220,8 +230,8 @@ def main():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--workload", choices=TARGETS, help="default: both")
-    parser.add_argument("--rounds", type=int, default=240, help="over all builds")
-    parser.add_argument("--builds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=300, help="over all builds")
+    parser.add_argument("--builds", type=int, default=3)
     parser.add_argument("--block-seconds", type=float, default=0.15)
     parser.add_argument("--only", nargs="+", default=[*RECORDERS], metavar="NAMES")
     parser.add_argument("--fixed-heap", action="store_true", help=fix_heap.__doc__)

@@ -208,6 +208,7 @@ def test_compaction_reports_a_failure_and_tries_again(tmp_path, monkeypatch):
 
 
 def test_compaction_goes_around_a_damaged_segment(tmp_path, monkeypatch):
+    monkeypatch.setattr("layerscope._store.planning.MOST_HELD_ROWS", 0)
     monkeypatch.setattr(writer, "_RETRY_SECONDS", 0.01)
     errors = []
     run_writer = new_writer(tmp_path, errors)

@@ -86,8 +86,10 @@ class TwinFinder:
         if (probe == probe[0]).all():  # Any two zero biases are alike, which tells nothing.
             return []
         largest = np.argsort(-np.abs(probe))[:_TELLING]
-        distances = np.abs(self._probes[shape][:, largest] - probe[largest]).sum(1)
-        near = np.flatnonzero(distances <= min(distances.min(), np.abs(probe[largest]).sum() / 8))
+        with np.errstate(over="ignore"):
+            distances = np.abs(self._probes[shape][:, largest] - probe[largest]).sum(1)
+            reach = np.abs(probe[largest]).sum() / 8
+        near = np.flatnonzero(distances <= min(distances.min(), reach))
         return difflib.get_close_matches(name, [names[i] for i in near], _MOST_TRIES, 0)
 
     def _blocks(self, name: str, axes: tuple[int, ...] | None, elements: int) -> Iterator[Array]:

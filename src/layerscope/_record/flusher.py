@@ -44,7 +44,7 @@ class Flusher:
         self._wake = threading.Event()
         self._stopping = False
         # The rest of the time is left for the writing itself.
-        self._period = min(0.65 * flush_seconds, threading.TIMEOUT_MAX)
+        self._period = min(0.75 * flush_seconds, threading.TIMEOUT_MAX)
         self._due = time.monotonic() + self._period
         self._thread = threading.Thread(target=self._run, name="layerscope-flush", daemon=True)
         self._thread.start()

@@ -47,6 +47,9 @@ def rewrite(folder: Folder, files: Sequence[Written], stride: int) -> Written:
 
 
 def _read(folder: Folder, file: Written, rows: int) -> Generator[pa.RecordBatch, None, None]:
+    if (held := file.held) is not None:
+        yield held
+        return
     try:
         with folder.open(file.segment.name) as source:
             reader = parquet.open_reader(source, file.segment.table, buffer_size=1 << 12)

@@ -1,8 +1,10 @@
 """Decides which segments to merge, and how far to thin them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
+
+import pyarrow as pa
 
 from layerscope._store.segments import Segment
 
@@ -12,6 +14,7 @@ CLOSING_ROWS = 300_000
 # Thinning goes this far under the cap, so that it is not needed again at the next flush.
 THINNED_SHARE = 0.85
 FOOTER_BYTES = 6_000
+MOST_HELD_ROWS = 4096
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Written:
     extremes: int = 0
     protected: int = 0
     damaged: bool = False
+    # The rows of a small, recent file, since opening it again costs more than merging them.
+    held: pa.RecordBatch | None = field(default=None, compare=False)
 
     def size_at(self, stride: int) -> float:
         floor = self.size * self.protected / self.rows

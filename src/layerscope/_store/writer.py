@@ -97,7 +97,11 @@ class RunWriter:
                 size = sink.tell()
             self._doubtful.remove(segment)
             self._flushes[table] += 1
-            self._files[table].append(Written(segment, len(batch), size))
+            files = self._files[table]
+            files.append(Written(segment, len(batch), size))
+            files[-1].held = batch if len(batch) <= planning.MOST_HELD_ROWS else None
+            for file in files[-2 * planning.FAN_IN : 1 - 2 * planning.FAN_IN]:
+                file.held = None
         self._appended.set()
 
     def release_reserve(self) -> None:

@@ -45,9 +45,13 @@ class GradientCatcher:
     def catch_linear(self, plan: Plan, track: Track, call: Call, output: Tensor) -> None:
         """A quicker `catch`. Only a Linear's output views its base, so they share a gradient."""
         base = internals.view_base(output)
-        if base is not None and base.nbytes == output.nbytes and output.is_contiguous():
-            output = base
-        self.catch(plan, track, call, output)
+        whole = output if base is None else base
+        node = whole.grad_fn
+        # Someone else's hook may have returned a leaf or a slice instead.
+        if node is None or (base is not None and base.nbytes != output.nbytes):
+            self.catch(plan, track, call, output)
+        else:
+            node.register_prehook(partial(self._on_node, plan, track, call, whole.output_nr))
 
     def release(self) -> None:
         """Remove the hooks on leaves, which outlive the step's graph."""
