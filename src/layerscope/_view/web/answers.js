@@ -6,9 +6,18 @@ const PATIENCE_MS = 500;
 const recent = new Map();
 const slow = new Map();
 
+/** The last bucket is a whole one even where the run ends inside it. */
+function endWithRun(answer, run) {
+  if (!answer.buckets) return answer;
+  const last = Math.min(answer.buckets.last, run.last_step);
+  const starts = answer.buckets.starts;
+  return { ...answer, buckets: { ...answer.buckets, last: Math.max(last, starts.at(-1) ?? 0) } };
+}
+
 export function ask(run, route, params = {}) {
   const key = JSON.stringify([run.id, run.version, route, params]);
-  const answer = recent.get(key) ?? get(route, { run: run.id, ...params });
+  const answer =
+    recent.get(key) ?? get(route, { run: run.id, ...params }).then((got) => endWithRun(got, run));
   recent.delete(key);
   recent.set(key, answer);
   answer.catch(() => recent.delete(key));

@@ -1,6 +1,6 @@
 // Paints a grid of coloured cells on a canvas, and the legend that explains it.
 import { LEVELS, channels, ramp, rampStops, themeColour } from "./colours.js";
-import { h, percent, whenSized } from "./dom.js";
+import { h, percent, sizedBox } from "./dom.js";
 import { number } from "./format.js";
 
 // A cell's code is a level of the colour ramp, or one of these.
@@ -47,7 +47,7 @@ function rasterise({ rows, columns, codes, weights }, width, height, least) {
 /** `grid` is `{rows, columns: [[from, to]], codes, weights, ramp}`, with edges from 0 to 1. */
 export function cellCanvas(grid) {
   const canvas = h("canvas");
-  return whenSized(h("div.cells", {}, canvas), (cssWidth, cssHeight) => {
+  const draw = (cssWidth, cssHeight) => {
     const unit = Math.max(1, Math.round(devicePixelRatio));
     const width = (canvas.width = Math.ceil(cssWidth * unit));
     const height = (canvas.height = Math.ceil(cssHeight * unit));
@@ -68,7 +68,8 @@ export function cellCanvas(grid) {
       }
     }
     canvas.getContext("2d").putImageData(image, 0, 0);
-  });
+  };
+  return sizedBox("cells", draw, canvas);
 }
 
 const SWATCHES = { zero: "zero", bad: "NaN or Inf", missing: "not recorded" };
@@ -76,11 +77,11 @@ const SWATCHES = { zero: "zero", bad: "NaN or Inf", missing: "not recorded" };
 export const swatch = (name) => h("span.key", {}, h(`i.swatch.${name}`), SWATCHES[name]);
 
 /** `scale` is `{ramp, position, ticks, label?}`. */
-export function colourLegend(scale, caption, swatches = Object.keys(SWATCHES)) {
+export function colourLegend(scale, swatches = Object.keys(SWATCHES)) {
   const background = `linear-gradient(to right, ${rampStops(scale.ramp)})`;
   const ticks = scale.ticks.map((tick) =>
     h("span", { style: { left: percent(scale.position(tick)) } }, (scale.label ?? number)(tick)),
   );
   const bar = h("span.ramp", {}, h("i", { style: { background } }), ticks);
-  return h("div.legend", {}, h("span", {}, caption), bar, swatches.map(swatch));
+  return h("div.legend", {}, bar, swatches.map(swatch));
 }

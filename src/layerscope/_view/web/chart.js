@@ -2,7 +2,7 @@
 import { extent, linearAxis, logAxis } from "./axes.js";
 import { middleStep, recordedSpans, stepShare } from "./buckets.js";
 import { themeColour } from "./colours.js";
-import { h, percent, whenSized } from "./dom.js";
+import { h, percent, sizedBox } from "./dom.js";
 import { number } from "./format.js";
 import { stepTicks } from "./frame.js";
 import uPlot from "./vendor/uPlot.esm.js";
@@ -79,8 +79,7 @@ function badStretches(line, range, lane, lanes) {
 export function chart(lines, range, mode, tickCount) {
   const axis = valueAxis(lines, mode);
   const [bottom, top] = [-0.06, 1.08];
-  const surface = h("div.cells");
-  whenSized(surface, (width, height) => {
+  const surface = sizedBox("cells", (width, height) => {
     const grid = { size: 0, ticks: { show: false }, grid: { stroke: themeColour("grid"), width: 1 } };
     const gridAt = (splits) => ({ ...grid, splits: () => splits, values: () => [] });
     const options = {

@@ -1,6 +1,6 @@
 // One tensor's values over time: percentile bands, and histograms side by side.
 import { ask } from "./answers.js";
-import { extent } from "./axes.js";
+import { extent, linearAxis } from "./axes.js";
 import { spanAt, stepShare } from "./buckets.js";
 import { BAD, cellCanvas, colourLegend, level } from "./cells.js";
 import { chart, spansOf } from "./chart.js";
@@ -67,13 +67,15 @@ function histogramCard(page, { edges, counts, bad }, spans) {
   const columns = spans.map(({ first, until }) =>
     [first - 0.5, until + 0.5].map((step) => stepShare(page.range, step)),
   );
-  const ticks = [...new Set([0, 1, 2, 3, 4].map((quarter) => Math.round((quarter * rows) / 4)))];
-  const labels = ticks.map((i) => h("span.tick", { style: { top: percent(1 - i / rows) } }, number(edges[i], 2)));
+  const axis = linearAxis(edges[0], edges.at(-1));
+  const labels = axis.ticks.map((tick) =>
+    h("span.tick", { style: { top: percent(1 - axis.position(tick)) } }, number(tick, 6)),
+  );
   const read = reader(spans, bad, (i, row) => [
     `${span(edges[rows - 1 - row], edges[rows - row])}: ${share(shareAt(i, row))} of values`,
   ]);
   const scale = { ramp: "sequential", position, ticks: [0, most / 4, most], label: share };
-  return card(page, "Histograms", colourLegend(scale, null, bad.some(Boolean) ? ["bad"] : []), [
+  return card(page, "Histograms", colourLegend(scale, bad.some(Boolean) ? ["bad"] : []), [
     cellCanvas({ rows, columns, codes, weights, ramp: scale.ramp }),
     labels,
     frame(page, { label: "Histograms", rows, read }),

@@ -50,14 +50,25 @@ export function patch(parent, children) {
   }
 }
 
-/** Calls `draw(width, height)` once shown and on each resize. It may return its own clean-up. */
-export function whenSized(element, draw) {
-  let cleanUp;
-  const observer = new ResizeObserver(([{ contentRect: box }]) => {
-    cleanUp?.();
-    cleanUp = box.width >= 1 && box.height >= 1 ? draw(box.width, box.height) : undefined;
-    if (!element.isConnected) observer.disconnect();
+// An element that owns its observer, since one that watches a detached element can be collected.
+class SizedBox extends HTMLElement {
+  #cleanUp;
+  #observer = new ResizeObserver(([{ contentRect: box }]) => {
+    this.#cleanUp?.();
+    this.#cleanUp = box.width >= 1 && box.height >= 1 ? this.draw(box.width, box.height) : null;
   });
-  observer.observe(element);
-  return element;
+
+  connectedCallback() {
+    this.#observer.observe(this);
+  }
+
+  disconnectedCallback() {
+    this.#observer.disconnect();
+    this.#cleanUp?.();
+  }
 }
+customElements.define("sized-box", SizedBox);
+
+/** A box that calls `draw(width, height)` once shown and on each resize. It may return a clean-up. */
+export const sizedBox = (className, draw, ...children) =>
+  Object.assign(h(`sized-box.${className}`, {}, children), { draw });

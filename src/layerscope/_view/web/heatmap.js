@@ -3,7 +3,7 @@ import { ask } from "./answers.js";
 import { recordedSpans, spanAt, stepShare } from "./buckets.js";
 import { cellCanvas, colourLegend } from "./cells.js";
 import { link } from "./controls.js";
-import { empty, h, percent, whenSized } from "./dom.js";
+import { empty, h, percent, sizedBox } from "./dom.js";
 import { kindName, layerName, plural, sentence, span, statName, steps } from "./format.js";
 import { frame, stepAxis } from "./frame.js";
 import { colourCells } from "./heat-scales.js";
@@ -11,7 +11,7 @@ import { decodeBytes, decodeFloats } from "./source.js";
 import { go, toLayer } from "./state.js";
 
 const LABEL_PX = 13;
-const TALLEST_ROW_PX = 44;
+const TALLEST_ROW_PX = 72;
 const MANY_ROWS = 300;
 
 export const isWithin = (layer, parent) =>
@@ -50,8 +50,7 @@ function outline({ tone, indexes }, total) {
 
 /** As many names as fit, those of marked rows first. */
 function rowLabels(rows, marked, kind) {
-  const gutter = h("div.row-labels");
-  return whenSized(gutter, (_, height) => {
+  const gutter = sizedBox("row-labels", (_, height) => {
     const gap = (rows.length * LABEL_PX) / height;
     const tones = new Map();
     const offer = (i, tone) => {
@@ -66,6 +65,7 @@ function rowLabels(rows, marked, kind) {
     });
     gutter.replaceChildren(...labels);
   });
+  return gutter;
 }
 
 function readout(data, what, step, row) {
@@ -78,6 +78,14 @@ function readout(data, what, step, row) {
   return [name, steps(at.first, at.last), ...(facts.length ? facts : ["not recorded"])];
 }
 
+/** The card that holds a heatmap and what shares its step axis, with room for the rows' names. */
+export function heatmapCard(run, kind, panels) {
+  const longest = (run.tensors[kind] ?? []).reduce((most, { name }) => Math.max(most, name.length), 0);
+  const card = h("div.card.stack", {}, panels);
+  card.style.setProperty("--longest-name", longest);
+  return card;
+}
+
 /** `under` keeps the layers inside one module, and `filter` the names that hold some text. */
 export async function heatmapPanel(page, { kind, stat, scale: mode, under = "", filter = "" }) {
   const { run, range } = page;
@@ -88,10 +96,10 @@ export async function heatmapPanel(page, { kind, stat, scale: mode, under = "", 
     ({ name, layer }) => isWithin(layer, under) && name.toLowerCase().includes(filter.toLowerCase()),
   );
   const { rows, spans } = data;
-  const what = `${kindName(kind)} ${statName(stat)}`;
+  const what = `${kindName(kind)}: ${statName(stat)}`;
   if (!rows.length && filter) return empty(`No row's name holds “${filter}”`, "Clear the filter.");
   if (!rows.length || !spans.length) {
-    return empty(`No ${what} was recorded here`, "Choose another kind, statistic or range of steps.");
+    return empty(`Nothing was recorded for ${what}`, "Choose another kind, statistic or range of steps.");
   }
   const { scale, codes, weights } = colourCells(data, mode, stat);
   const columns = spans.map(({ first, until }) => [stepShare(range, first - 0.5), stepShare(range, until + 0.5)]);
@@ -103,7 +111,7 @@ export async function heatmapPanel(page, { kind, stat, scale: mode, under = "", 
     rows: rows.length,
     firstRow: marked[0]?.indexes[0],
     flags: !run.scalars.includes("loss") || under !== "",
-    read: (step, row) => readout(data, what, step, row),
+    read: (step, row) => readout(data, statName(stat), step, row),
     onPick: (row) => go(toLayer(rows[row].layer, kind, rows[row].name)),
   });
   const plot = h(

@@ -15,6 +15,8 @@ import { tensorView } from "./view-tensor.js";
 
 const VIEWS = { overview: overviewView, layer: layerView, tensor: tensorView, metrics: metricsView, about: aboutView };
 const POLL_MS = 2000;
+// A run that has ended is looked at less often, in case it is resumed.
+const IDLE_POLLS = 5;
 const [top, main, tree, connection] = ["header", "main", "tree", "connection"].map((id) => document.getElementById(id));
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const details = new Map();
@@ -31,6 +33,8 @@ async function compose(state) {
   listing ??= await get("/api/runs");
   const id = state.run ?? (listing.runs.length === 1 ? listing.runs[0].id : undefined);
   if (id === undefined) return { content: runsView(listing, state) };
+  // Named in the URL, so that it stays on show when a second run appears.
+  if (state.run === undefined && !isReport) history.replaceState(null, "", hashWith({ run: id }));
   const ids = state.other == null ? [id] : [id, state.other];
   const [run, other] = await Promise.all(ids.map(runDetails));
   const view = choose(Object.keys(VIEWS), state.view);
@@ -64,26 +68,28 @@ async function draw() {
 }
 
 /** Whether anything on show has changed. */
-async function refresh() {
-  if (!shown.ids) {
-    const before = JSON.stringify(listing);
-    listing = await get("/api/runs");
-    return JSON.stringify(listing) !== before;
-  }
-  const changes = shown.ids.map(async (id) => {
+async function refresh(thorough) {
+  const { ids } = shown;
+  const due = (ids ?? []).filter((id) => thorough || details.get(id).status === "running");
+  const changes = due.map(async (id) => {
     const [old, run] = [details.get(id), await get("/api/run", { run: id })];
     details.set(id, { ...run, id });
-    return run.version !== old.version || run.status !== old.status;
+    return run.version !== old.version;
   });
-  return (await Promise.all(changes)).includes(true);
+  const changed = (await Promise.all(changes)).includes(true);
+  if (ids && !thorough) return changed;
+  const onShow = () => JSON.stringify(ids ? listing.runs.map(({ id }) => id) : listing);
+  const before = onShow();
+  listing = await get("/api/runs");
+  return changed || onShow() !== before;
 }
 
-async function follow() {
+async function follow(polls) {
   // A redraw would cut a drag short, or overtake the draw that the user is waiting for.
   const occupied = () => main.matches(":active, [aria-busy=true]");
   if (!document.hidden && !occupied()) {
     try {
-      shown.stale = (await refresh()) || shown.stale || !connection.hidden;
+      shown.stale = (await refresh(polls % IDLE_POLLS === 0 || !connection.hidden)) || shown.stale || !connection.hidden;
       connection.hidden = true;
       if (shown.stale && !occupied()) await draw();
     } catch (error) {
@@ -91,7 +97,7 @@ async function follow() {
       connection.hidden = false;
     }
   }
-  setTimeout(follow, POLL_MS);
+  setTimeout(follow, POLL_MS, polls + 1);
 }
 
 tree.append(...treeElements);
@@ -103,4 +109,4 @@ addEventListener("keydown", (event) => {
   focusSearch();
 });
 draw();
-if (!isReport) setTimeout(follow, POLL_MS);
+if (!isReport) setTimeout(follow, POLL_MS, 1);

@@ -70,7 +70,7 @@ export function tensorPicture(answer, title) {
   return h(
     "section.card.tensor",
     {},
-    h("div.caption", {}, h("h3", {}, title), h("span.subtitle", {}, facts.filter(Boolean).join(" · ")), colourLegend(scale, null, ["zero", "bad"])),
+    h("div.caption", {}, h("h3", {}, title), h("span.subtitle", {}, facts.filter(Boolean).join(" · ")), colourLegend(scale, ["zero", "bad"])),
     h("div.picture", { style }, cellCanvas(grid), probe(answer, values)),
   );
 }

@@ -5,23 +5,31 @@ import { distributionPanels } from "./distribution.js";
 import { empty, h, orFailure, stable } from "./dom.js";
 import { divergencePanel } from "./findings.js";
 import { kindName, layerName, plural, sentence, statName } from "./format.js";
-import { heatmapPanel, isWithin } from "./heatmap.js";
+import { heatmapCard, heatmapPanel, isWithin } from "./heatmap.js";
 import { choose, go } from "./state.js";
 import { axisSelect, statSelect, statsOf, toolbar } from "./toolbar.js";
 import { heatmapChoice } from "./view-overview.js";
 
 const MOST_CURVES = 24;
+// These go above the distribution, so that both are in view on a laptop.
+const FIRST_CURVES = 3;
 const KIND_ORDER = ["input", "activation", "activation_grad", "input_grad", "weight", "grad", "update"];
 
-const rank = (kind) => (KIND_ORDER.includes(kind) ? KIND_ORDER.indexOf(kind) : KIND_ORDER.length);
-
-const tensorsOf = (run, layer) =>
-  Object.keys(run.tensors)
-    .sort((a, b) => rank(a) - rank(b))
-    .flatMap((kind) => run.tensors[kind].filter((tensor) => tensor.layer === layer).map((tensor) => ({ ...tensor, kind })));
+const tensorsOf = (run, layer, leadingKind) =>
+  [...new Set([leadingKind, ...KIND_ORDER, ...run.kinds])]
+    .filter((kind) => run.kinds.includes(kind))
+    .flatMap((kind) => run.tensors[kind].map((tensor) => ({ ...tensor, kind })))
+    .filter((tensor) => tensor.layer === layer);
 
 /** A tensor's name without its layer's, which the page's title gives. */
 const shortName = ({ name, layer }) => (name.startsWith(layer) ? name.slice(layer.length).replace(/^[./]/, "") : name);
+
+function tensorTitle(tensor) {
+  const [kind, name] = [sentence(kindName(tensor.kind)), shortName(tensor)];
+  if (tensor.kind === "custom") return tensor.name;
+  if (tensor.kind === "weight" || tensor.kind === "buffer") return sentence(name);
+  return name === "" || name.startsWith("[") ? `${kind} ${name}`.trim() : `${kind} of ${name}`;
+}
 
 function title({ run, finding }, layer) {
   const { type, parameters } = run.layers.find((entry) => entry.layer === layer) ?? {};
@@ -37,7 +45,7 @@ function tensorPicker({ run }, tensors, chosen) {
     go({ of: kind, name, index: null });
   };
   const options = tensors.map((tensor) =>
-    h("option", { selected: tensor === chosen }, `${kindName(tensor.kind)} ${shortName(tensor)}`.trim()),
+    h("option", { selected: tensor === chosen }, tensorTitle(tensor)),
   );
   const menu = h("select", { onchange, "data-key": "tensor", "aria-label": "Distribution of" }, options);
   const stored = run.snapshots[chosen.kind]?.[chosen.name];
@@ -49,15 +57,14 @@ function tensorPicker({ run }, tensors, chosen) {
 function curveCard(page, tensor, wanted) {
   const { kind, name } = tensor;
   const stat = choose(statsOf(page.run, kind), wanted, "rms");
-  const subtitle = [shortName(tensor), statName(stat)].filter(Boolean).join(" · ");
-  return curvePanel(page, { kind, name, stat }, { title: sentence(kindName(kind)), subtitle });
+  return curvePanel(page, { kind, name, stat }, { title: tensorTitle(tensor), subtitle: statName(stat) });
 }
 
 export async function layerView(page) {
   const { state, run, finding } = page;
   const layer = state.layer ?? finding?.layer;
   if (layer == null) return [empty("Choose a layer", "Pick a module in the tree, or a row of the heatmap.")];
-  const tensors = tensorsOf(run, layer);
+  const tensors = tensorsOf(run, layer, state.kind ?? finding?.view?.kind);
   const inner = run.kinds.filter((kind) =>
     run.tensors[kind]?.some((tensor) => tensor.layer !== layer && isWithin(tensor.layer ?? "", layer)),
   );
@@ -79,10 +86,11 @@ export async function layerView(page) {
     ...title(page, layer),
     divergencePanel(page),
     toolbar(page, heatmap ? controls : statSelect(stats, stat), axisSelect(page)),
-    heatmap && h("div.card.stack.inner", {}, heatmap),
+    heatmap && h("div.inner", {}, heatmapCard(run, choice.kind, heatmap)),
+    h("div.grid", {}, curves.slice(0, FIRST_CURVES)),
     chosen && tensorPicker(page, spread, chosen),
     distribution,
-    h("div.grid", {}, curves),
+    h("div.grid", {}, curves.slice(FIRST_CURVES)),
     drawn.length < tensors.length &&
       h("p.note", {}, `${plural(tensors.length - drawn.length, "more tensor")}: choose one above to add its curve.`),
   ];

@@ -5,7 +5,7 @@ import { empty, h, orFailure } from "./dom.js";
 import { divergencePanel, findingsPanel } from "./findings.js";
 import { kindName } from "./format.js";
 import { SCALES } from "./heat-scales.js";
-import { heatmapPanel } from "./heatmap.js";
+import { heatmapCard, heatmapPanel } from "./heatmap.js";
 import { choose } from "./state.js";
 import { statSelect, statsOf, toolbar } from "./toolbar.js";
 import { missingNote } from "./view-about.js";
@@ -47,6 +47,6 @@ export async function overviewView(page) {
     divergencePanel(page),
     missingNote(run),
     toolbar(page, choice.kind && [controls, field("Rows", filter)]),
-    h("div.card.stack", {}, panels),
+    heatmapCard(run, choice.kind, panels),
   ];
 }
