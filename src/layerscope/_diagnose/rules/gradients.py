@@ -64,7 +64,11 @@ def _amplified(trace: Trace) -> Iterator[Finding]:
     ratios = leverage / reference
     worst = across(ratios, 1)
     known = np.isfinite(worst)
-    onset = first_stretch(worst > _AMPLIFIED, known, min(5, max(int(known.sum()), 1)), 0.6)
+    # A large model has much leverage anyway. Less will do if the signal is itself seen to swell.
+    back = trace.grid("activation_grad")
+    swells = across(back.norm, 1) > _AMPLIFIED * across(back.norm[_output_rows(trace)], 1)
+    amplified = worst > np.where(swells, _AMPLIFIED / 10, _AMPLIFIED)
+    onset = first_stretch(amplified, known, min(5, max(int(known.sum()), 1)), 0.6)
     if onset is None:
         return
     onset = back_to_start(worst > _AMPLIFIED / 10, onset)

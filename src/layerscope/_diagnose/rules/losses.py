@@ -14,6 +14,8 @@ from layerscope._diagnose.trace import Trace
 _WINDOW = 40
 _SIGMAS = 8.0
 _RATIO_SIGMAS = 6.5
+# One element's share of the squared gradient. A confident wrong class splits it over two.
+_ONE_SAMPLE = 0.4
 _VALIDATION_NAMES = ("val_loss", "eval_loss", "valid_loss", "validation_loss", "test_loss")
 
 
@@ -93,7 +95,10 @@ def _is_new_task(trace: Trace, index: int, level: float, height: float) -> bool:
     high = int(np.argmax(np.append(excess, 0) < 0.25 * height))
     kept = excess[1 : high + 1] / excess[: len(excess) - 1][:high]
     gradual = high >= 3 and kept.min() > 0.35 and excess[0] > 0.6 * height
-    return bool(gradual) and not _were_weights_jolted(trace, int(trace.loss.steps[index]))
+    # A loss that is weighted anew stays up, and its noise grows with it.
+    lifted = len(excess) >= 15 and excess[:20].min() > 0 and height < 3 * abs(level)
+    lifted = lifted and np.median(excess[10:20]) > 0.15 * height
+    return bool(gradual or lifted) and not _were_weights_jolted(trace, int(trace.loss.steps[index]))
 
 
 def _were_weights_jolted(trace: Trace, step: int) -> bool:
@@ -118,6 +123,30 @@ def _target_refreshes(trace: Trace) -> set[int]:
     return set((trace.steps[moved] + 1).tolist()) if 2 * moved.sum() < len(trace.steps) else set()
 
 
+def _follows_restart(trace: Trace, step: int) -> bool:
+    """A schedule that returns to an earlier rate shakes the loss on purpose."""
+    rates = trace.facts.get("lr")
+    if rates is None:
+        return False
+    earlier, lately = rates.between(0, step - 5), rates.between(step - 5, step + 1)
+    return len(lately) > 1 and 2 * lately[:-1].min() < lately[-1] <= 1.1 * earlier.max(initial=0)
+
+
+def _is_one_hard_sample(trace: Trace, index: int, level: float, height: float) -> bool:
+    """Heavy tails now and then put most of a batch's loss, and of its gradient, on one sample."""
+    if height > 50 * abs(level) and height > 2 * abs(trace.loss.values[0]):
+        return False  # No tail is that long: the sample is corrupt.
+    shares = [
+        max(-row["min"], row["max"]) ** 2 / (row["count"] * (row["mean"] ** 2 + row["std"] ** 2))
+        for row in trace.rows_at(int(trace.loss.steps[index]))
+        if row["kind"] == "activation_grad"
+        and trace.model.is_root(row["layer"])
+        and row["count"] >= 4 * (row["units"] or 1)
+        and (row["std"] or 0) > 0
+    ]
+    return max(shares, default=0) > _ONE_SAMPLE
+
+
 def loss_spike(trace: Trace) -> Iterator[Finding]:
     steps, values = trace.need_loss(15)
     spikes = _find_spikes(values)
@@ -125,9 +154,14 @@ def loss_spike(trace: Trace) -> Iterator[Finding]:
     expected = [
         spike
         for spike in spikes
-        if any(0 <= steps[spike[0]] - step <= 2 for step in changes) or _is_new_task(trace, *spike)
+        if any(0 <= steps[spike[0]] - step <= 2 for step in changes)
+        or _follows_restart(trace, int(steps[spike[0]]))
+        or _is_new_task(trace, *spike)
     ]
     faults = [spike for spike in spikes if spike not in expected]
+    # Only a few are read, since each costs a look into the store.
+    if len(faults) <= 5 and all(_is_one_hard_sample(trace, *spike) for spike in faults):
+        expected, faults = spikes, []
     if not spikes:
         return
     index, before, height = (faults or expected)[0]
@@ -152,7 +186,9 @@ def loss_spike(trace: Trace) -> Iterator[Finding]:
         step=step,
         message=f"The loss jumps from {before:.3g} to {before + height:.3g}, "
         + (
-            "far beyond its usual noise." if faults else "as when the model or its task is changed."
+            "far beyond its usual noise."
+            if faults
+            else "as on one hard sample, or when the model, its task or its rate is changed."
         ),
         evidence=evidence,
         advice=advice if faults else "That is to be expected, if it recovers.",

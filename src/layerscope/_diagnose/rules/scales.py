@@ -12,6 +12,7 @@ from layerscope._diagnose.trace import Trace
 # Initialisers assume inputs of about unit size.
 _LARGE_INPUT = 20.0
 _TINY_INPUT = 5e-3
+_RECURRENT = ("RNN", "GRU", "LSTM", "SimpleRNN")
 
 
 def activation_growth(trace: Trace) -> Iterator[Finding]:
@@ -28,7 +29,7 @@ def _growth_in_depth(trace: Trace) -> Iterator[Finding]:
     if len(rows) < 3:
         return
     sizes = grid.rms[rows, 0]
-    if sizes[-1] > 300 * max(sizes[0], 1) and np.mean(np.diff(sizes) > 0) > 0.6:
+    if sizes[-1] > 100 * max(sizes[0], 3) and np.mean(np.diff(sizes) > 0) > 0.6:
         first = rows[int(np.argmax(sizes > 10 * max(sizes[0], 1)))]
         yield Finding(
             kind="activation_growth",
@@ -40,6 +41,11 @@ def _growth_in_depth(trace: Trace) -> Iterator[Finding]:
             evidence={"first_rms": float(sizes[0]), "last_rms": float(sizes[-1])},
             advice="Scale the initial weights down, or add normalisation.",
         )
+
+
+def _feeds_norm(trace: Trace, activation: str) -> bool:
+    model = trace.model
+    return any("norm" in model.type_of(layer).lower() for layer in model.flow(activation, "into"))
 
 
 def _growth_in_time(trace: Trace) -> Iterator[Finding]:
@@ -58,6 +64,11 @@ def _growth_in_time(trace: Trace) -> Iterator[Finding]:
         & (growth > 20)
         & (sizes[:, 4] > (300 if earning else 15))
     )
+    # Before a norm, size gains the loss nothing, so even a steady pace is a fault once it is huge.
+    normed = np.array([_feeds_norm(trace, name) for name in grid.names])
+    creeping = (sizes[:, 4] > 1.15 * sizes[:, 3]) & (sizes[:, 3] > 1.3 * sizes[:, 2])
+    creeping &= normed & (growth > 100) & (sizes[:, 4] > 30)
+    steady, runaway = steady | creeping, runaway | creeping
     if not runaway.any():
         return
     # Later layers carry the growth on, so the first to show much of it is the source.
@@ -106,12 +117,15 @@ def input_scale(trace: Trace) -> Iterator[Finding]:
         return
     # With several inputs, any of the early layers may be the one that takes this one.
     first = outputs.rms[takers[: 1 if len(batch) == 1 else None]]
+    # A recurrent layer squashes what it is given, so its output cannot show the size.
+    squashed = len(batch) == 1 and model.type_of(outputs.layers[takers[0]]).startswith(_RECURRENT)
+    squashed = squashed and takers[0] == weighted[0]
     for row in batch:
         size, known = inputs.rms[row], ~np.isnan(inputs.rms[row])
         length = min(5, max(int(known.sum()), 1))
         usual = typical(size[known][:5])
         # A mask holds huge numbers too, but nothing that it feeds is as huge.
-        felt = across(first, 1) > np.maximum(0.05 * size, 5)
+        felt = across(first, 1) > (0.2 if squashed else np.maximum(0.05 * size, 5))
         large = ((size > _LARGE_INPUT) | ((size > 10 * usual) & (size > 5))) & felt
         tiny = (size < _TINY_INPUT) & (inputs.zero_share[row] < 0.9) & (len(batch) == 1)
         onset, too = first_stretch(large, known, length), "large"

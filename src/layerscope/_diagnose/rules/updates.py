@@ -114,10 +114,10 @@ def _never_stepped(trace: Trace) -> Iterator[Finding]:
         )
 
 
-def _loss_suffers(trace: Trace, index: int, ratios: Floats, raised: bool) -> bool:
+def _loss_suffers(trace: Trace, index: int, stop: int, ratios: Floats, raised: bool) -> bool:
     """Tell if the loss is the worse for the large updates that begin at this index."""
     loss, step = trace.loss, int(trace.steps[index])
-    before, after = loss.between(step - 20, step + 1), loss.between(step + 1, step + 21)
+    before, after = loss.between(step - 20, step + 1), loss.between(step + 1, stop)
     if not len(before) or not len(after):
         return False
     start, level = float(loss.values[0]), float(np.median(before[-5:]))
@@ -127,7 +127,7 @@ def _loss_suffers(trace: Trace, index: int, ratios: Floats, raised: bool) -> boo
     rise = (float(after.max()) - level - 3 * noise_of(before)) / size
     final = float(np.median(loss.values[-max(len(loss.values) // 5, 1) :]))
     failed = final > level - 0.1 * size
-    window = ratios[:, index : index + 10]
+    window = ratios[:, index : min(index + 10, int(np.searchsorted(trace.steps, stop - 1)))]
     violence, worst = (float(np.nanmax(across(window, q), initial=0)) for q in (0.5, 1))
     # A lone matrix, such as a soft prompt, is often meant to be written afresh.
     settled = len(ratios) > 1 and len(loss.between(step, np.inf)) >= 20
@@ -152,11 +152,17 @@ def update_too_large(trace: Trace) -> Iterator[Finding]:
     suspect = (
         (usual > _LARGE) | (largest > _REWRITTEN) | ((usual > 15 * calm) & (usual > _LARGE / 5))
     )
-    for index in np.flatnonzero(suspect & ~np.append(False, suspect[:-1]))[:20]:
+    jumped = np.append(False, usual[1:] > 5 * usual[:-1])
+    for index in np.flatnonzero(suspect & (jumped | ~np.append(False, suspect[:-1])))[:20]:
         step, row = int(trace.steps[index]), int(np.argmax(np.nan_to_num(ratios[:, index])))
         rates = _learning_rate(trace, names[row])
-        raised = index > 0 and rates[index] > 5 * rates[index - 1] > 0
-        if not _loss_suffers(trace, index, ratios, raised):
+        leaps = np.append(False, (rates[1:] > 5 * rates[:-1]) & (rates[:-1] > 0))
+        raised = bool(leaps[index])
+        restarted = raised and rates[index] <= 1.1 * rates[:index].max()
+        easing = index > 3 and usual[index] < calm[index] and largest[index] < _REWRITTEN
+        # What follows a later leap of the rate is that leap's doing.
+        stop = trace.steps[index + 3 :][leaps[index + 3 :]].min(initial=step + 20) + 1
+        if restarted or easing or not _loss_suffers(trace, index, stop, ratios, raised):
             continue
         # A divergence builds up before its steps are large.
         growing = np.append(np.diff(usual) > 0.1 * usual[:-1], False)
