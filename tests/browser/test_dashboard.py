@@ -1,0 +1,375 @@
+"""The dashboard as a user meets it: real runs, the real server and a real browser."""
+
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import pytest
+
+import layerscope
+
+torch = pytest.importorskip("torch")
+expect = pytest.importorskip("playwright.sync_api").expect
+expect.set_options(timeout=30_000)
+
+STEPS, ONSET, PAUSED = 60, 40, range(10, 14)
+ROWS = ["first", "relu", "middle", "head", "(model)"]
+HOSTILE = "<img src=x onerror=alert(1)>'; DROP TABLE stats;-- &run=#"
+
+
+def make_model(middle="middle"):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential()
+    model.add_module("first", torch.nn.Linear(8, 16))
+    model.add_module("relu", torch.nn.ReLU())
+    model.add_module(middle, torch.nn.Linear(16, 16))
+    model.add_module("head", torch.nn.Linear(16, 1))
+    return model, torch.optim.SGD(model.parameters(), lr=0.05)
+
+
+def train_step(model, optimizer, rec):
+    x = torch.randn(32, 8)
+    optimizer.zero_grad()
+    loss = (model(x) - x[:, :1]).square().mean()
+    loss.backward()
+    optimizer.step()
+    rec.log(loss=loss)
+    return loss.item()
+
+
+def record(path, *, onset=None):
+    model, optimizer = make_model()
+    losses = []
+    model.middle.register_forward_hook(
+        lambda _, __, output: output * torch.nan if len(losses) == onset else None
+    )
+    with layerscope.watch(model, optimizer, path=path, snapshot_every=20) as rec:
+        rec.metric("grad")(positive)
+        for step in range(STEPS):
+            rec.mark(task="ab"[step // 5 % 2])
+            if step == PAUSED.start:
+                rec.pause()
+            if step == PAUSED.stop:
+                rec.resume()
+            losses.append(train_step(model, optimizer, rec))
+    return losses
+
+
+def positive(tensor):
+    return (tensor > 0).float().mean()
+
+
+@contextmanager
+def serving(path):
+    command = [sys.executable, "-m", "layerscope", "ui", str(path), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield re.search(r"http://\S+", process.stderr.readline())[0]
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def losses(folder):
+    record(folder / "failed", onset=ONSET)
+    return record(folder / "healthy")
+
+
+@pytest.fixture(scope="module")
+def url(browser, folder, losses):
+    (folder / "broken").mkdir()
+    (folder / "broken" / "run.json").write_text("{")
+    with serving(folder) as address:
+        yield address
+
+
+@pytest.fixture
+def visit(page, url):
+    def visit(**state):
+        page.goto("about:blank")
+        page.goto(f"{url}#{urlencode(state)}")
+        settle(page)
+
+    return visit
+
+
+def settle(page):
+    """Wait until the page shows what its hash asks for."""
+    frames = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
+    page.evaluate(frames)
+    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+    expect(page.locator("main")).not_to_contain_text(re.compile("Looking for|Comparing with"))
+    page.evaluate(frames)
+
+
+def state_of(page):
+    return dict(parse_qsl(urlsplit(page.evaluate("location.href")).fragment))
+
+
+def point(area, step, down=0.5, first=0, last=STEPS - 1):
+    box = area.bounding_box()
+    across = (step - first + 0.5) / (last - first + 1)
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def read(page, area, *where, **steps):
+    page.mouse.move(*point(area, *where, **steps))
+    return page.locator(".readout").inner_text()
+
+
+def row_of(name):
+    return (ROWS.index(name) + 0.5) / len(ROWS)
+
+
+def colours_at(canvas, across, down):
+    """The colours in a small square, as hex: one for a value, two for a pattern."""
+    script = """(canvas, [x, y]) => [
+        ...canvas.getContext("2d").getImageData(x * canvas.width - 4, y * canvas.height - 4, 8, 8).data
+    ]"""
+    data = bytes(canvas.evaluate(script, [across, down]))
+    return {f"#{data[at : at + 3].hex()}" for at in range(0, len(data), 4)}
+
+
+def theme_colour(page, name):
+    return page.evaluate(f"getComputedStyle(document.body).getPropertyValue('--{name}')")
+
+
+def all_drawn(page):
+    script = """(canvases) => canvases.map((canvas) => new Set(new Uint32Array(
+        canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer
+    )).size)"""
+    colours = page.locator(".plot canvas").evaluate_all(script)
+    return len(colours) == page.locator(".plot").count() and min(colours) > 1
+
+
+def test_a_failed_run_shows_its_layer_and_onset_without_a_click(page, visit):
+    visit(run="failed")
+    expect(page.locator(".finding h2")).to_have_text(f"NaN or Inf in middle from step {ONSET}")
+    expect(page.locator(".row-labels .marked")).to_have_text("middle")
+    expect(page.locator(".heatmap")).to_be_in_viewport(ratio=1)
+    assert all_drawn(page)
+    loss, heatmap = page.locator(".frame").all()
+    for area in (loss, heatmap):
+        mark = area.locator(".mark").bounding_box()
+        assert mark["x"] == pytest.approx(point(heatmap, ONSET - 0.5)[0], abs=3)
+    assert "NaN" not in read(page, heatmap, ONSET, row_of("relu"))
+    assert "NaN" not in read(page, heatmap, ONSET - 1, row_of("middle"))
+    assert read(page, heatmap, ONSET, row_of("middle")) == f"middle\nstep {ONSET}\nNaN or Inf"
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_nan_zero_and_not_recorded_look_different(page, visit, theme):
+    page.emulate_media(color_scheme=theme)
+    visit(run="failed", stat="zero_share")
+    expect(page.locator("html")).to_have_attribute("data-theme", theme)
+    canvas = page.locator(".heatmap canvas")
+
+    def look(step, row):
+        return colours_at(canvas, (step + 0.5) / STEPS, row_of(row))
+
+    def colours(*names):
+        return {theme_colour(page, name) for name in names}
+
+    assert look(5, "first") == colours("zero")
+    assert look(PAUSED[2], "first") == colours("panel", "dot")
+    assert look(ONSET + 5, "first") == colours("bad", "bad-stripe")
+    assert not look(5, "relu") & colours("zero", "panel", "dot", "bad", "bad-stripe")
+    assert "not recorded" in read(page, page.locator(".heatmap .frame"), PAUSED[2])
+
+
+def test_from_the_list_to_a_finding_to_its_layer_and_back(page, visit, folder):
+    visit()
+    expect(page.get_by_role("row", name="broken")).to_contain_text("damaged")
+    page.get_by_role("link", name="failed").click()
+    page.locator(".finding").get_by_role("link", name="middle").click()
+    expect(page.locator("h2.name")).to_have_text("middle")
+    settle(page)
+    assert all_drawn(page)
+
+    rows = layerscope.open_run(folder / "failed").stats("activation", "middle").set_index("step")
+    low, high = rows.loc[30, ["min", "max"]]
+    assert f"all: {low:.4g} to {high:.4g}" in read(page, page.get_by_label("Percentiles"), 30)
+    shared = page.locator(".curve", has_text="Activation").first.locator("output")
+    assert float(shared.inner_text()) == pytest.approx(max(-low, high), rel=1e-3)
+    assert "of values" in read(page, page.get_by_label("Histograms"), 30)
+
+    page.go_back()
+    expect(page.locator(".finding h2")).to_be_visible()
+    page.go_back()
+    expect(page.get_by_role("table")).to_be_visible()
+
+
+def test_dragging_zooms_every_plot_and_survives_a_reload(page, visit, losses):
+    visit(run="healthy")
+    expect(page.locator(".finding h2")).to_have_text("No faults found")
+    heatmap = page.locator(".heatmap .frame")
+    page.mouse.move(*point(heatmap, 20))
+    page.mouse.down()
+    page.mouse.move(*point(heatmap, 29), steps=3)
+    with page.expect_request(re.compile("api/heatmap.*first=20&last=29")):
+        page.mouse.up()
+    page.reload()
+    settle(page)
+    step, value = read(page, page.get_by_label("Loss."), 27, first=20, last=29).splitlines()
+    assert (step, float(value)) == ("step 27", pytest.approx(losses[27], rel=1e-3))
+    page.get_by_role("button", name="Reset zoom").click()
+    assert state_of(page) == {"run": "healthy"}
+
+
+def test_the_tensor_viewer_shows_the_stored_values(page, visit, folder, problems):
+    visit(run="healthy", view="tensor")
+    page.get_by_label("Tensor", exact=True).select_option("middle.weight")
+    page.get_by_label("Step", exact=True).fill("1")
+    page.get_by_label("Slice").fill("2:6, 8:")
+    page.keyboard.press("Enter")
+    settle(page)
+    expect(page.locator(".tensor h3")).to_have_text("middle.weight at step 20")
+    values = layerscope.open_run(folder / "healthy").tensor("middle.weight", step=20)[2:6, 8:]
+    for flat in (values.argmin(), values.argmax()):
+        row, column = divmod(int(flat), 8)
+        text = read(page, page.locator(".probe"), column, (row + 0.5) / 4, last=7)
+        assert float(text.splitlines()[0]) == pytest.approx(values[row, column], rel=1e-6)
+        (colour,) = colours_at(page.locator("canvas"), (column + 0.5) / 8, (row + 0.5) / 4)
+        red, _, blue = bytes.fromhex(colour[1:])
+        assert (red > blue) == (values[row, column] > 0)
+
+    page.get_by_label("Slice").fill("two")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("not a number or a range")
+    assert "status of 4" in problems.pop()
+
+
+def test_tags_split_the_curves_and_filter_the_heatmap(page, visit, losses):
+    visit(run="healthy")
+    page.get_by_label("Split by").select_option("task")
+    expect(page.locator(".curve .key")).to_have_text(["task = a", "task = b"])
+    text = read(page, page.get_by_label("Loss."), 27)
+    assert text == f"step 27\ntask = a: not recorded\ntask = b: {losses[27]:.4g}"
+    page.get_by_label("Only").select_option("a")
+    settle(page)
+    assert "not recorded" in read(page, page.locator(".heatmap .frame"), 27)
+    assert "not recorded" not in read(page, page.locator(".heatmap .frame"), 22)
+
+
+def test_custom_metrics_are_drawn(page, visit, folder):
+    visit(run="healthy", view="metrics")
+    name = "positive/grad/first.weight"
+    value = layerscope.open_run(folder / "healthy").stats("custom", name, steps=[5])["mean"].item()
+    area = page.get_by_label(name)
+    area.scroll_into_view_if_needed()
+    assert float(read(page, area, 5).splitlines()[1]) == pytest.approx(value, rel=1e-3)
+
+
+def test_a_second_run_is_overlaid_with_the_first_divergence(page, visit, losses):
+    visit(run="failed")
+    page.get_by_label("Compare with").select_option("healthy")
+    banner = page.locator(".finding.divergence")
+    expect(banner).to_contain_text(f"First differs from healthy at step {ONSET} in middle")
+    text = read(page, page.get_by_label("Loss."), 50)
+    assert text == f"step 50\nfailed: NaN or Inf\nhealthy: {losses[50]:.4g}"
+
+
+def test_the_keyboard_alone_is_enough(page, visit):
+    visit(run="failed")
+    for _ in range(30):
+        page.keyboard.press("Tab")
+        if page.locator(".heatmap .frame:focus").count():
+            break
+    page.keyboard.press("ArrowUp")
+    page.keyboard.press("ArrowLeft")
+    expect(page.locator(".readout")).to_contain_text(f"relustep {ONSET - 1}")
+    page.keyboard.press("+")
+    settle(page)
+    assert int(state_of(page)["last"]) - int(state_of(page)["first"]) + 1 == STEPS // 2
+    page.keyboard.press("Enter")
+    expect(page.locator("h2.name")).to_have_text("relu")
+    page.keyboard.type("/hea")
+    expect(page.locator("[role=treeitem] .label")).to_have_text(["(model)", "head"])
+    for key in ("ArrowDown", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("h2.name")).to_have_text("head")
+
+
+def test_a_lone_live_run_opens_at_once_and_is_followed(page, tmp_path, problems):
+    model, optimizer = make_model()
+    rec = layerscope.watch(model, optimizer, path=tmp_path / "live")
+    with rec, serving(tmp_path) as address:
+        page.goto(address)
+        expect(page.locator("main")).to_contain_text("No step has been recorded")
+        page.get_by_label("Find a module").fill("hea")
+        losses = [train_step(model, optimizer, rec) for _ in range(11)]
+        rec.flush()
+        expect(page.locator(".extent")).to_have_text(re.compile(r"steps 0.(9|10)$"))
+        expect(page.locator(".status")).to_have_text("running")
+        losses += [train_step(model, optimizer, rec) for _ in range(9)]
+        rec.close()
+        expect(page.locator(".status")).to_have_text("finished")
+        assert read(page, page.get_by_label("Loss."), 19, last=19) == f"step 19\n{losses[19]:.4g}"
+        expect(page.get_by_label("Find a module")).to_be_focused()
+        assert not problems
+    expect(page.locator("#connection")).to_contain_text("The server does not answer")
+    page.close()
+    problems.clear()
+
+
+def test_names_holding_html_and_sql_stay_text(page, visit, folder):
+    model, optimizer = make_model(middle=HOSTILE)
+    with layerscope.watch(model, optimizer, path=folder / HOSTILE, snapshot_every=5) as rec:
+        rec.mark(**{HOSTILE: HOSTILE})
+        for step in range(8):
+            if step == 6:
+                model[2].bias.data.fill_(torch.nan)
+            train_step(model, optimizer, rec)
+            rec.log(**{HOSTILE: step})
+    visit()
+    page.get_by_role("link", name=HOSTILE).click()
+    expect(page.locator("h1")).to_have_text(HOSTILE)
+    expect(page.locator(".finding h2 a")).to_have_text(HOSTILE)
+    page.get_by_label("Split by").select_option(HOSTILE)
+    for tab in ("Overview", "Layer", "Tensors", "Metrics"):
+        page.get_by_role("navigation").get_by_text(tab).click()
+        settle(page)
+        expect(page.locator("main")).to_contain_text(HOSTILE)
+        assert page.locator("img, [role=alert]").count() == 0
+
+
+def test_a_thousand_rows_fit_and_one_bad_cell_shows(page, visit, folder):
+    model = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(1000)))
+    losses = []
+    model[700].register_forward_hook(lambda _, __, x: x / 0 if len(losses) == 2 else None)
+    model[701].register_forward_hook(lambda _, __, x: x.nan_to_num(0, 1, -1))
+    with layerscope.watch(model, path=folder / "deep"):
+        for _ in range(4):
+            losses.append(model(torch.ones(2, 4)))
+    visit(run="deep", kind="activation")
+    expect(page.locator(".heatmap")).to_contain_text("1,001 tensors")
+    expect(page.locator(".heatmap")).to_be_in_viewport(ratio=1)
+    canvas, bad = page.locator(".heatmap canvas"), theme_colour(page, "bad")
+    assert bad in colours_at(canvas, 2.5 / 4, 700 / 1001)
+    assert bad not in colours_at(canvas, 1.5 / 4, 700 / 1001)
+    page.get_by_label("Filter rows").fill("700")
+    page.keyboard.press("Enter")
+    expect(page.locator(".row-labels a")).to_have_text(["700"])
+
+
+def test_nonsense_in_the_hash_falls_back_to_defaults(page, visit):
+    keys = ("view", "kind", "stat", "scale", "first", "tag", "finding", "theme", "y")
+    visit(run="failed", last="9999", **dict.fromkeys(keys, "constructor"))
+    expect(page.locator(".row-labels .marked")).to_have_text("middle")
+    assert all_drawn(page)
+
+
+@pytest.mark.parametrize(("run", "message"), [("broken", "run.json"), ("absent", "no run")])
+def test_a_run_that_cannot_be_opened_says_why(page, visit, problems, run, message):
+    visit(run=run)
+    expect(page.get_by_role("alert")).to_contain_text(message)
+    assert "status of 4" in problems.pop()
+    page.get_by_role("link", name="Back to the start").click()
+    expect(page.get_by_role("table")).to_be_visible()
