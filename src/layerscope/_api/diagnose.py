@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from layerscope._api.run import Run, open_run
 from layerscope._diagnose.engine import diagnose_run, not_checked
-from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.finding import Finding, Findings
 from layerscope._errors import NotRecordedError, UnsupportedError
 
 
@@ -35,4 +35,4 @@ def diagnose(
                     f"The rule {name} gave {item!r:.60}. It must give layerscope.Finding objects."
                 )
             own.append(item)
-    return diagnose_run(run._reader, own)
+    return Findings(diagnose_run(run._reader, own))

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from layerscope import _html
+
 ArrayPair: TypeAlias = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 _MOST_LISTED = 10
 
@@ -68,6 +70,21 @@ class Comparison:
             lines.append(f"  and {len(failures) - _MOST_LISTED:,} more; see .table")
         lines += [f"Note: {note}" for note in self.notes]
         return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+
+    def _repr_html_(self) -> str:
+        first = self.first_divergence
+        facts = [("Target", self.target), ("Reference", self.reference)]
+        facts.append(("First divergence", "" if first is None else str(first)))
+        facts += [("Note", note) for note in self.notes[:_MOST_LISTED]]
+        parts = [_html.fields(facts)]
+        failures = self.table[~self.table["passed"].astype(bool)]
+        if len(failures) > 1:
+            columns = [name for name in ("name", "kind", "status", "reason") if name in failures]
+            shown = failures[columns].head(_MOST_LISTED).replace({"name": {"": "(the model)"}})
+            parts.append(_html.table(columns, shown.itertuples(index=False)))
+        if len(failures) > _MOST_LISTED:
+            parts.append(_html.note(f"and {len(failures) - _MOST_LISTED:,} more; see .table"))
+        return _html.card(self._verdict(), "good" if self.passed else "error", *parts)
 
     def _verdict(self) -> str:
         total = len(self.table)

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from layerscope import _html
 from layerscope._errors import UsageError
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES = ("error", "warning", "info")
+_MOST_SHOWN = 10
+_MOST_CONSEQUENCES = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +36,50 @@ class Finding:
     def __str__(self) -> str:
         lines = [f"{self.severity}: {headline(self)}", f"  {self.message}"]
         if self.evidence:
-            shown = (f"{name} = {show(value)}" for name, value in self.evidence.items())
-            lines.append(f"  Evidence: {', '.join(shown)}")
+            lines.append(f"  Evidence: {self._evidence()}")
         if self.advice:
             lines.append(f"  Next: {self.advice}")
         lines += [f"  Led to: {headline(other)}" for other in self.consequences]
-        return "\n".join(lines)
+        return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+
+    def __repr__(self) -> str:
+        return f"<Finding {self.severity}: {headline(self)}>"
+
+    def _repr_html_(self) -> str:
+        effects = [headline(other) for other in self.consequences]
+        if (more := len(effects) - _MOST_CONSEQUENCES) > 0:
+            effects[_MOST_CONSEQUENCES:] = [f"and {more:,} more"]
+        details = {
+            "What": self.message,
+            "Evidence": self._evidence(),
+            "Next": self.advice,
+            "Led to": ", ".join(effects),
+        }
+        title = f"{self.severity}: {headline(self)}"
+        return _html.card(title, self.severity, _html.fields(details.items()))
+
+    def _evidence(self) -> str:
+        return ", ".join(f"{name} = {show(value)}" for name, value in self.evidence.items())
+
+
+class Findings(list[Finding]):
+    """A list that prints as a report."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._verdict(), *map(str, self[:_MOST_SHOWN])])
+
+    def _repr_html_(self) -> str:
+        shown = (finding._repr_html_() for finding in self[:_MOST_SHOWN])
+        return f"<div>{_html.note(self._verdict())}{''.join(shown)}</div>"
+
+    def _verdict(self) -> str:
+        faults = sum(finding.severity != "info" for finding in self)
+        verdict = f"{faults or 'No'} fault{'' if faults == 1 else 's'} found"
+        if not faults and any(finding.kind == "not_checked" for finding in self):
+            verdict += ", but not everything could be checked"
+        if len(self) > _MOST_SHOWN:
+            verdict += f"; these are the first {_MOST_SHOWN} of {len(self):,} findings"
+        return verdict + "."
 
 
 class CannotCheckError(Exception):
