@@ -1,7 +1,9 @@
 """``layerscope export``"""
 
+import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -30,6 +32,7 @@ class Format(StrEnum):
     csv = "csv"
     parquet = "parquet"
     jsonl = "jsonl"
+    tensorboard = "tensorboard"
 
 
 class Table(StrEnum):
@@ -39,46 +42,83 @@ class Table(StrEnum):
     steps = "steps"
 
 
-_EXTENSIONS = {f".{format}": format for format in Format} | {".ndjson": Format.jsonl}
+_EXTENSIONS = {
+    ".csv": Format.csv,
+    ".parquet": Format.parquet,
+    ".jsonl": Format.jsonl,
+    ".ndjson": Format.jsonl,
+}
 
 
 def export(
     path: RunPath,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Default: standard output."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="A file, or a folder for tensorboard. Default: standard output.",
+        ),
     ] = None,
     format: Annotated[
         Format | None, typer.Option(help="Default: what the file's extension says, or csv.")
     ] = None,
-    table: Annotated[Table, typer.Option(help="Which table to write.")] = Table.stats,
+    table: Annotated[
+        Table | None, typer.Option(help="Which table to write. Default: stats.")
+    ] = None,
     kind: Kind = None,
     name: Name = None,
     attempt: Attempt = None,
     storage: StorageOptions = None,
 ) -> None:
-    """Write one of a run's tables as CSV, Parquet or JSON Lines."""
+    """Write one of a run's tables as CSV, Parquet or JSON Lines, or the run for TensorBoard."""
     from layerscope._api.run import open_run
     from layerscope._view import table_files
 
     target = None if output is None or output == "-" else Path(output).expanduser()
     format = _choose_format(target, format)
     run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt)
-    tables = _rows(run, table, kind, name)
+    if format is Format.tensorboard:
+        if table is not None:
+            raise UsageError("A TensorBoard export holds every table. Leave out --table.")
+        _for_tensorboard(run, target, kind, name)
+        return
+    tables = _rows(run, table or Table.stats, kind, name)
     if target is None:
         if format is Format.parquet and sys.stdout.isatty():
             raise UsageError("Parquet is not text. Name a file with -o, or use a pipe.")
         table_files.write(tables, sys.stdout.buffer, format)
         return
     _protect(Path(run.path), target)
-    try:
+    with _writing(target), table_files.replacing(target) as sink:
+        count = table_files.write(tables, sink, format)
+    tell(f"Wrote {counted(count, 'row')} to {target}")
+
+
+def _for_tensorboard(run: "Run", folder: Path | None, kind: str | None, name: str | None) -> None:
+    from layerscope._view import table_files, tensorboard
+
+    if folder is None or (folder.exists() and not folder.is_dir()):
+        raise UsageError("TensorBoard reads a folder. Name one with -o.")
+    target = folder / tensorboard.FILE_NAME
+    _protect(Path(run.path), target)
+    events = tensorboard.EventFile(run._reader, run._catalog())
+    with _writing(target):
+        folder.mkdir(parents=True, exist_ok=True)
         with table_files.replacing(target) as sink:
-            count = table_files.write(tables, sink, format)
+            count = events.write(sink, kind, name)
+    tell(f"Wrote {counted(count, 'value')}. View: tensorboard --logdir {shlex.quote(str(folder))}")
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if isinstance(error, LayerscopeError | BrokenPipeError):
             raise
         raise StorageError(f"Cannot write {target}: {error.strerror or error}.") from error
-    tell(f"Wrote {counted(count, 'row')} to {target}")
 
 
 def _choose_format(target: Path | None, asked: Format | None) -> Format:
