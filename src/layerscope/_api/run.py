@@ -23,10 +23,12 @@ from layerscope._store.selection import Steps
 from layerscope._store.tensors import cap_note
 from layerscope._summary import histogram
 from layerscope._summary.schema import LAST_CALL
+from layerscope._view.notebook import run_card
 
 if TYPE_CHECKING:
     import xarray as xr
 
+    from layerscope._api.plots import Plots
     from layerscope._store.tensors.queries import Tensors
 
 
@@ -103,6 +105,13 @@ class Run:
         """The step of the first harmful NaN or infinity, if one was kept."""
         stored = find_incident(self._reader)
         return None if stored is None else Incident(stored)
+
+    @cached_property
+    def plot(self) -> "Plots":
+        """Matplotlib figures of the run, such as ``run.plot.heatmap()``."""
+        from layerscope._api.plots import Plots  # matplotlib is slow to load.
+
+        return Plots(self)
 
     def stats(
         self,
@@ -216,12 +225,17 @@ class Run:
         return run_query(self._reader, query)
 
     def __repr__(self) -> str:
-        found = self._reader.visible("scalars") + self._reader.visible("stats")
-        span = "no steps"
-        if found:
-            span = f"steps {min(s.first_step for s in found)}-{max(s.last_step for s in found)}"
         layers = len(self._catalog().layers)
-        return f"<Run {self.path!r}: {self._reader.status()}, {span}, {layers} layers>"
+        return f"<Run {self.path!r}: {self._reader.status()}, {self._span()}, {layers} layers>"
+
+    def _repr_html_(self) -> str:
+        return run_card(self.path, self._span(), self.meta, self._catalog(), self.scalars())
+
+    def _span(self) -> str:
+        found = self._reader.visible("scalars") + self._reader.visible("stats")
+        if not found:
+            return "no steps"
+        return f"steps {min(s.first_step for s in found)}-{max(s.last_step for s in found)}"
 
     @cached_property
     def _snapshots(self) -> "Tensors":

@@ -54,31 +54,35 @@ def reduce(target: Array, reference: Array) -> Heatmaps:
 
 def draw(maps: Heatmaps) -> bytes:
     """Return a PNG. It holds none of the user's text, which matplotlib might read as a formula."""
-    peaks = [float(np.abs(panel[np.isfinite(panel)]).max(initial=0)) for panel in maps.cells]
-    shared = min(max(peaks[:2]), _WIDEST_SCALE * min(peaks[:2]) or math.inf) or 1.0
     sink = io.BytesIO()
     with style.context("default"):
         figure = Figure((12, 3.5 if maps.matrix[0] > 1 else 2.2), dpi=110, layout="constrained")
-        axes = figure.subplots(1, 4, sharey=True)
-        titles = ("target", "reference", "target - reference")
-        for panel, cells, title in zip(axes, maps.cells, titles, strict=False):
-            _paint(panel, cells, shared, maps, title)
-        _paint(axes[3], maps.cells[2], peaks[2] or 1.0, maps, "the same, on its own scale")
-        _ring_worst(axes[3], maps)
-        _colour_bar(figure, list(axes[:3]), shared, clipped=max(peaks) > shared)
-        _colour_bar(figure, [axes[3]], peaks[2] or 1.0, clipped=False)
-        marks = [
-            Patch(color=colour, label=label)
-            for test, colour, label in (
-                (np.isnan, NAN_COLOUR, "NaN; in the difference, a NaN or Inf that is not shared"),
-                (np.isinf, INF_COLOUR, "Inf"),
-            )
-            if test(maps.cells).any()
-        ]
-        if marks:
-            figure.legend(handles=marks, loc="outside lower center", ncols=2, frameon=False)
+        compose(figure, maps, ("target", "reference", "target - reference"))
         figure.savefig(sink, format="png", metadata={"Software": None})
     return sink.getvalue()
+
+
+def compose(figure: Figure, maps: Heatmaps, titles: tuple[str, str, str]) -> None:
+    """Fill a figure with the two sides and their difference, on one scale and then on its own."""
+    peaks = [float(np.abs(panel[np.isfinite(panel)]).max(initial=0)) for panel in maps.cells]
+    shared = min(max(peaks[:2]), _WIDEST_SCALE * min(peaks[:2]) or math.inf) or 1.0
+    axes = figure.subplots(1, 4, sharey=True)
+    for panel, cells, title in zip(axes, maps.cells, titles, strict=False):
+        _paint(panel, cells, shared, maps, title)
+    _paint(axes[3], maps.cells[2], peaks[2] or 1.0, maps, "the same, on its own scale")
+    _ring_worst(axes[3], maps)
+    _colour_bar(figure, list(axes[:3]), shared, clipped=max(peaks) > shared)
+    _colour_bar(figure, [axes[3]], peaks[2] or 1.0, clipped=False)
+    marks = [
+        Patch(color=colour, label=label)
+        for test, colour, label in (
+            (np.isnan, NAN_COLOUR, "NaN; in the difference, a NaN or Inf that is not shared"),
+            (np.isinf, INF_COLOUR, "Inf"),
+        )
+        if test(maps.cells).any()
+    ]
+    if marks:
+        figure.legend(handles=marks, loc="outside lower center", ncols=2, frameon=False)
 
 
 def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
