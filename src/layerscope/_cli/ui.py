@@ -44,7 +44,8 @@ def ui(
     server = Server(library, host, port)
     serving = threading.Thread(target=server.serve_forever, daemon=True)
     with suppress(KeyboardInterrupt):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, signal.default_int_handler)
         serving.start()
         tell(f"Serving {library.path} at {server.url} (Ctrl-C stops it)")
         while serving.is_alive():

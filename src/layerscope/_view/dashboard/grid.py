@@ -44,25 +44,26 @@ class Cells(NamedTuple):
 
 
 def reduce_rows(rows: Rows, buckets: Buckets, precise: bool) -> Cells:
-    """``precise`` cells are float64 and have a mean. The others take a quarter of the room."""
+    """``precise`` cells are float64, and the others float32."""
     columns = (rows.steps - buckets.first) // buckets.stride
     changes = (columns[1:] != columns[:-1]) | (rows.codes[1:] != rows.codes[:-1])
     starts = np.append(0, np.flatnonzero(changes) + 1)
+    sizes = np.diff(starts, append=len(columns)).astype(np.int32)
     bad = np.zeros(len(starts), np.bool_)
     bad[np.searchsorted(starts, np.flatnonzero(rows.bad), "right") - 1] = True
     fields = {}
     for stat, values in rows.values.items():
-        low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-        if precise:
-            known = ~np.isnan(values)
-            with np.errstate(all="ignore"):
-                total = np.add.reduceat(np.where(known, values, 0), starts)
-            count = np.add.reduceat(known, starts, dtype=np.int64)
-            fields[stat] = {"lo": low, "hi": high, "bad": bad, "total": total, "count": count}
-        else:
-            fields[stat] = {"lo": narrow(low), "hi": narrow(high), "bad": bad}
-    used, codes = np.unique(rows.codes[starts], return_inverse=True)
-    return Cells([rows.names[code] for code in used], codes, columns[starts], fields)
+        figures = {"lo": np.fmin.reduceat(values, starts), "hi": np.fmax.reduceat(values, starts)}
+        count = sizes
+        if (unknown := np.isnan(values)).any():
+            values = np.where(unknown, 0, values)
+            count = sizes - np.add.reduceat(unknown, starts, dtype=np.int32)
+        with np.errstate(all="ignore"):
+            figures["total"] = np.add.reduceat(values, starts)
+        if not precise:
+            figures = {field: narrow(figure) for field, figure in figures.items()}
+        fields[stat] = figures | {"bad": bad, "count": count}
+    return Cells(rows.names, rows.codes[starts], columns[starts], fields)
 
 
 def narrow(values: Array) -> Array:
@@ -89,8 +90,7 @@ class Grid:
             for name in part.names:
                 names.setdefault(name, len(names))
         real = np.float64 if precise else np.float32
-        types: dict[str, type] = {"lo": real, "hi": real, "bad": np.bool_}
-        types |= {"total": np.float64, "count": np.int64} if precise else {}
+        types: dict[str, type] = dict.fromkeys(_FIELDS, real) | {"bad": np.bool_, "count": np.int32}
         shape = len(names), buckets.size
         fields = {field: np.full(shape, _FIELDS[field][1], kind) for field, kind in types.items()}
         for field, values in old.fields.items() if old else ():
@@ -100,7 +100,8 @@ class Grid:
             places = rows * buckets.size + part.columns
             for field, values in part.fields[stat].items():
                 flat = fields[field].reshape(-1)
-                flat[places] = _FIELDS[field][0](flat[places], values)
+                with np.errstate(all="ignore"):
+                    flat[places] = _FIELDS[field][0](flat[places], values)
         return cls(buckets, names, fields)
 
     @property
@@ -114,6 +115,11 @@ class Grid:
         fields = {field: values[:, :size] for field, values in self.fields.items()}
         return Grid(Buckets(first, first + size * stride - 1, stride), self.names, fields)
 
+    def only(self, name: str) -> "Grid":
+        rows = [self.names[name]] if name in self.names else []
+        fields = {field: values[rows] for field, values in self.fields.items()}
+        return Grid(self.buckets, {name: 0} if rows else {}, fields)
+
     def coarsen(self, buckets: Buckets) -> "Grid":
         """``buckets`` has a stride that is a multiple of this grid's."""
         factor = buckets.stride // self.buckets.stride
@@ -126,5 +132,6 @@ class Grid:
             fields[field] = np.full((len(values), buckets.size), empty, values.dtype)
             if len(filled):
                 part = values[:, : edges[-1]]
-                fields[field][:, filled] = combine.reduceat(part, edges[filled], axis=1)
+                with np.errstate(all="ignore"):
+                    fields[field][:, filled] = combine.reduceat(part, edges[filled], axis=1)
         return Grid(buckets, self.names, fields)

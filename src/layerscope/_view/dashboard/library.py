@@ -1,6 +1,5 @@
 """Finds the runs under a folder or URL. Only what it finds can be opened."""
 
-import math
 import os
 import posixpath
 import threading
@@ -16,6 +15,7 @@ from layerscope._store.manifest import MANIFEST
 from layerscope._store.reader import RunReader
 from layerscope._store.segments import Segment
 from layerscope._view.dashboard.confined import ConfinedFolder, is_inside
+from layerscope._view.dashboard.encoding import plain
 from layerscope._view.dashboard.outline import Files
 from layerscope._view.dashboard.priority import Lane, PatientReader
 from layerscope._view.dashboard.queries import Answer, RunView
@@ -25,6 +25,7 @@ ROOT_ID = "."
 _DEPTH = 4
 _MOST_FOLDERS = 5000
 _MOST_OPEN = 16
+_DETAILS_SECONDS = 0.5
 _SKIPPED = ("node_modules", "__pycache__", "site-packages")
 # A live run is reduced again this many times less often than it takes to do so.
 _WARMING_REST = 10
@@ -63,9 +64,15 @@ class Library:
             raise NotFoundError(f"{self.path} {problem}")
 
     def runs(self) -> Answer:
+        """Of very many runs, the older ones get their steps and loss in later answers."""
         self._ids = self._search()
-        rows = [self._row(run) for run in self._ids]
-        rows.sort(key=lambda row: row["created"] or "", reverse=True)
+        listed = [self._listed(run) for run in self._ids]
+        listed.sort(key=lambda pair: pair[0]["created"] or "", reverse=True)
+        deadline = time.thread_time() + _DETAILS_SECONDS
+        for row, reader in listed:
+            if reader and time.thread_time() < deadline:
+                self._add_details(row, reader)
+        rows = [row for row, _ in listed]
         return {"root": self.path, "runs": rows}
 
     def name(self, run: str) -> str:
@@ -90,19 +97,20 @@ class Library:
                 self._views.popitem(last=False)
         return view
 
-    def warm_soon(self, view: RunView) -> None:
+    def warm_soon(self, view: RunView, shown: str) -> None:
         """Start to fill the cache for a run that someone is looking at, unless that is underway."""
         if not view.reader.folder.remote and self._warming.acquire(blocking=False):
-            threading.Thread(target=self._warm, args=(view,), daemon=True).start()
+            threading.Thread(target=self._warm, args=(view, shown), daemon=True).start()
 
-    def _warm(self, view: RunView) -> None:
+    def _warm(self, view: RunView, shown: str) -> None:
         try:
             # Whatever fails here fails again, with its message, when someone asks for it.
             with suppress(LayerscopeError, OSError):
                 last_view, last_files, rested = self._warmed
                 files, spent = Files.of(view.reader), time.thread_time()
                 if view is not last_view or (files != last_files and time.monotonic() > rested):
-                    view.warm(PatientReader(view.reader.folder, self.pictures, self.verdicts))
+                    reader = PatientReader(view.reader.folder, self.pictures, self.verdicts)
+                    view.warm(reader, shown)
                     rest = _WARMING_REST * (time.thread_time() - spent)
                     self._warmed = view, files, time.monotonic() + rest
         finally:
@@ -150,22 +158,36 @@ class Library:
             return False, []
         return any(entry.name == MANIFEST for entry in entries), inner
 
-    def _row(self, run: str) -> Answer:
+    def _listed(self, run: str) -> tuple[Answer, RunReader | None]:
+        """Return a run's row, and a reader if the row still lacks its details."""
         row: Answer = {"id": run, "name": self.name(run), "status": "damaged"}
         row |= dict.fromkeys(("created", "first_step", "last_step", "loss"))
         try:
             reader = RunReader(self._folder(run))
-            state = reader.manifest, reader.status(), len(reader.attempts.in_view())
-            if state[1] != "running" and self._rows.get(run, (None,))[0] == state:
-                return self._rows[run][1]
-            files, created = Files.of(reader), reader.manifest.get("created")
-            row["first_step"], row["last_step"] = files.span() or (None, None)
+            state, known = self._rows.get(run, (None, row))
+            if state == _identity(reader):
+                return known, None
+            created = reader.manifest.get("created")
             row["created"] = created if isinstance(created, str) else None
-            row |= {"status": state[1], "loss": _last_loss(reader, files.scalars)}
+            return row | {"status": reader.status()}, reader
         except (LayerscopeError, OSError) as error:
-            return row | {"error": str(error)}
-        self._rows[run] = state, row
-        return row
+            return row | {"error": str(error)}, None
+
+    def _add_details(self, row: Answer, reader: RunReader) -> None:
+        try:
+            state, files = _identity(reader), Files.of(reader)
+            row["first_step"], row["last_step"] = files.span() or (None, None)
+            row |= plain({"loss": _last_loss(reader, files.scalars)})
+        except (LayerscopeError, OSError) as error:
+            row |= {"status": "damaged", "error": str(error)}
+        else:
+            if row["status"] != "running":
+                self._rows[row["id"]] = state, row
+
+
+def _identity(reader: RunReader) -> object:
+    """A run that has ended changes only if it is resumed or replaced."""
+    return reader.manifest, len(reader.attempts.in_view())
 
 
 def _last_loss(reader: RunReader, files: tuple[Segment, ...]) -> float | None:
@@ -173,6 +195,5 @@ def _last_loss(reader: RunReader, files: tuple[Segment, ...]) -> float | None:
     table = reader.read(
         "scalars", columns=["step", "value"], kinds=["user"], names=["loss"], steps=steps
     )
-    pairs = zip(table["step"].to_pylist(), table["value"].to_pylist(), strict=True)
-    loss = max(reversed(list(pairs)), key=lambda pair: pair[0], default=(0, math.nan))[1]
-    return loss if math.isfinite(loss) else None
+    losses: dict[int, float] = dict(zip(*table.to_pydict().values(), strict=True))
+    return losses[max(losses)] if losses else None

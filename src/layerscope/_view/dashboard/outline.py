@@ -81,7 +81,9 @@ class Outline:
         gaps, counts = np.unique(np.diff(self.recorded), return_counts=True)
         return int(gaps[counts.argmax()]) if len(gaps) else 1
 
-    def buckets(self, first: int | None, last: int | None, width: int, unit: int) -> Buckets:
+    def buckets(
+        self, first: int | None, last: int | None, width: int, unit: int, most: int = MOST_BUCKETS
+    ) -> Buckets:
         """Return buckets over these steps, widened to whole buckets but never past the run."""
         if not 1 <= width <= MOST_BUCKETS:
             raise UsageError(f"width must be from 1 to {MOST_BUCKETS}, not {width}.")
@@ -93,11 +95,16 @@ class Outline:
         low, high = max(start, first or 0), end if last is None else min(end, last)
         if low > high:
             # The run has none of these steps.
-            low = high = end = high if high < start else low
+            step = high if high < start else low
+            return Buckets(step, step, 1)
+        width = min(width, most)
         if high - low < width:
             within = self.recorded[slice(*np.searchsorted(self.recorded, [low, high + 1]))]
             unit = 1 if (within % unit).any() else unit
-        buckets = Buckets.over(low, high, width, unit)
+        return self.within_run(Buckets.over(low, high, width, unit))
+
+    def within_run(self, buckets: Buckets) -> Buckets:
+        _, end = self.files.span() or (0, 0)
         return buckets._replace(last=min(buckets.last, end))
 
     def whole(self, width: int, unit: int) -> Buckets:
@@ -170,6 +177,11 @@ def find_labels(reader: RunReader, outline: Outline) -> Labels:
                 firsts = np.flatnonzero(np.diff(kind, prepend=-1) | np.diff(name, prepend=-1))
                 found.update((kinds[kind[row]], names[name[row]]) for row in firsts)
     return {label for label in found if label[0] in KINDS}
+
+
+def kinds_of(labels: Labels) -> list[str]:
+    found = {kind for kind, _ in labels}
+    return [kind for kind in KINDS if kind in found]
 
 
 def _is_value(stored: Any, wanted: Any) -> bool:

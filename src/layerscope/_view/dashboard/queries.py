@@ -1,6 +1,5 @@
 """Answers each question that a picture asks of one run, as strict JSON."""
 
-import posixpath
 import threading
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,8 +13,10 @@ from layerscope._store.reader import RunReader
 from layerscope._store.tensors.backend import INDEXES
 from layerscope._summary.schema import KINDS
 from layerscope._view.dashboard import statistics
+from layerscope._view.dashboard.buckets import Buckets
+from layerscope._view.dashboard.description import describe_run
 from layerscope._view.dashboard.distribution import distribution
-from layerscope._view.dashboard.encoding import numbers, packed, plain
+from layerscope._view.dashboard.encoding import numbers, packed
 from layerscope._view.dashboard.grid import Grid
 from layerscope._view.dashboard.outline import (
     LAST_STEP,
@@ -24,6 +25,7 @@ from layerscope._view.dashboard.outline import (
     Labels,
     Outline,
     find_labels,
+    kinds_of,
 )
 from layerscope._view.dashboard.rollups import Cache, Rollups
 from layerscope._view.dashboard.scanning import Subject
@@ -37,6 +39,10 @@ Answer = dict[str, Any]
 _WIDTH = 1000
 _MOST_CELLS = 2_000_000
 _MOST_HISTOGRAMS = 512
+_KEPT_BUCKETS = 2048
+# A zoom that would read more rows than this is drawn at the grain that is kept.
+_MOST_ZOOM_ROWS = 2_500_000
+_FEW_FILES = 4
 
 
 class RunView:
@@ -54,6 +60,7 @@ class RunView:
         self._rollups = Rollups(self._cache, self._owner, reader, parallel=True)
         self._latest: Outline | None = None
         self._labels: Labels = set()
+        self._description: Answer = {}
         self._findings: tuple[object, Answer] = (None, {})
         self._divergence: tuple[object, Answer] = (None, {})
         self._stored: tuple[object, Answer] = (None, {})
@@ -63,41 +70,15 @@ class RunView:
     def run(self) -> Answer:
         # First, so that a run that is said to have ended has no files still to come.
         status = self.reader.status()
-        outline = self._outline()
-        catalog, labels = outline.catalog, set(self._labels)
-        first, last = outline.files.span() or (None, None)
-        recorded = self.reader.manifest["meta"]
-        meta = {key: recorded.get(key) for key in ("framework", "models", "optimizers")}
-        snapshots, thinned = self._stored_steps(), self.reader.thinned()
-        damaged = sorted(
-            self.reader.damaged.copy().items() | self.background.damaged.copy().items()
-        )
-        meta |= {"gaps": catalog.gaps, "unobserved": catalog.unobserved, "thinned": thinned}
-        meta["damaged"] = [{"file": name, "reason": why} for name, why in dict(damaged).items()]
-        kinds = self._kinds()
-        name = posixpath.basename(self.reader.path.replace("\\", "/").rstrip("/"))
-        state = outline.files, status, self._stored[0], len(labels), damaged
-        layers = [
-            {key: record.get(key) for key in ("layer", "type", "parameters")}
-            | {"order": outline.places.get(layer)}
-            for layer, record in catalog.layers.items()
-        ]
-        answer = {
-            "id": name,
-            "name": name,
-            "status": status,
-            "first_step": first,
-            "last_step": last,
-            "version": xxhash.xxh3_64_hexdigest(ascii(state).encode()),
-            "meta": meta,
-            "kinds": kinds,
-            "stats": [*STATS, *([RATIO] if {"update", "weight"} <= set(kinds) else [])],
-            "scalars": list(outline.scalars),
-            "tags": outline.tags(),
-            "layers": layers,
-            "tensors": {kind: outline.describe(kind, self._names(kind)) for kind in kinds},
-        }
-        return plain(answer) | {"snapshots": snapshots}
+        outline, snapshots, labels = self._outline(), self._stored_steps(), self._labels.copy()
+        damaged = self.reader.damaged.copy() | self.background.damaged.copy()
+        state = outline.files, status, self._stored[0], len(labels), sorted(damaged)
+        version = xxhash.xxh3_64_hexdigest(ascii(state).encode())
+        if self._description.get("version") != version:
+            described = describe_run(self.reader, outline, labels, damaged)
+            known = {"status": status, "version": version, "snapshots": snapshots}
+            self._description = described | known
+        return dict(self._description)
 
     def findings(self) -> Answer:
         with self._findings_lock:
@@ -105,7 +86,10 @@ class RunView:
             if self._findings[0] != state:
                 from layerscope._view.dashboard import verdicts
 
-                self._findings = state, verdicts.findings(self.background, self._kinds())
+                self._findings = (
+                    state,
+                    verdicts.findings(self.background, kinds_of(self._labels.copy())),
+                )
             return self._findings[1]
 
     def scalars(
@@ -140,9 +124,7 @@ class RunView:
         statistics.check(kind, stat)
         outline = self._outline()
         subject = Subject("stats", kind, None, outline.switches(tag, value))
-        width = min(width, self._most_buckets(kind)) if width <= MOST_BUCKETS else width
-        buckets = outline.buckets(first, last, width, outline.every)
-        whole = outline.whole(self._most_buckets(kind), outline.every)
+        whole, buckets = self._buckets(outline, kind, first, last, width)
         grid = self._rollups.view(subject, stat, outline.files.stats, whole, buckets)
         self._labels.update([(kind, name) for name in grid.names])
         tensors = outline.describe(kind, self._names(kind))
@@ -173,9 +155,14 @@ class RunView:
         statistics.check(kind, stat)
         outline = self._outline()
         subject = self._tensor(outline, kind, name, tag, value)
-        buckets = outline.buckets(first, last, width, outline.every)
-        whole = outline.whole(MOST_BUCKETS, outline.every)
-        return _curve(self._rollups.view(subject, stat, outline.files.stats, whole, buckets))
+        whole, buckets = self._buckets(outline, kind, first, last, width)
+        files, everyone = outline.files.stats, subject._replace(name=None)
+        # A heatmap's grid has only float32, which is worth it where reading would be slow.
+        slow = len(files) > _FEW_FILES and buckets.stride % whole.stride == 0
+        if slow and self._rollups.holds(everyone, stat):
+            grid = self._rollups.refresh(everyone, [stat], files, whole)[stat]
+            return _curve(grid.only(name).coarsen(buckets))
+        return _curve(self._rollups.view(subject, stat, files, whole, buckets))
 
     def distribution(
         self,
@@ -190,8 +177,7 @@ class RunView:
         statistics.check(kind)
         outline = self._outline()
         subject = self._tensor(outline, kind, name, tag, value)
-        width = min(width, _MOST_HISTOGRAMS) if width <= MOST_BUCKETS else width
-        buckets = outline.buckets(first, last, width, outline.every)
+        buckets = outline.buckets(first, last, width, outline.every, _MOST_HISTOGRAMS)
         return distribution(self.reader, subject, outline.files.stats, buckets)
 
     def tensor(
@@ -214,16 +200,16 @@ class RunView:
                 self._divergence = state, verdicts.divergence(self.background, other.background)
             return self._divergence[1]
 
-    def warm(self, reader: RunReader) -> None:
-        """Reduce every kind and statistic now, so that no later heatmap has to wait."""
+    def warm(self, reader: RunReader, shown: str | None = None) -> None:
+        """Reduce every kind and statistic now, starting with the one that is on show."""
         outline = self._outline()
         rollups = Rollups(self._cache, self._owner, reader, parallel=False)
-        for kind in sorted(KINDS, key=lambda kind: kind not in ("grad", "activation", "update")):
-            whole = outline.whole(self._most_buckets(kind), outline.every)
-            for stats in (STATS, [RATIO]) if kind == "update" else (STATS,):
-                subject = Subject("stats", kind)
-                grid = rollups.refresh(subject, stats, outline.files.stats, whole)[stats[0]]
-                self._labels.update([(kind, name) for name in grid.names])
+        likely = [stat for stat in STATS if stat in (shown, "rms")]
+        jobs = [(kind, likely) for kind in KINDS if shown] + [("update", [RATIO])]
+        for kind, stats in jobs + [(kind, list(STATS)) for kind in KINDS]:
+            whole, _ = self._buckets(outline, kind, None, None, 1)
+            grids = rollups.refresh(Subject("stats", kind), stats, outline.files.stats, whole)
+            self._labels.update([(kind, name) for name in grids[stats[0]].names])
 
     def _outline(self) -> Outline:
         with self._outline_lock:
@@ -236,15 +222,22 @@ class RunView:
                 self._latest = outline
             return self._latest
 
-    def _kinds(self) -> list[str]:
-        found = {kind for kind, _ in self._labels.copy()}
-        return [kind for kind in KINDS if kind in found]
-
     def _names(self, kind: str) -> list[str]:
         return [name for other, name in self._labels.copy() if other == kind]
 
-    def _most_buckets(self, kind: str) -> int:
-        return max(min(MOST_BUCKETS, _MOST_CELLS // max(len(self._names(kind)), 1)), 1)
+    def _buckets(
+        self, outline: Outline, kind: str, first: int | None, last: int | None, width: int
+    ) -> tuple[Buckets, Buckets]:
+        """Return the buckets that are kept for a kind, and those of a view."""
+        tensors, every = max(len(self._names(kind)), 1), outline.every
+        most = max(_MOST_CELLS // tensors, 1)
+        whole = outline.whole(min(most, _KEPT_BUCKETS), every)
+        buckets = outline.buckets(first, last, width, every, most)
+        rows = tensors * (buckets.last - buckets.first) // every
+        if buckets.stride < whole.stride and rows > _MOST_ZOOM_ROWS:
+            coarse = Buckets.over(buckets.first, buckets.last, width, whole.stride)
+            buckets = outline.within_run(coarse)
+        return whole, buckets
 
     def _tensor(
         self, outline: Outline, kind: str, name: str, tag: str | None, value: Any

@@ -60,11 +60,14 @@ class Rollups:
         self, subject: Subject, stat: str, files: Sequence[Segment], whole: Buckets, wanted: Buckets
     ) -> Grid:
         """``whole`` is the grain that is kept. A finer view is read from the rows."""
-        kept = self._cache.get((self._owner, subject, stat)) is not None
+        kept = self.holds(subject, stat)
         narrow = 2 * (wanted.last - wanted.first) < whole.last - whole.first
         if wanted.stride % whole.stride or (narrow and not kept):
             return self._read(subject, [stat], files, wanted, {})[stat]
         return self.refresh(subject, [stat], files, whole)[stat].coarsen(wanted)
+
+    def holds(self, subject: Subject, stat: str) -> bool:
+        return self._cache.get((self._owner, subject, stat)) is not None
 
     def refresh(
         self, subject: Subject, stats: Sequence[str], files: Sequence[Segment], whole: Buckets

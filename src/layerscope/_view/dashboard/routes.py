@@ -79,7 +79,7 @@ def _answer(library: Library, route: str, given: dict[str, str]) -> Answer:
         method: Callable[..., Answer] = getattr(view, route)
         answer = method(**_arguments(method, given))
         if route == "heatmap":
-            library.warm_soon(view)
+            library.warm_soon(view, given["stat"])
         return answer
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from layerscope._store.columns import to_numpy
+from layerscope._store.columns import to_arrow, to_numpy
 from layerscope._store.reader import RunReader
 from layerscope._store.segments import Segment
 from layerscope._store.tables import TableName
@@ -73,8 +73,12 @@ def scan(reader: RunReader, subject: Subject, stats: Sequence[str], steps: range
 
 
 def _rows(batch: pa.RecordBatch, bad: Array, values: dict[str, Array]) -> Rows:
-    names, steps = batch["name"], to_numpy(batch["step"])
-    return Rows(names.dictionary.to_pylist(), to_numpy(names.indices), steps, bad, values)
+    """The dictionary has every name of the file, and the batch only a few of them."""
+    codes = to_numpy(batch["name"].indices)
+    starts = np.append(0, np.flatnonzero(codes[1:] != codes[:-1]) + 1)
+    names = batch["name"].dictionary.take(to_arrow(codes[starts])).to_pylist()
+    codes = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(codes)))
+    return Rows(names, codes, to_numpy(batch["step"]), bad, values)
 
 
 def _scalars(reader: RunReader, subject: Subject, stat: str, steps: range) -> Iterator[Rows]:
@@ -112,9 +116,20 @@ def _ratios(reader: RunReader, subject: Subject, steps: range) -> Iterator[Rows]
     for rows in _figures(reader, subject, ["norm"], steps):
         wanted = keys_of(rows)
         base = wanted - (rows.steps - steps.start)
-        places = np.searchsorted(keys, wanted, "right") - 1
+        places = _places(keys, wanted, rows.codes)
         places += keys[places] < base
         usable = (keys[places] < base + span) & (norms[places] > 0)
         with np.errstate(all="ignore"):
             ratios = np.where(usable, rows.values["norm"] / norms[places], np.nan)
         yield rows._replace(values={RATIO: ratios})
+
+
+def _places(keys: Array, wanted: Array, codes: Array) -> Array:
+    """Return the place of the last key that is not above each wanted one."""
+    # Mostly a name has the same steps on both sides, and only its first needs a search.
+    starts = np.append(0, np.flatnonzero(codes[1:] != codes[:-1]) + 1)
+    shifts = np.searchsorted(keys, wanted[starts]) - starts
+    places: Array = np.repeat(shifts, np.diff(starts, append=len(codes))) + np.arange(len(codes))
+    missed = np.flatnonzero(keys.take(places, mode="clip") != wanted)
+    places[missed] = np.searchsorted(keys, wanted[missed], "right") - 1
+    return places

@@ -1,15 +1,12 @@
-"""A run's findings, and where two runs part. Both are slow to import and to work out."""
+"""A run's findings, each with the heatmap that shows it best, and where two runs part."""
 
 import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from layerscope._compare.runs import compare_runs
-from layerscope._compare.tolerance import Tolerance
 from layerscope._diagnose.engine import diagnose_run
 from layerscope._diagnose.finding import Finding
 from layerscope._store.reader import RunReader
-from layerscope._store.tensors.reader import SnapshotReader
 from layerscope._view.dashboard.encoding import plain
 
 _USUAL_VIEWS = (("grad", "norm"), ("activation", "std"), ("weight", "norm"), ("custom", "mean"))
@@ -45,6 +42,11 @@ def _describe(finding: Finding, kinds: Collection[str]) -> dict[str, Any]:
 
 
 def divergence(target: RunReader, reference: RunReader) -> dict[str, Any]:
+    # These load pandas, which findings should not wait for.
+    from layerscope._compare.runs import compare_runs
+    from layerscope._compare.tolerance import Tolerance
+    from layerscope._store.tensors.reader import SnapshotReader
+
     result = compare_runs(
         target,
         reference,

@@ -1,0 +1,39 @@
+"""All that a page needs to know of a run before it asks for a picture."""
+
+import posixpath
+from typing import Any
+
+from layerscope._store.reader import RunReader
+from layerscope._view.dashboard.encoding import plain
+from layerscope._view.dashboard.outline import Labels, Outline, kinds_of
+from layerscope._view.dashboard.statistics import RATIO, STATS
+
+
+def describe_run(
+    reader: RunReader, outline: Outline, labels: Labels, damaged: dict[str, str]
+) -> dict[str, Any]:
+    catalog, kinds = outline.catalog, kinds_of(labels)
+    first, last = outline.files.span() or (None, None)
+    meta = {key: reader.manifest["meta"].get(key) for key in ("framework", "models", "optimizers")}
+    meta |= {"gaps": catalog.gaps, "unobserved": catalog.unobserved, "thinned": reader.thinned()}
+    meta["damaged"] = [{"file": file, "reason": reason} for file, reason in damaged.items()]
+    name = posixpath.basename(reader.path.replace("\\", "/").rstrip("/"))
+    return {
+        "id": name,
+        "name": name,
+        "first_step": first,
+        "last_step": last,
+        "kinds": kinds,
+        "stats": [*STATS, *([RATIO] if {"update", "weight"} <= set(kinds) else [])],
+        "scalars": list(outline.scalars),
+        "layers": [
+            {key: record.get(key) for key in ("layer", "type", "parameters")}
+            | {"order": outline.places.get(layer)}
+            for layer, record in catalog.layers.items()
+        ],
+        "tensors": {
+            kind: outline.describe(kind, (name for other, name in labels if other == kind))
+            for kind in kinds
+        },
+        **plain({"meta": meta, "tags": outline.tags()}),
+    }
