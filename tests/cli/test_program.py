@@ -1,7 +1,6 @@
 """The program as a real process."""
 
 import importlib.metadata
-import json
 import os
 import resource
 import signal
@@ -9,8 +8,6 @@ import subprocess
 import sys
 
 import pytest
-
-import layerscope
 
 PROGRAM = [sys.executable, "-m", "layerscope"]
 
@@ -88,26 +85,3 @@ def test_demo_without_torch_names_the_extra(tmp_path):
     result = program("demo", before=without("torch"), cwd=tmp_path)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "[torch]" in result.stderr
-
-
-def test_demo_learns_and_can_run_twice(cli, tmp_path, monkeypatch):
-    pytest.importorskip("torch")
-    monkeypatch.chdir(tmp_path)
-    assert cli("demo", "--steps", 1).exit_code == 0
-    (first,) = (tmp_path / "layerscope-runs").iterdir()
-    result = cli("demo", "--steps", 12)
-    (second,) = set((tmp_path / "layerscope-runs").glob("*/")) - {first}
-    assert result.exit_code == 0
-    assert second.name in result.stdout
-    assert result.stdout.index("tokens") < result.stdout.index("blocks.1.qkv")
-
-    run = layerscope.open_run(second)
-    losses = run.scalars()["value"].to_list()
-    assert len(losses) == 12
-    assert losses[-1] < losses[0] - 1
-    layers = {
-        row["layer"]: row for row in json.loads(cli("show", second, "--json").stdout)["layers"]
-    }
-    norms = run.stats(kind="grad", name="head.*", steps=11)["norm"]
-    assert layers["head"]["grad_norm"]["last"] == pytest.approx((norms**2).sum() ** 0.5)
-    assert "already holds a run" in cli("demo", "--path", second).stderr

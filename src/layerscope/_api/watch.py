@@ -43,7 +43,7 @@ def watch(
     chosen = parse_options(config, options if path is None else options | {"path": path})
     subject = _find_subject(model, optimizer, chosen)
     lifetime.close_watchers_of(subject.roots)
-    place = _new_path() if chosen.path is None else chosen.path
+    place = new_path() if chosen.path is None else chosen.path
     chosen = settle_store(place, chosen)
     meta = {
         **subject.describe(),
@@ -73,6 +73,6 @@ def _find_subject(model: Any, optimizer: Any, options: Options) -> Subject:
     return TorchSubject(models, optimizer, options)
 
 
-def _new_path() -> str:
+def new_path() -> str:
     # `secrets` leaves the random state that training may depend on untouched.
     return os.path.join("layerscope-runs", time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2))

@@ -12,6 +12,7 @@ from layerscope._cli.diagnose import diagnose
 from layerscope._cli.export import export
 from layerscope._cli.float import SETTINGS, show_float
 from layerscope._cli.output import reporting_errors
+from layerscope._cli.report import report
 from layerscope._cli.show import show
 from layerscope._cli.ui import ui
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, show, ui, diagnose, convert, export):
+for command in (demo, show, ui, report, diagnose, convert, export):
     app.command()(reporting_errors(command))
 app.command(cls=CompareCommand)(reporting_errors(compare))
 app.command("float", context_settings=SETTINGS)(reporting_errors(show_float))

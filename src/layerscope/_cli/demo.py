@@ -2,14 +2,20 @@
 
 import importlib.util
 import shlex
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from layerscope._cli.output import console, tell
-from layerscope._cli.show import show
-from layerscope._errors import UsageError
+from layerscope._cli.output import console, print_view, tell
+from layerscope._cli.report import report
+from layerscope._errors import RunExistsError, UsageError
 from layerscope._view.text import printable
+
+if TYPE_CHECKING:
+    from layerscope._api.run import Run
+
+_SNAPSHOTS = 3
 
 
 def demo(
@@ -17,48 +23,78 @@ def demo(
         str | None,
         typer.Option(metavar="FOLDER", help="Default: a new folder under layerscope-runs/."),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How long to train.")] = 300,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How long to train.")] = 240,
 ) -> None:
-    """Record a small transformer's training, and show it."""
+    """Record a healthy training and a faulty one, diagnose both, and write a report."""
     if importlib.util.find_spec("torch") is None:
         raise UsageError(
             "The demo needs PyTorch, which is not installed. Install the torch extra: "
             'pip install ".[torch]" in a clone of layerscope, or just pip install torch.'
         )
-    path = _train(path, steps)
-    show(path)
-    run = printable(shlex.quote(path))
+    folder = _choose_folder(path)
+    healthy, faulty, page = folder / "healthy", folder / "faulty", folder / "report.html"
+    if taken := [place for place in (healthy, faulty, page) if place.exists()]:
+        raise RunExistsError(f"{taken[0]} already exists. Give the demo another --path.")
+
+    tell("Training a small transformer twice. The second has a hand-written float16 softmax.")
+    runs = [_record(healthy, steps, faulty=False), _record(faulty, steps, faulty=True)]
+    for run in runs:
+        _print_diagnosis(run)
+    report(str(faulty), str(page), against=str(healthy))
     print(
-        "\nTry next:\n"
-        f"  layerscope show {run} --kind grad\n"
-        f"  layerscope export {run} -o stats.csv\n"
-        "In your own training loop:\n"
-        "  with layerscope.watch(model, optimizer) as rec: ..."
+        f"\nOpen the report in a browser:\n  {page.resolve().as_uri()}\n"
+        f"Explore both runs in the dashboard:\n  layerscope ui {_quoted(folder)}\n"
+        f"See every layer in the terminal:\n  layerscope show {_quoted(faulty)}\n"
+        "Record your own training:\n  with layerscope.watch(model, optimizer) as rec: ..."
     )
 
 
-def _train(path: str | None, steps: int) -> str:
+def _choose_folder(path: str | None) -> Path:
+    from layerscope._api.watch import new_path
+
+    if path is None:
+        return Path(new_path())
+    if not path or "://" in path:
+        raise UsageError(f"The demo needs a local folder as its --path, not {path!r}.")
+    return Path(path).expanduser()
+
+
+def _record(path: Path, steps: int, *, faulty: bool) -> "Run":
     from rich import progress
 
+    from layerscope._api.run import open_run
     from layerscope._api.watch import watch
-    from layerscope._frameworks.torch.demo import build, train
+    from layerscope._frameworks.torch.demo import WARM_UP_STEPS, Training, positive_share
 
-    model, optimizer = build()
-    screen = console(stderr=True)
+    training = Training(faulty)
     bar = progress.Progress(
+        progress.TextColumn(f"{path.name:8}"),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.description}"),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
-        console=screen,
+        console=console(stderr=True),
         redirect_stdout=False,
     )
-    with watch(model, optimizer, path=path) as rec:
-        tell("Training a small transformer on Python's help text, recording every layer.")
-        with bar:
-            task = bar.add_task("", total=steps)
-            for loss in train(model, optimizer, steps):
-                rec.log(loss=loss)
-                bar.update(task, advance=1, description=f"loss {loss:.2f}")
-    tell("")
-    return str(rec.path)
+    options = {"snapshot_every": max(steps // _SNAPSHOTS, 1), "quiet": True}
+    with watch(training.model, training.optimizer, path=path, config=options) as rec, bar:
+        rec.metric("grad")(positive_share)
+        task = bar.add_task("", total=steps)
+        for step in range(steps):
+            rec.mark(phase="warm-up" if step < WARM_UP_STEPS else "main")
+            loss = training.take_step(step)
+            rec.log(loss=loss)
+            bar.update(task, advance=1, description=f"loss {loss:.2f}")
+    return open_run(rec.path)
+
+
+def _print_diagnosis(run: "Run") -> None:
+    from layerscope._api.diagnose import diagnose
+    from layerscope._view.findings import render
+
+    print()
+    print_view(render(run.path, run.meta, diagnose(run)))
+
+
+def _quoted(path: Path) -> str:
+    return printable(shlex.quote(str(path)))

@@ -1,22 +1,47 @@
 """The demo's model and data: a small transformer that learns Python's help text byte by byte."""
 
 import pydoc_data.topics
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-WIDTH, DEPTH, HEADS = 96, 2, 4
-BATCH, CONTEXT = 16, 64
+WIDTH, DEPTH, HEADS = 64, 3, 4
+BATCH, CONTEXT = 16, 32
 BYTE_VALUES = 256
+LEARNING_RATE, WARM_UP_STEPS = 6e-3, 100
+FAULTY_BLOCK = 1
+
+
+class Scores(nn.Module):
+    def forward(self, query: Tensor, key: Tensor) -> Tensor:
+        return torch.tril(query @ key.mT / query.shape[-1] ** 0.5)
+
+
+class CausalSoftmax(nn.Module):
+    def forward(self, scores: Tensor) -> Tensor:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+        return self.normalize(scores.masked_fill(future, -torch.inf))
+
+    def normalize(self, scores: Tensor) -> Tensor:
+        return scores.softmax(-1)
+
+
+class HalfSoftmax(CausalSoftmax):
+    """The fault: float16 holds exp(x) only up to x = 11.09, and scores grow as a model learns."""
+
+    def normalize(self, scores: Tensor) -> Tensor:
+        weights = scores.half().exp().float()
+        return weights / weights.sum(-1, keepdim=True)
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, faulty: bool) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(WIDTH)
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.scores = Scores()
+        self.softmax = HalfSoftmax() if faulty else CausalSoftmax()
         self.proj = nn.Linear(WIDTH, WIDTH)
         self.norm2 = nn.LayerNorm(WIDTH)
         self.up = nn.Linear(WIDTH, 4 * WIDTH)
@@ -26,17 +51,17 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         heads = self.qkv(self.norm1(x)).unflatten(-1, (3, HEADS, -1))
         query, key, value = heads.permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        attended = self.softmax(self.scores(query, key)) @ value
         x = x + self.proj(attended.transpose(1, 2).flatten(2))
         return torch.add(x, self.down(self.act(self.up(self.norm2(x)))))
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, faulty: bool) -> None:
         super().__init__()
         self.tokens = nn.Embedding(BYTE_VALUES, WIDTH)
         self.positions = nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(DEPTH))
+        self.blocks = nn.ModuleList(Block(faulty and i == FAULTY_BLOCK) for i in range(DEPTH))
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, BYTE_VALUES)
         for embedding in (self.tokens, self.positions):
@@ -50,20 +75,27 @@ class Transformer(nn.Module):
         return logits
 
 
-def build() -> tuple[nn.Module, torch.optim.Optimizer]:
-    torch.manual_seed(0)
-    model = Transformer()
-    return model, torch.optim.AdamW(model.parameters(), lr=3e-3)
+class Training:
+    """Both runs start from the same weights and see the same batches."""
 
+    def __init__(self, faulty: bool) -> None:
+        torch.manual_seed(0)
+        self.model = Transformer(faulty)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=LEARNING_RATE)
+        self._text = torch.tensor(list("".join(pydoc_data.topics.topics.values()).encode()))
 
-def train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int) -> Iterator[float]:
-    """Take the steps one by one, yielding each loss."""
-    text = torch.tensor(list("".join(pydoc_data.topics.topics.values()).encode()))
-    for _ in range(steps):
-        starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
-        ids = text[starts + torch.arange(CONTEXT + 1)]
-        optimizer.zero_grad()
-        loss = functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+    def take_step(self, step: int) -> float:
+        """Return the step's loss."""
+        self.optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, (step + 1) / WARM_UP_STEPS)
+        starts = torch.randint(len(self._text) - CONTEXT, (BATCH, 1))
+        ids = self._text[starts + torch.arange(CONTEXT + 1)]
+        self.optimizer.zero_grad()
+        logits = self.model(ids[:, :-1])
+        loss = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
         torch.autograd.backward(loss)
-        optimizer.step()
-        yield loss.item()
+        self.optimizer.step()
+        return loss.item()
+
+
+def positive_share(tensor: Tensor) -> Tensor:
+    return (tensor > 0).float().mean()

@@ -1,0 +1,204 @@
+"""Builds the one-file report: the dashboard, and as many of its answers as fit."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from layerscope._errors import FormatError, NotRecordedError, UsageError
+from layerscope._store.reader import RunReader
+from layerscope._view.dashboard.outline import MOST_BUCKETS
+from layerscope._view.dashboard.queries import Answer
+from layerscope._view.report_contents import Contents, Question
+from layerscope._view.report_packing import pack, shrink_picture
+from layerscope._view.report_page import render_page
+
+# The rest of 10 MB is for the page and the index.
+_DATA_BYTES = 9_400_000
+# Typical sizes once packed, from which a first width is guessed.
+_CELL_BYTES, _HISTOGRAM_BYTES = 1.5, 45
+_INDEX_BYTES = 30
+_LEAST_WIDTH, _CLOSE_WIDTH, _CURVE_WIDTH = 64, 512, 1024
+# These cap the time that a report takes: each tensor asked for by name reads all its steps.
+_MOST_QUESTIONS, _MOST_STEPS_READ = 1000, 400_000
+_PICTURE_SIDES = (256, 128, 64, 32)
+
+
+class _Piece(NamedTuple):
+    entry: dict[str, Any]
+    text: str
+
+    @property
+    def size(self) -> int:
+        return len(self.text) + _INDEX_BYTES
+
+
+def build_report(
+    reader: RunReader, other: RunReader | None = None, room: int = _DATA_BYTES
+) -> tuple[bytes, bool]:
+    """Return the page, and whether a view was left out or has fewer steps than the run."""
+    runs = [Contents(each) for each in (reader, other) if each is not None]
+    if other is not None and runs[0].id == runs[1].id:
+        runs[1].id += " (2)"
+    shelf = _Shelf(room)
+    for run in runs:
+        shelf.keep(_piece(run, "run", {}, run.outline | {"id": run.id, "name": run.id}))
+        shelf.keep(_piece(run, "findings", {}, run.findings))
+    if other is not None:
+        for run, second in (runs, runs[::-1]):
+            shelf.keep(_piece(run, "divergence", {"other": second.id}, _divergence(run, second)))
+
+    def of_all(choose: Callable[[Contents], Iterable[Question]]) -> list[Question]:
+        return [question for run in runs for question in choose(run)]
+
+    # Each group gets a share of what is still free, so what one does not need passes on.
+    shelf.fit_all(of_all(Contents.scalars), 0.08, MOST_BUCKETS)
+    shelf.fit_all(of_all(Contents.main_heatmaps), 0.6, MOST_BUCKETS)
+    shelf.fill(of_all(Contents.around_onsets), 0.3, _CLOSE_WIDTH)
+    shelf.fill(of_all(Contents.suspect_curves), 0.1, _CURVE_WIDTH)
+    shelf.fit_all(of_all(Contents.other_heatmaps), 0.45, MOST_BUCKETS)
+    splits = of_all(Contents.tag_splits)
+    shelf.fill(splits, 0.4, shelf.width_for(splits, 0.4, MOST_BUCKETS))
+    for run in runs:
+        # The first run comes first, but leaves some room for the second.
+        share, shapes = 1.0 if run is runs[-1] else 0.8, run.distributions()
+        readable = shapes[: _MOST_STEPS_READ // run.steps + 1]
+        shelf.fill(shapes, 0.6 * share, shelf.width_for(readable, 0.6 * share, _CLOSE_WIDTH))
+        shelf.fill(run.pictures(), share, _picture_side(run, share * shelf.room))
+
+    listing = {"root": runs[0].id, "runs": [_listing(run) for run in runs]}
+    index = {"runs": listing, "entries": [piece.entry for piece in shelf.pieces]}
+    payload = {"index": pack("index", index), "pieces": [piece.text for piece in shelf.pieces]}
+    start = {key: run.id for key, run in zip(("run", "other"), runs, strict=False)}
+    return render_page(payload, start), shelf.left_out
+
+
+class _Shelf:
+    def __init__(self, room: int) -> None:
+        self.room, self.left_out = room, False
+        self.pieces: list[_Piece] = []
+        # The views that already have every recorded step.
+        self._complete: set[tuple[str, ...]] = set()
+
+    def keep(self, piece: _Piece) -> None:
+        self.pieces.append(piece)
+        self.room -= piece.size
+
+    def fit_all(self, questions: list[Question], share: float, most: int) -> None:
+        """Keep them all, at the finest width at which they fit; failing that, the first ones."""
+        width = self.width_for(questions, share, most, least=1)
+        while True:
+            pieces = self._answers(questions, share, width)
+            widest = max((piece.entry["size"] for piece in pieces), default=width)
+            if len(pieces) == min(len(questions), _MOST_QUESTIONS) or widest <= 1:
+                break
+            width = min(width // 2, widest - 1) or 1
+        self._keep_answers(questions, pieces)
+
+    def fill(self, questions: list[Question], share: float, width: int) -> None:
+        """Keep the first ones, at this width."""
+        new = {repr((q.run.id, q.route, q.params)): q for q in questions if not self._has(q)}
+        wanted = list(new.values())
+        self._keep_answers(wanted, self._answers(wanted, share, width))
+
+    def width_for(
+        self, questions: list[Question], share: float, most: int, least: int = _LEAST_WIDTH
+    ) -> int:
+        bucket_bytes = max(sum(map(_bucket_bytes, questions)), 1)
+        return max(min(int(share * self.room / bucket_bytes), most), least)
+
+    def _answers(self, questions: list[Question], share: float, width: int) -> list[_Piece]:
+        pieces, room, steps_left = [], share * self.room, _MOST_STEPS_READ
+        for question in questions[:_MOST_QUESTIONS]:
+            if question.route in ("series", "distribution") and "first" not in question.params:
+                if steps_left < 0:
+                    break
+                steps_left -= question.run.steps
+            try:
+                piece = _answer(question, width)
+            except FormatError:
+                # A damaged snapshot must not cost the whole report.
+                if question.route != "tensor":
+                    raise
+                continue
+            if (room := room - piece.size) < 0:
+                break
+            pieces.append(piece)
+        return pieces
+
+    def _keep_answers(self, questions: list[Question], pieces: list[_Piece]) -> None:
+        self.left_out |= len(pieces) < len(questions)
+        for piece in pieces:
+            self.keep(piece)
+            entry = piece.entry
+            if entry["route"] in ("scalars", "heatmap") and not {"first", "tag"} & set(entry):
+                if entry["stride"] <= entry["every"]:
+                    self._complete.add(_view_of(entry["run"], entry))
+                else:
+                    self.left_out = True
+
+    def _has(self, question: Question) -> bool:
+        whole = question.route in ("scalars", "heatmap", "series") and "tag" not in question.params
+        return whole and _view_of(question.run.id, question.params) in self._complete
+
+
+def _view_of(run: str, params: dict[str, Any]) -> tuple[str, ...]:
+    """A curve is part of its heatmap."""
+    return (run, params["kind"], params["stat"]) if "kind" in params else (run, params["name"])
+
+
+def _bucket_bytes(question: Question) -> float:
+    run, route, params = question
+    if route == "distribution":
+        return _HISTOGRAM_BYTES
+    rows = run.rows(params["kind"]) if route == "heatmap" else 1
+    # Each step belongs to just one of a tag's values, and blank buckets take no room.
+    values = len(run.outline["tags"][params["tag"]]) if "tag" in params else 1
+    return _CELL_BYTES * rows / values
+
+
+def _answer(question: Question, width: int) -> _Piece:
+    run, route, params = question
+    if route == "tensor":
+        return _piece(run, route, params, shrink_picture(run.view.tensor(**params), width))
+    answer = getattr(run.view, route)(**params, width=width)
+    buckets = answer["buckets"]
+    grain = {"stride": buckets["stride"], "size": len(buckets["starts"])}
+    grain["every"] = 1 if route == "scalars" else run.every
+    return _piece(run, route, params | grain, answer)
+
+
+def _piece(run: Contents, route: str, params: dict[str, Any], answer: Answer) -> _Piece:
+    return _Piece({"run": run.id, "route": route, **params}, pack(route, answer))
+
+
+def _picture_side(run: Contents, room: float) -> int:
+    shapes = {t["name"]: t["shape"] for group in run.outline["tensors"].values() for t in group}
+    stored = [(shapes.get(q.params["name"]) or [])[-2:] for q in run.pictures()]
+    for side in _PICTURE_SIDES:
+        cells = sum(math.prod(min(length or side, side) for length in shape) for shape in stored)
+        if 2.2 * cells <= room:
+            break
+    return side
+
+
+def _divergence(run: Contents, other: Contents) -> Answer:
+    try:
+        return run.view.divergence(other.view)
+    except (NotRecordedError, UsageError) as error:
+        # Runs with nothing to compare can still be overlaid.
+        return {"error": str(error)}
+
+
+def _listing(run: Contents) -> Answer:
+    loss = None
+    if "loss" in run.outline["scalars"]:
+        first = max(run.outline["last_step"] - MOST_BUCKETS + 1, 0)
+        curve = run.view.scalars("loss", first=first, width=MOST_BUCKETS)
+        logged = zip(curve["mean"], curve["bad"], strict=True)
+        loss = [None, *(mean for mean, bad in logged if bad or mean is not None)][-1]
+    return {key: run.outline[key] for key in ("status", "first_step", "last_step")} | {
+        "id": run.id,
+        "name": run.id,
+        "created": run.view.reader.manifest.get("created"),
+        "loss": loss,
+    }
