@@ -36,7 +36,10 @@ export async function askSlow(route, params, version, onLate) {
   if (entry.pending || entry.version === version) return entry.result;
   Object.assign(entry, { pending: true, version });
   const arrival = get(route, params)
-    .then((value) => ({ value }), (error) => ({ error }))
+    .then(
+      (value) => ({ value }),
+      (error) => ({ error }),
+    )
     .then((result) => Object.assign(entry, { pending: false, result }));
   await Promise.race([arrival, new Promise((resolve) => setTimeout(resolve, PATIENCE_MS))]);
   if (entry.pending) arrival.then(onLate);

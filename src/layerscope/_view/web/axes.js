@@ -29,7 +29,10 @@ export function linearAxis(lo, hi) {
   if (!(lo <= hi)) return linearAxis(0, 1);
   if (hi - lo <= Math.abs(hi) * 1e-9) {
     const margin = Math.abs(hi) / 10 || 1;
-    return { position: (value) => (value - lo) / margin / 2 + 0.5, ticks: [lo] };
+    return {
+      position: (value) => (value - lo) / margin / 2 + 0.5,
+      ticks: [Number(lo.toPrecision(3))],
+    };
   }
   const coarse = roundTicks(lo, hi, 4);
   const ticks = coarse.length > 1 ? coarse : roundTicks(lo, hi, 7);

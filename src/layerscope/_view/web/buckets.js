@@ -1,11 +1,13 @@
 // Answers come in buckets of steps. These helpers place them on the step axis.
 
-export const lastStep = (buckets, i) => Math.min(buckets.starts[i] + buckets.stride - 1, buckets.last);
+export const lastStep = (buckets, i) =>
+  Math.min(buckets.starts[i] + buckets.stride - 1, buckets.last);
 
 export const middleStep = (buckets, i) => (buckets.starts[i] + lastStep(buckets, i)) / 2;
 
 /** Where a step's middle lies, from 0 to 1, on an axis from `range.first` to `range.last`. */
-export const stepShare = (range, step) => (step - range.first + 0.5) / (range.last - range.first + 1);
+export const stepShare = (range, step) =>
+  (step - range.first + 0.5) / (range.last - range.first + 1);
 
 /**
  * The buckets that hold data, as `{index, first, last, until}`. In a run recorded every n steps,
@@ -25,4 +27,5 @@ export function recordedSpans(buckets, holdsData) {
   return spans;
 }
 
-export const spanAt = (spans, step) => spans.find(({ first, until }) => first <= step && step <= until);
+export const spanAt = (spans, step) =>
+  spans.find(({ first, until }) => first <= step && step <= until);

@@ -63,7 +63,8 @@ export function cellCanvas(grid) {
       for (let x = 0; x < width; x++, at++) {
         const code = codes[at];
         if (code === BAD && (x + y) % (7 * unit) < unit) pixels[at] = stripe;
-        else if (code === MISSING && x % (5 * unit) < unit && y % (5 * unit) < unit) pixels[at] = dot;
+        else if (code === MISSING && x % (5 * unit) < unit && y % (5 * unit) < unit)
+          pixels[at] = dot;
         else pixels[at] = palette[code];
       }
     }
@@ -74,7 +75,7 @@ export function cellCanvas(grid) {
 
 const SWATCHES = { zero: "zero", bad: "NaN or Inf", missing: "not recorded" };
 
-export const swatch = (name) => h("span.key", {}, h(`i.swatch.${name}`), SWATCHES[name]);
+const swatch = (name) => h("span.key", {}, h(`i.swatch.${name}`), SWATCHES[name]);
 
 /** `scale` is `{ramp, position, ticks, label?}`. */
 export function colourLegend(scale, swatches = Object.keys(SWATCHES)) {

@@ -9,6 +9,8 @@ import uPlot from "./vendor/uPlot.esm.js";
 
 const LOG_FROM_RATIO = 200;
 const FEW_POINTS = 30;
+// uPlot's mode in which a line's gap also covers the steps that only other lines have.
+const WIDEN_GAPS = 2;
 
 /** A line is `{buckets, middle, bands: [[lower, upper]], bad, colour, dashed?}`. */
 export const spansOf = ({ buckets, middle, bad }) =>
@@ -30,7 +32,11 @@ function table(line, axis) {
   spansOf(line).forEach(({ index, until }, i, spans) => {
     const place = (values) => (values[index] == null ? null : axis.position(values[index]));
     add(middleStep(line.buckets, index), arrays.map(place));
-    if (spans[i + 1]?.first > until + 1) add(until + 1, arrays.map(() => null));
+    if (spans[i + 1]?.first > until + 1)
+      add(
+        until + 1,
+        arrays.map(() => null),
+      );
   });
   return columns;
 }
@@ -71,7 +77,11 @@ function badStretches(line, range, lane, lanes) {
     const from = Math.max(0, stepShare(range, first - 0.5));
     const width = percent(Math.min(1, stepShare(range, until + 0.5)) - from);
     const vertical = { top: percent(lane / lanes), height: percent(1 / lanes) };
-    return h("div.bad-stretch", { style: { left: percent(from), width, ...vertical } });
+    return h(
+      "div.bad-stretch",
+      { style: { left: percent(from), width, ...vertical } },
+      h("span", {}, "NaN or Inf"),
+    );
   });
 }
 
@@ -80,7 +90,11 @@ export function chart(lines, range, mode, tickCount) {
   const axis = valueAxis(lines, mode);
   const [bottom, top] = [-0.06, 1.08];
   const surface = sizedBox("cells", (width, height) => {
-    const grid = { size: 0, ticks: { show: false }, grid: { stroke: themeColour("grid"), width: 1 } };
+    const grid = {
+      size: 0,
+      ticks: { show: false },
+      grid: { stroke: themeColour("grid"), width: 1 },
+    };
     const gridAt = (splits) => ({ ...grid, splits: () => splits, values: () => [] });
     const options = {
       width,
@@ -95,7 +109,9 @@ export function chart(lines, range, mode, tickCount) {
       axes: [gridAt(stepTicks(range, tickCount)), gridAt(axis.ticks.map(axis.position))],
       ...styles(lines),
     };
-    const plot = new uPlot(options, uPlot.join(lines.map((line) => table(line, axis))), surface);
+    const tables = lines.map((line) => table(line, axis));
+    const gaps = tables.map((columns) => columns.map(() => WIDEN_GAPS));
+    const plot = new uPlot(options, uPlot.join(tables, gaps), surface);
     return () => plot.destroy();
   });
   const labels = axis.ticks.map((tick) => {

@@ -1,7 +1,6 @@
 // A panel of curves for one quantity: a line for each run and tag value, with its min-max band.
 import { ask } from "./answers.js";
 import { spanAt } from "./buckets.js";
-import { swatch } from "./cells.js";
 import { chart, spansOf } from "./chart.js";
 import { SERIES_COLOURS, seriesColour } from "./colours.js";
 import { failure, h } from "./dom.js";
@@ -18,7 +17,9 @@ async function fetchLines(page, quantity) {
     .filter((run) => run && holds(run, quantity))
     .flatMap((run) =>
       tag && run.tags[tag]
-        ? tagValues.slice(0, SERIES_COLOURS).map((value, hue) => ({ run, hue, only: { tag, value } }))
+        ? tagValues
+            .slice(0, SERIES_COLOURS)
+            .map((value, hue) => ({ run, hue, only: { tag, value } }))
         : [{ run, hue: run === page.run ? 0 : 1 }],
     );
   return Promise.all(
@@ -32,18 +33,19 @@ async function fetchLines(page, quantity) {
   );
 }
 
-function reading(line, step, withRange) {
+function reading(line, step, brief) {
   const at = spanAt(line.spans, step);
-  if (!at) return "not recorded";
+  if (!at) return brief ? "–" : "not recorded";
   const [lo, hi, mean] = [line.lo[at.index], line.hi[at.index], line.mean[at.index]];
-  const range = withRange && lo !== hi ? ` (${span(lo, hi)})` : "";
+  if (brief) return line.bad[at.index] ? "NaN/Inf" : number(mean);
+  const range = lo === hi ? "" : ` (${span(lo, hi)})`;
   const parts = [mean != null && number(mean) + range, line.bad[at.index] && "NaN or Inf"];
   return parts.filter(Boolean).join(", and ");
 }
 
 function readout(lines, step) {
   const at = lines.map((line) => spanAt(line.spans, step)).find(Boolean);
-  const values = lines.map((line) => (line.label && `${line.label}: `) + reading(line, step, true));
+  const values = lines.map((line) => (line.label && `${line.label}: `) + reading(line, step));
   return [at ? steps(at.first, at.last) : steps(step, step), ...values];
 }
 
@@ -53,14 +55,17 @@ function lineKey({ label, colour, dashed }, value) {
 }
 
 /** `quantity` is `{name}` for a scalar, or `{kind, name, stat}`. `wide` is the overview's form. */
-export async function curvePanel(page, quantity, { title, subtitle, action, wide }) {
-  const heading = [h("h3", {}, title), subtitle && h("span.subtitle", {}, subtitle)];
+export async function curvePanel(page, quantity, { title, subtitle, wide }) {
+  const heading = (...facts) => [
+    h("h3", {}, title),
+    h("span.subtitle", {}, facts.filter(Boolean).join(" · ")),
+  ];
   const selector = wide ? "section.curve.wide" : "section.curve.card";
   let lines;
   try {
     lines = await fetchLines(page, quantity);
   } catch (error) {
-    return h(selector, {}, h("div.caption", {}, heading), failure(error));
+    return h(selector, {}, h("div.caption", {}, heading(subtitle)), failure(error));
   }
   const tickCount = wide ? 10 : 5;
   const { layers, log } = chart(lines, page.range, page.state.y, tickCount);
@@ -70,7 +75,9 @@ export async function curvePanel(page, quantity, { title, subtitle, action, wide
     flags: wide,
     read: (step) => readout(lines, step),
     onCursor: (step) =>
-      lines.forEach((line, i) => (values[i].textContent = step == null ? "" : reading(line, step))),
+      lines.forEach(
+        (line, i) => (values[i].textContent = step == null ? "" : reading(line, step, true)),
+      ),
   });
   const unshown = page.tagValues.length - SERIES_COLOURS;
   const keys = h(
@@ -78,15 +85,13 @@ export async function curvePanel(page, quantity, { title, subtitle, action, wide
     {},
     lines.map((line, i) => lineKey(line, values[i])),
     unshown > 0 && h("span", {}, `${count(unshown)} more values: pick one above`),
-    lines.some((line) => line.bad.some(Boolean)) && swatch("bad"),
-    log && h("span", {}, "log scale"),
   );
   const blank = lines.every((line) => !line.spans.length);
   const note = blank && h("p.blank", {}, "Not recorded in these steps");
   return h(
     selector,
     {},
-    h("div.caption", {}, heading, keys, action),
+    h("div.caption", {}, heading(subtitle, log && "log scale"), keys),
     h("div.plot", {}, note || layers, area),
     !wide && stepAxis(page.range, tickCount),
   );

@@ -9,7 +9,12 @@ import { h, percent } from "./dom.js";
 import { number, span, steps } from "./format.js";
 import { frame, stepAxis } from "./frame.js";
 
-const BANDS = [[1, 99], [7, 93], [16, 84], [31, 69]];
+const BANDS = [
+  [1, 99],
+  [7, 93],
+  [16, 84],
+  [31, 69],
+];
 const BUCKETS = 200;
 const TICKS = 5;
 
@@ -19,7 +24,11 @@ function reader(spans, bad, lines) {
   return (step, row) => {
     const at = spanAt(spans, step);
     if (!at) return [steps(step, step), "not recorded"];
-    return [steps(at.first, at.last), ...lines(at.index, row), ...(bad[at.index] ? ["NaN or Inf"] : [])];
+    return [
+      steps(at.first, at.last),
+      ...lines(at.index, row),
+      ...(bad[at.index] ? ["NaN or Inf"] : []),
+    ];
   };
 }
 
@@ -39,7 +48,9 @@ function bandsCard(page, { min, max, percentiles, bad }, line, spans) {
       ? []
       : [
           `all: ${span(min[i], max[i])}`,
-          ...BANDS.map(([lo, hi]) => `${lo}–${hi}%: ${span(percentiles[lo][i], percentiles[hi][i])}`),
+          ...BANDS.map(
+            ([lo, hi]) => `${lo}–${hi}%: ${span(percentiles[lo][i], percentiles[hi][i])}`,
+          ),
           `median: ${number(line.middle[i])}`,
         ],
   );
@@ -74,7 +85,7 @@ function histogramCard(page, { edges, counts, bad }, spans) {
   const read = reader(spans, bad, (i, row) => [
     `${span(edges[rows - 1 - row], edges[rows - row])}: ${share(shareAt(i, row))} of values`,
   ]);
-  const scale = { ramp: "sequential", position, ticks: [0, most / 4, most], label: share };
+  const scale = { ramp: "density", position, ticks: [0, most / 4, most], label: share };
   return card(page, "Histograms", colourLegend(scale, bad.some(Boolean) ? ["bad"] : []), [
     cellCanvas({ rows, columns, codes, weights, ramp: scale.ramp }),
     labels,
@@ -90,5 +101,10 @@ export async function distributionPanels(page, { kind, name }) {
   const line = { buckets, bad, bands, middle: percentiles[50], colour: seriesColour(0) };
   const spans = spansOf(line);
   if (!spans.length) return h("p.note", {}, "No histogram was recorded in these steps.");
-  return h("div.grid.pair", {}, bandsCard(page, answer, line, spans), histogramCard(page, answer, spans));
+  return h(
+    "div.grid.pair",
+    {},
+    bandsCard(page, answer, line, spans),
+    histogramCard(page, answer, spans),
+  );
 }

@@ -18,25 +18,59 @@ const layerLink = (layer, key) =>
   link("a.name", toLayer(layer), { "data-key": key, title: "Open this layer" }, layerName(layer));
 
 const banner = (tone, badge, heading, ...body) =>
-  stable(h(`section.finding.${tone}`, {}, h("div.headline", {}, h("span.badge", {}, badge), heading), body));
+  stable(
+    h(
+      `section.finding.${tone}`,
+      {},
+      h("div.headline", {}, h("span.badge", {}, badge), heading),
+      body,
+    ),
+  );
 
 function details(finding) {
-  const facts = Object.entries(finding.evidence ?? {}).map(([name, value]) => [words(name), plain(value)]);
+  const facts = Object.entries(finding.evidence ?? {}).map(([name, value]) => [
+    words(name),
+    plain(value),
+  ]);
   const effects = (finding.consequences ?? []).map((effect) => ["led to", summary(effect)]);
   if (!facts.length && !effects.length) return null;
-  const label = effects.length ? `Evidence and ${plural(effects.length, "consequence")}` : "Evidence";
-  const rows = [...facts, ...effects].map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]);
+  const label = effects.length
+    ? `Evidence and ${plural(effects.length, "consequence")}`
+    : "Evidence";
+  const rows = [...facts, ...effects].map(([name, value]) => [
+    h("dt", {}, name),
+    h("dd", {}, value),
+  ]);
   return h("details", {}, h("summary", {}, label), h("dl", {}, rows));
+}
+
+const isUnchecked = ({ kind }) => kind === "not_checked";
+
+function unchecked({ findings }) {
+  const reasons = findings.value.findings
+    .filter(isUnchecked)
+    .map(({ message }) => h("p", {}, message));
+  return (
+    reasons.length > 0 &&
+    h("details", {}, h("summary", {}, "What could not be checked"), h("div", {}, reasons))
+  );
 }
 
 function others({ findings, finding: shown }) {
   const links = findings.value.findings.flatMap((finding, i) => {
     const changes = { finding: i, kind: null, stat: null, scale: null, rows: null };
     const attributes = { "data-key": `finding ${i}` };
-    return finding === shown ? [] : [link(`a.chip.${finding.severity}`, changes, attributes, summary(finding))];
+    return finding === shown || isUnchecked(finding)
+      ? []
+      : [link(`a.chip.${finding.severity}`, changes, attributes, summary(finding))];
   });
   if (links.length <= MOST_LISTED) return links;
-  return h("details", {}, h("summary", {}, plural(links.length, "other finding")), h("div.more", {}, links));
+  return h(
+    "details",
+    {},
+    h("summary", {}, plural(links.length, "other finding")),
+    h("div.more", {}, links),
+  );
 }
 
 export function findingsPanel(page) {
@@ -44,7 +78,14 @@ export function findingsPanel(page) {
   if (findings.error) return banner("info", "no diagnosis", failure(findings.error));
   if (!findings.value) return banner("info", "working", h("h2", {}, "Looking for faults…"));
   if (!finding) {
-    return banner("healthy", "healthy", [h("h2", {}, "No faults found"), h("div.more", {}, others(page))]);
+    const limits = unchecked(page);
+    const [tone, badge] = limits ? ["info", "partly checked"] : ["healthy", "healthy"];
+    return banner(
+      tone,
+      badge,
+      h("h2", {}, "No faults found"),
+      h("div.more", {}, limits, others(page)),
+    );
   }
   const heading = h(
     "h2",
@@ -59,7 +100,7 @@ export function findingsPanel(page) {
     heading,
     h("p", {}, finding.message),
     finding.advice && h("p.advice", {}, h("b", {}, "Next: "), finding.advice),
-    h("div.more", {}, details(finding), others(page)),
+    h("div.more", {}, details(finding), unchecked(page), others(page)),
   );
 }
 
@@ -69,11 +110,17 @@ export function divergencePanel({ other, divergence }) {
   if (divergence.error) return say(divergence.error.message);
   if (!divergence.value) return say(`Comparing with ${other.name}…`);
   const { passed, first_divergence: first } = divergence.value;
-  if (!first) return say(passed ? `No difference from ${other.name}.` : `Does not match ${other.name}.`);
+  if (!first)
+    return say(passed ? `No difference from ${other.name}.` : `Does not match ${other.name}.`);
   return say(
-    h("b", {}, `First differs from ${other.name}`, first.step != null && ` at step ${count(first.step)}`),
+    h(
+      "b",
+      {},
+      `First differs from ${other.name}`,
+      first.step != null && ` at step ${count(first.step)}`,
+    ),
     first.layer != null && [" in ", layerLink(first.layer, "divergence layer")],
-    ` (${[first.kind && kindName(first.kind), first.name].filter(Boolean).join(" ")})`,
+    ` (${[kindName(first.kind), first.name !== first.layer && first.name].filter(Boolean).join(" ")})`,
     first.reason && `: ${first.reason}`,
   );
 }

@@ -50,7 +50,9 @@ export function plain(value) {
   if (typeof value === "number") return Number.isSafeInteger(value) ? count(value) : number(value);
   if (Array.isArray(value)) return value.map(plain).join(", ");
   if (value && typeof value === "object") {
-    return Object.entries(value).map(([key, item]) => `${words(key)}: ${plain(item)}`).join("; ");
+    return Object.entries(value)
+      .map(([key, item]) => (key && `${words(key)}: `) + plain(item))
+      .join("; ");
   }
   return String(value ?? "–");
 }

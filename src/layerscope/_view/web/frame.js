@@ -58,7 +58,10 @@ export function frame(page, { label, rows = 1, firstRow = 0, flags, read, onCurs
   const element = h(
     "div.frame",
     { tabindex: 0, role: "application", "aria-label": `${label}. ${KEYS}`, "data-key": label },
-    marks, selection, rowLine, line,
+    marks,
+    selection,
+    rowLine,
+    line,
   );
   let dragFrom = null;
 
@@ -93,7 +96,10 @@ export function frame(page, { label, rows = 1, firstRow = 0, flags, read, onCurs
   }
 
   const dragged = (event) => Math.abs(event.clientX - dragFrom.x) >= LEAST_DRAG_PX;
-  const selected = () => [Math.min(dragFrom.step, cursor.step), Math.max(dragFrom.step, cursor.step)];
+  const selected = () => [
+    Math.min(dragFrom.step, cursor.step),
+    Math.max(dragFrom.step, cursor.step),
+  ];
 
   element.onpointerdown = (event) => {
     if (event.button !== 0) return;

@@ -4,7 +4,13 @@ import { h, stable } from "./dom.js";
 import { steps } from "./format.js";
 import { go, hashWith } from "./state.js";
 
-const TABS = { overview: "Overview", layer: "Layer", tensor: "Tensors", metrics: "Metrics", about: "About" };
+const TABS = {
+  overview: "Overview",
+  layer: "Layer",
+  tensor: "Tensors",
+  metrics: "Metrics",
+  about: "About",
+};
 
 export const statusChip = (status) => h("span.status", { "data-status": status }, status);
 
@@ -12,20 +18,31 @@ function runParts({ run, other, view }, runs) {
   const tabs = Object.entries(TABS).map(([name, label]) =>
     link("a", { view: name }, { "aria-current": name === view && "page", "data-key": name }, label),
   );
-  const candidates = runs.filter(({ id, error }) => id !== run.id && !error).map(({ id, name }) => [id, name]);
+  const candidates = runs
+    .filter(({ id, error }) => id !== run.id && !error)
+    .map(({ id, name }) => [id, name]);
   return [
     stable(h("h1", { title: run.name }, run.name)),
     stable(statusChip(run.status)),
-    h("span.extent", {}, run.last_step == null ? "no steps yet" : steps(run.first_step, run.last_step)),
+    h(
+      "span.extent",
+      {},
+      run.last_step == null ? "no steps yet" : steps(run.first_step, run.last_step),
+    ),
     stable(h("nav", { "aria-label": "Views" }, tabs)),
-    candidates.length > 0 && stable(select("Compare with", "other", [[null, "no run"], ...candidates], other?.id)),
+    candidates.length > 0 &&
+      stable(select("Compare with", "other", [[null, "no run"], ...candidates], other?.id)),
   ];
 }
 
 export function header(state, runs, page) {
   const next = document.documentElement.dataset.theme === "dark" ? "light" : "dark";
   const home = { href: hashWith({ theme: state.theme }, {}), "data-key": "home" };
-  const theme = { onclick: () => go({ theme: next }), "data-key": "theme", "aria-label": `Use the ${next} theme` };
+  const theme = {
+    onclick: () => go({ theme: next }),
+    "data-key": "theme",
+    "aria-label": `Use the ${next} theme`,
+  };
   return [
     stable(h("a.brand", home, "layerscope")),
     page && runs.length > 1 && stable(h("a.crumb", { ...home, "data-key": "runs" }, "Runs")),

@@ -12,20 +12,38 @@ export const SCALES = [
 
 const BASELINE_BUCKETS = 15;
 const MOST_DECADES = 3;
+const FAINT_SHARE = 0.15;
+const FLOOR_FACTOR = 100;
 
 const median = (values) => values.sort()[values.length >> 1];
 
-function sharedScale(lo, hi, mode, stat) {
+/** Well below most rows. A few rows of rounding noise would otherwise take most of the colours. */
+function usefulFloor(hi, width) {
+  const tops = [];
+  for (let start = 0; start < hi.length; start += width)
+    tops.push(extent([hi.subarray(start, start + width)]).hi);
+  const positive = Float32Array.from(tops.filter((top) => top > 0)).sort();
+  return positive[Math.floor(positive.length * FAINT_SHARE)] / FLOOR_FACTOR;
+}
+
+function sharedScale({ lo, hi, width }, mode, stat) {
   const found = extent([lo, hi]);
   const largest = Math.max(-found.lo, found.hi);
   if (stat.endsWith("_share") && mode !== "log") {
-    return { ...linearAxis(0, 1), ramp: "sequential", label: (share) => `${100 * share}%`, ticks: [0, 0.5, 1] };
+    return {
+      ...linearAxis(0, 1),
+      ramp: "sequential",
+      label: (share) => `${100 * share}%`,
+      ticks: [0, 0.5, 1],
+    };
   }
   const log = mode ? mode === "log" : largest / found.least > 20;
   const signed = found.lo < 0;
-  const from = signed ? -largest : log ? found.least : found.lo;
+  const floor = log && !mode && !signed ? usefulFloor(hi, width) : 0;
+  const from = signed ? -largest : log ? Math.max(found.least, floor) : found.lo;
+  const note = floor > found.least ? `log scale, clipped below ${number(floor, 1)}` : "log scale";
   const axis = log ? logAxis(from, largest, found.least) : linearAxis(from, largest);
-  return { ...axis, ramp: signed ? "diverging" : "sequential", note: axis.log && "log scale" };
+  return { ...axis, ramp: signed ? "diverging" : "sequential", note: axis.log && note };
 }
 
 /** Each magnitude as a multiple of its row's early magnitude, so unlike layers can be compared. */
@@ -51,7 +69,7 @@ function ratioScale(lo, hi) {
     ticks: [10 ** -decades, 1, 10 ** decades],
     label: (ratio) =>
       ratio === 1 ? "same" : (ratio < 1 ? `÷${number(1 / ratio)}` : `×${number(ratio)}`) + beyond,
-    note: "against each row's first steps",
+    note: "against first steps",
   };
 }
 
@@ -61,7 +79,7 @@ function ratioScale(lo, hi) {
  */
 export function colourCells({ lo, hi, bad, width }, mode, stat) {
   if (mode === "row") [lo, hi] = [relative(lo, hi, width), relative(hi, hi, width)];
-  const scale = mode === "row" ? ratioScale(lo, hi) : sharedScale(lo, hi, mode, stat);
+  const scale = mode === "row" ? ratioScale(lo, hi) : sharedScale({ lo, hi, width }, mode, stat);
   const zeroAt = scale.ramp === "diverging" && mode !== "row" ? 0.5 : 0;
   const place = (value) => (value === 0 ? zeroAt : scale.position(value));
   const codes = new Uint16Array(lo.length);

@@ -10,7 +10,7 @@ import { colourCells } from "./heat-scales.js";
 import { decodeBytes, decodeFloats } from "./source.js";
 import { go, toLayer } from "./state.js";
 
-const LABEL_PX = 13;
+const LABEL_PX = 10.5;
 const TALLEST_ROW_PX = 72;
 const MANY_ROWS = 300;
 
@@ -19,9 +19,17 @@ export const isWithin = (layer, parent) =>
 
 /** The rows that `keep` accepts, over the buckets in which anything was recorded. */
 function decode(answer, keep) {
-  const all = { lo: decodeFloats(answer.lo), hi: decodeFloats(answer.hi), bad: decodeBytes(answer.bad) };
+  const all = {
+    lo: decodeFloats(answer.lo),
+    hi: decodeFloats(answer.hi),
+    bad: decodeBytes(answer.bad),
+  };
   const stride = answer.buckets.starts.length;
-  const everyRow = answer.names.map((name, i) => ({ name, layer: answer.layers[i], start: i * stride }));
+  const everyRow = answer.names.map((name, i) => ({
+    name,
+    layer: answer.layers[i],
+    start: i * stride,
+  }));
   const spans = recordedSpans(answer.buckets, (i) =>
     everyRow.some(({ start }) => all.bad[start + i] || !Number.isNaN(all.hi[start + i])),
   );
@@ -29,10 +37,18 @@ function decode(answer, keep) {
   const pick = (values) => {
     const picked = new values.constructor(rows.length * spans.length);
     let at = 0;
-    for (const { start } of rows) for (const { index } of spans) picked[at++] = values[start + index];
+    for (const { start } of rows)
+      for (const { index } of spans) picked[at++] = values[start + index];
     return picked;
   };
-  return { rows, spans, width: spans.length, lo: pick(all.lo), hi: pick(all.hi), bad: pick(all.bad) };
+  return {
+    rows,
+    spans,
+    width: spans.length,
+    lo: pick(all.lo),
+    hi: pick(all.hi),
+    bad: pick(all.bad),
+  };
 }
 
 /** The rows of a mark's layer, or else those of the layers inside it. */
@@ -44,14 +60,20 @@ function markedRows(rows, { layer }) {
 }
 
 function outline({ tone, indexes }, total) {
-  const style = { top: percent(indexes[0] / total), height: percent((indexes.at(-1) - indexes[0] + 1) / total) };
+  const style = {
+    top: percent(indexes[0] / total),
+    height: percent((indexes.at(-1) - indexes[0] + 1) / total),
+  };
   return h(`div.row-mark.${tone}`, { style });
 }
 
 /** As many names as fit, those of marked rows first. */
 function rowLabels(rows, marked, kind) {
   const gutter = sizedBox("row-labels", (_, height) => {
-    const gap = (rows.length * LABEL_PX) / height;
+    const crowding = (rows.length * LABEL_PX) / height;
+    // Once names must be skipped, the rest may as well have air.
+    const gap = crowding > 1 ? crowding * 1.4 : crowding;
+    gutter.classList.toggle("tight", gap > 0.8 && gap <= 1);
     const tones = new Map();
     const offer = (i, tone) => {
       if ([...tones.keys()].every((other) => Math.abs(other - i) >= gap)) tones.set(i, tone);
@@ -60,8 +82,17 @@ function rowLabels(rows, marked, kind) {
     for (let i = 0; i < rows.length; i += Math.ceil(gap)) offer(i, "");
     const labels = [...tones].map(([i, tone]) => {
       const { name, layer } = rows[i];
-      const attributes = { style: { top: percent((i + 0.5) / rows.length) }, title: name, tabindex: -1 };
-      return link(`a${tone}`, toLayer(layer, kind, name), attributes, h("bdi", {}, layerName(name)));
+      const attributes = {
+        style: { top: percent((i + 0.5) / rows.length) },
+        title: name,
+        tabindex: -1,
+      };
+      return link(
+        `a${tone}`,
+        toLayer(layer, kind, name),
+        attributes,
+        h("bdi", {}, layerName(name)),
+      );
     });
     gutter.replaceChildren(...labels);
   });
@@ -80,7 +111,10 @@ function readout(data, what, step, row) {
 
 /** The card that holds a heatmap and what shares its step axis, with room for the rows' names. */
 export function heatmapCard(run, kind, panels) {
-  const longest = (run.tensors[kind] ?? []).reduce((most, { name }) => Math.max(most, name.length), 0);
+  const longest = (run.tensors[kind] ?? []).reduce(
+    (most, { name }) => Math.max(most, name.length),
+    0,
+  );
   const card = h("div.card.stack", {}, panels);
   card.style.setProperty("--longest-name", longest);
   return card;
@@ -93,16 +127,23 @@ export async function heatmapPanel(page, { kind, stat, scale: mode, under = "", 
   const params = { kind, stat, ...page.window, ...page.only, width, layer: under || null };
   const data = decode(
     await ask(run, "/api/heatmap", params),
-    ({ name, layer }) => isWithin(layer, under) && name.toLowerCase().includes(filter.toLowerCase()),
+    ({ name, layer }) =>
+      isWithin(layer, under) && name.toLowerCase().includes(filter.toLowerCase()),
   );
   const { rows, spans } = data;
   const what = `${kindName(kind)}: ${statName(stat)}`;
   if (!rows.length && filter) return empty(`No row's name holds “${filter}”`, "Clear the filter.");
   if (!rows.length || !spans.length) {
-    return empty(`Nothing was recorded for ${what}`, "Choose another kind, statistic or range of steps.");
+    return empty(
+      `Nothing was recorded for ${what}`,
+      "Choose another kind, statistic or range of steps.",
+    );
   }
   const { scale, codes, weights } = colourCells(data, mode, stat);
-  const columns = spans.map(({ first, until }) => [stepShare(range, first - 0.5), stepShare(range, until + 0.5)]);
+  const columns = spans.map(({ first, until }) => [
+    stepShare(range, first - 0.5),
+    stepShare(range, until + 0.5),
+  ]);
   const marked = page.marks
     .map((mark) => ({ tone: mark.tone, indexes: markedRows(rows, mark) }))
     .filter(({ indexes }) => indexes.length);
@@ -116,14 +157,19 @@ export async function heatmapPanel(page, { kind, stat, scale: mode, under = "", 
   });
   const plot = h(
     "div.plot",
-    { style: { maxHeight: `${rows.length * TALLEST_ROW_PX}px`, minHeight: `${Math.min(rows.length * 24, 220)}px` } },
+    {
+      style: {
+        maxHeight: `${rows.length * TALLEST_ROW_PX}px`,
+        minHeight: `${Math.min(rows.length * 24, 220)}px`,
+      },
+    },
     cellCanvas({ rows: rows.length, columns, codes, weights, ramp: scale.ramp }),
     rowLabels(rows, marked, kind),
     marked.map((mark) => outline(mark, rows.length)),
     area,
   );
   const only = page.only && `${page.only.tag} = ${page.only.value}`;
-  const facts = [plural(rows.length, "tensor"), only, page.other && run.name, scale.note];
+  const facts = [plural(rows.length, "tensor"), only, page.other && `run ${run.name}`, scale.note];
   const caption = h(
     "div.caption",
     {},

@@ -13,11 +13,19 @@ import { overviewView } from "./view-overview.js";
 import { runsView } from "./view-runs.js";
 import { tensorView } from "./view-tensor.js";
 
-const VIEWS = { overview: overviewView, layer: layerView, tensor: tensorView, metrics: metricsView, about: aboutView };
+const VIEWS = {
+  overview: overviewView,
+  layer: layerView,
+  tensor: tensorView,
+  metrics: metricsView,
+  about: aboutView,
+};
 const POLL_MS = 2000;
 // A run that has ended is looked at less often, in case it is resumed.
 const IDLE_POLLS = 5;
-const [top, main, tree, connection] = ["header", "main", "tree", "connection"].map((id) => document.getElementById(id));
+const [top, main, tree, connection] = ["header", "main", "tree", "connection"].map((id) =>
+  document.getElementById(id),
+);
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const details = new Map();
 let listing;
@@ -50,7 +58,11 @@ function problem(error, { theme }) {
 async function draw() {
   const turn = ++latestDraw;
   const state = readState();
-  document.documentElement.dataset.theme = choose(["light", "dark"], state.theme, prefersDark.matches && "dark");
+  document.documentElement.dataset.theme = choose(
+    ["light", "dark"],
+    state.theme,
+    prefersDark.matches && "dark",
+  );
   main.setAttribute("aria-busy", "true");
   const { page, ids, content } = await compose(state).catch((error) => problem(error, state));
   if (turn !== latestDraw) return;
@@ -89,7 +101,10 @@ async function follow(polls) {
   const occupied = () => main.matches(":active, [aria-busy=true]");
   if (!document.hidden && !occupied()) {
     try {
-      shown.stale = (await refresh(polls % IDLE_POLLS === 0 || !connection.hidden)) || shown.stale || !connection.hidden;
+      shown.stale =
+        (await refresh(polls % IDLE_POLLS === 0 || !connection.hidden)) ||
+        shown.stale ||
+        !connection.hidden;
       connection.hidden = true;
       if (shown.stale && !occupied()) await draw();
     } catch (error) {

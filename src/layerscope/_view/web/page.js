@@ -41,7 +41,13 @@ function marksOf(finding, divergence) {
 export async function loadPage(state, view, run, other, onLate) {
   const [findings, divergence] = await Promise.all([
     askSlow("/api/findings", { run: run.id }, run.version, onLate),
-    other && askSlow("/api/divergence", { run: run.id, other: other.id }, `${run.version} ${other.version}`, onLate),
+    other &&
+      askSlow(
+        "/api/divergence",
+        { run: run.id, other: other.id },
+        `${run.version} ${other.version}`,
+        onLate,
+      ),
   ]);
   const all = findings.value?.findings ?? [];
   const finding = all[integer(state.finding)] ?? all.find(({ severity }) => severity !== "info");

@@ -16,9 +16,16 @@ function place(noun, cell, stride) {
 }
 
 function probe({ rows, columns, row_stride, column_stride }, values) {
-  const marker = h("div.cell-cursor", { hidden: true, style: { width: percent(1 / columns), height: percent(1 / rows) } });
+  const marker = h("div.cell-cursor", {
+    hidden: true,
+    style: { width: percent(1 / columns), height: percent(1 / rows) },
+  });
   const label = "Tensor values. Arrow keys read them.";
-  const area = h("div.probe", { tabindex: 0, role: "application", "aria-label": label, "data-key": "probe" }, marker);
+  const area = h(
+    "div.probe",
+    { tabindex: 0, role: "application", "aria-label": label, "data-key": "probe" },
+    marker,
+  );
   let [row, column] = [0, 0];
   function moveTo(toRow, toColumn) {
     [row, column] = [clamp(toRow, 0, rows - 1), clamp(toColumn, 0, columns - 1)];
@@ -30,7 +37,10 @@ function probe({ rows, columns, row_stride, column_stride }, values) {
   }
   area.onpointermove = ({ clientX, clientY }) => {
     const { top, left, width, height } = area.getBoundingClientRect();
-    moveTo(Math.floor(((clientY - top) / height) * rows), Math.floor(((clientX - left) / width) * columns));
+    moveTo(
+      Math.floor(((clientY - top) / height) * rows),
+      Math.floor(((clientX - left) / width) * columns),
+    );
   };
   area.onkeydown = (event) => {
     const move = MOVES[event.key];
@@ -53,14 +63,28 @@ export function tensorPicture(answer, title) {
   const { lo, hi } = extent([values]);
   const limit = Math.max(-lo, hi, 0) || 1;
   const position = (value) => 0.5 + value / limit / 2;
-  const scale = { ramp: "diverging", position, ticks: [-limit, 0, limit], label: (tick) => number(tick, 3) };
+  const scale = {
+    ramp: "diverging",
+    position,
+    ticks: [-limit, 0, limit],
+    label: (tick) => number(tick, 3),
+  };
   const codes = Uint16Array.from(values, (value) =>
     !Number.isFinite(value) ? BAD : value === 0 ? ZERO : level(position(value)),
   );
-  const grid = { rows, columns: evenEdges(columns), codes, weights: values.map(Math.abs), ramp: scale.ramp };
+  const grid = {
+    rows,
+    columns: evenEdges(columns),
+    codes,
+    weights: values.map(Math.abs),
+    ramp: scale.ramp,
+  };
   // Cells are square, unless that would leave a thin tensor too thin to see.
   const cell = `min(${LARGEST_CELL_PX}px, 100cqw / ${columns}, (100vh - 250px) / ${rows})`;
-  const style = { width: `max(40px, ${columns} * ${cell})`, height: `max(40px, ${rows} * ${cell})` };
+  const style = {
+    width: `max(40px, ${columns} * ${cell})`,
+    height: `max(40px, ${rows} * ${cell})`,
+  };
   const reduced = row_stride * column_stride > 1;
   const facts = [
     `${answer.dtype} [${answer.shape.join(", ")}]`,
@@ -70,7 +94,13 @@ export function tensorPicture(answer, title) {
   return h(
     "section.card.tensor",
     {},
-    h("div.caption", {}, h("h3", {}, title), h("span.subtitle", {}, facts.filter(Boolean).join(" · ")), colourLegend(scale, ["zero", "bad"])),
+    h(
+      "div.caption",
+      {},
+      h("h3", {}, title),
+      h("span.subtitle", {}, facts.filter(Boolean).join(" · ")),
+      colourLegend(scale, ["zero", "bad"]),
+    ),
     h("div.picture", { style }, cellCanvas(grid), probe(answer, values)),
   );
 }

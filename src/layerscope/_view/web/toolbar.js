@@ -11,7 +11,8 @@ export function statsOf(run, kind) {
   return kind === "update" ? [...common, "ratio"] : common;
 }
 
-export const statSelect = (stats, stat) => select("Statistic", "stat", named(stats, statName), stat);
+export const statSelect = (stats, stat) =>
+  select("Statistic", "stat", named(stats, statName), stat);
 
 export const axisSelect = ({ state }) =>
   select("Axis", "y", [[null, "automatic"], ...named(["log", "linear"])], state.y);
@@ -21,15 +22,29 @@ function tagControls({ run, tag, only }) {
   if (!tags.length) return null;
   return [
     select("Split by", "tag", [[null, "nothing"], ...named(tags)], tag, { value: null }),
-    tag && select("Only", "value", [[null, "all"], ...named(run.tags[tag].map(String))], only?.value),
+    tag &&
+      select("Only", "value", [[null, "all"], ...named(run.tags[tag].map(String))], only?.value),
   ];
 }
 
 function zoomControls({ zoomed, range }) {
   const box = (key) =>
-    textBox(`${key} step`, key, zoomed ? range[key] : null, { class: "step", inputmode: "numeric", placeholder: key });
-  const reset = h("button", { onclick: resetZoom, disabled: !zoomed, title: "Drag across a plot to zoom" }, "Reset zoom");
-  return h("span.zoom", {}, field("Steps", h("span.zoom", {}, box("first"), "–", box("last"))), reset);
+    textBox(`${key} step`, key, zoomed ? range[key] : null, {
+      class: "step",
+      inputmode: "numeric",
+      placeholder: key,
+    });
+  const reset = h(
+    "button",
+    { onclick: resetZoom, disabled: !zoomed, title: "Drag across a plot to zoom" },
+    "Reset zoom",
+  );
+  return h(
+    "span.zoom",
+    {},
+    field("Steps", h("span.zoom", {}, box("first"), "–", box("last"))),
+    reset,
+  );
 }
 
 export const toolbar = (page, ...controls) =>

@@ -31,7 +31,13 @@ function build(run) {
     if (!nodes.has(layer)) {
       const cut = Math.max(layer.lastIndexOf("."), layer.lastIndexOf("/"));
       const parent = nodeOf(layer.slice(0, Math.max(cut, 0)));
-      const node = { layer, label: layer.slice(cut + 1), depth: parent.depth + 1, parent, children: [] };
+      const node = {
+        layer,
+        label: layer.slice(cut + 1),
+        depth: parent.depth + 1,
+        parent,
+        children: [],
+      };
       parent.children.push(node);
       nodes.set(layer, node);
     }
@@ -74,7 +80,8 @@ function item(node, open, matches) {
     },
     h("span.twist", { onclick: parent && fold }),
     h("span.label", {}, node.label),
-    node.layer === shown.faulty && h(`span.flag.${shown.severity}`, { title: "The finding's layer" }, "!"),
+    node.layer === shown.faulty &&
+      h(`span.flag.${shown.severity}`, { title: "The finding's layer" }, "!"),
     h("span.type", {}, node.type),
   );
   return Object.assign(element, { node });
@@ -82,7 +89,8 @@ function item(node, open, matches) {
 
 function draw() {
   const query = search.value.trim().toLowerCase();
-  const matches = (node) => query && `${node.layer} ${node.type ?? ""}`.toLowerCase().includes(query);
+  const matches = (node) =>
+    query && `${node.layer} ${node.type ?? ""}`.toLowerCase().includes(query);
   const holdsMatch = (node) => matches(node) || node.children.some(holdsMatch);
   const unfolded = (node) => !node.parent || (isOpen(node.parent) && unfolded(node.parent));
   const focused = list.contains(document.activeElement) && document.activeElement.node?.layer;

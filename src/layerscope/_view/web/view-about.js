@@ -3,7 +3,12 @@ import { h } from "./dom.js";
 import { plain } from "./format.js";
 
 const RECORDING = { framework: "Framework", models: "Models", optimizers: "Optimizers" };
-const MISSING = { gaps: "Gaps", unobserved: "Not observed", thinned: "Thinned steps", damaged: "Damaged files" };
+const MISSING = {
+  gaps: "Gaps",
+  unobserved: "Not observed",
+  thinned: "Thinned steps",
+  damaged: "Damaged files",
+};
 const KEYS = [
   ["Drag, or + and −", "Zoom into a range of steps"],
   ["Double-click a curve, or 0", "Show all steps"],
@@ -31,10 +36,14 @@ export function missingNote({ meta }) {
 }
 
 export function aboutView({ run }) {
-  const rows = (titles) => Object.entries(titles).map(([key, title]) => [title, entries(run.meta[key])]);
+  const rows = (titles) =>
+    Object.entries(titles).map(([key, title]) => [title, entries(run.meta[key])]);
   return [
     section("Recording", rows(RECORDING)),
     section("What is missing", rows(MISSING)),
-    section("Pointer and keys", KEYS.map(([keys, effect]) => [keys, [effect]])),
+    section(
+      "Pointer and keys",
+      KEYS.map(([keys, effect]) => [keys, [effect]]),
+    ),
   ];
 }

@@ -13,7 +13,15 @@ import { heatmapChoice } from "./view-overview.js";
 const MOST_CURVES = 24;
 // These go above the distribution, so that both are in view on a laptop.
 const FIRST_CURVES = 3;
-const KIND_ORDER = ["input", "activation", "activation_grad", "input_grad", "weight", "grad", "update"];
+const KIND_ORDER = [
+  "input",
+  "activation",
+  "activation_grad",
+  "input_grad",
+  "weight",
+  "grad",
+  "update",
+];
 
 const tensorsOf = (run, layer, leadingKind) =>
   [...new Set([leadingKind, ...KIND_ORDER, ...run.kinds])]
@@ -22,7 +30,8 @@ const tensorsOf = (run, layer, leadingKind) =>
     .filter((tensor) => tensor.layer === layer);
 
 /** A tensor's name without its layer's, which the page's title gives. */
-const shortName = ({ name, layer }) => (name.startsWith(layer) ? name.slice(layer.length).replace(/^[./]/, "") : name);
+const shortName = ({ name, layer }) =>
+  name.startsWith(layer) ? name.slice(layer.length).replace(/^[./]/, "") : name;
 
 function tensorTitle(tensor) {
   const [kind, name] = [sentence(kindName(tensor.kind)), shortName(tensor)];
@@ -35,7 +44,12 @@ function title({ run, finding }, layer) {
   const { type, parameters } = run.layers.find((entry) => entry.layer === layer) ?? {};
   const facts = [type, parameters > 0 && plural(parameters, "parameter")].filter(Boolean);
   const fault = finding?.layer === layer && h(`p.finding.${finding.severity}`, {}, finding.message);
-  const name = h("div.title", {}, h("h2.name", {}, layerName(layer)), h("span.subtitle", {}, facts.join(" · ")));
+  const name = h(
+    "div.title",
+    {},
+    h("h2.name", {}, layerName(layer)),
+    h("span.subtitle", {}, facts.join(" · ")),
+  );
   return [name, fault];
 }
 
@@ -47,35 +61,62 @@ function tensorPicker({ run }, tensors, chosen) {
   const options = tensors.map((tensor) =>
     h("option", { selected: tensor === chosen }, tensorTitle(tensor)),
   );
-  const menu = h("select", { onchange, "data-key": "tensor", "aria-label": "Distribution of" }, options);
+  const menu = h(
+    "select",
+    { onchange, "data-key": "tensor", "aria-label": "Distribution of" },
+    options,
+  );
   const stored = run.snapshots[chosen.kind]?.[chosen.name];
   const changes = { view: "tensor", of: chosen.kind, name: chosen.name };
-  const shape = chosen.shape && h("span.subtitle", {}, `${chosen.dtype} [${chosen.shape.join(", ")}]`);
-  return stable(h("div.toolbar", {}, field("Distribution of", menu), shape, stored && link("a", changes, {}, "See its stored values")));
+  const shape =
+    chosen.shape && h("span.subtitle", {}, `${chosen.dtype} [${chosen.shape.join(", ")}]`);
+  return stable(
+    h(
+      "div.toolbar",
+      {},
+      field("Distribution of", menu),
+      shape,
+      stored && link("a", changes, {}, "See its stored values"),
+    ),
+  );
 }
 
 function curveCard(page, tensor, wanted) {
   const { kind, name } = tensor;
   const stat = choose(statsOf(page.run, kind), wanted, "rms");
-  return curvePanel(page, { kind, name, stat }, { title: tensorTitle(tensor), subtitle: statName(stat) });
+  return curvePanel(
+    page,
+    { kind, name, stat },
+    { title: tensorTitle(tensor), subtitle: statName(stat) },
+  );
 }
 
 export async function layerView(page) {
   const { state, run, finding } = page;
   const layer = state.layer ?? finding?.layer;
-  if (layer == null) return [empty("Choose a layer", "Pick a module in the tree, or a row of the heatmap.")];
+  if (layer == null)
+    return [empty("Choose a layer", "Pick a module in the tree, or a row of the heatmap.")];
   const tensors = tensorsOf(run, layer, state.kind ?? finding?.view?.kind);
   const inner = run.kinds.filter((kind) =>
-    run.tensors[kind]?.some((tensor) => tensor.layer !== layer && isWithin(tensor.layer ?? "", layer)),
+    run.tensors[kind]?.some(
+      (tensor) => tensor.layer !== layer && isWithin(tensor.layer ?? "", layer),
+    ),
   );
   if (!tensors.length && !inner.length) {
-    return [...title(page, layer), empty("Nothing was recorded for this layer", "It never ran, a filter left it out, or it is not in this run.")];
+    return [
+      ...title(page, layer),
+      empty(
+        "Nothing was recorded for this layer",
+        "It never ran, a filter left it out, or it is not in this run.",
+      ),
+    ];
   }
   const stats = statsOf(run, tensors.some(({ kind }) => kind === "update") ? "update" : "");
   const stat = choose(stats, state.stat, finding?.layer === layer && finding.view?.stat, "rms");
   const { controls, ...choice } = heatmapChoice(page, inner);
   const spread = tensors.filter(({ kind }) => kind !== "custom");
-  const chosen = spread.find(({ kind, name }) => kind === state.of && name === state.name) ?? spread[0];
+  const chosen =
+    spread.find(({ kind, name }) => kind === state.of && name === state.name) ?? spread[0];
   const drawn = tensors.filter((tensor, i) => i < MOST_CURVES || tensor === chosen);
   const [heatmap, distribution, ...curves] = await Promise.all([
     inner.length > 0 && orFailure(heatmapPanel(page, { ...choice, under: layer })),
@@ -92,6 +133,10 @@ export async function layerView(page) {
     distribution,
     h("div.grid", {}, curves.slice(FIRST_CURVES)),
     drawn.length < tensors.length &&
-      h("p.note", {}, `${plural(tensors.length - drawn.length, "more tensor")}: choose one above to add its curve.`),
+      h(
+        "p.note",
+        {},
+        `${plural(tensors.length - drawn.length, "more tensor")}: choose one above to add its curve.`,
+      ),
   ];
 }

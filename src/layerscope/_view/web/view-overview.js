@@ -15,7 +15,10 @@ export function heatmapChoice({ state, run, finding }, kinds = run.kinds) {
   const kind = choose(kinds, state.kind, finding?.view?.kind, "grad", "activation");
   const stats = statsOf(run, kind);
   const stat = choose(stats, state.stat, finding?.view?.stat, "rms");
-  const scale = choose(SCALES.map(([value]) => value), state.scale);
+  const scale = choose(
+    SCALES.map(([value]) => value),
+    state.scale,
+  );
   const controls = [
     select("Show", "kind", named(kinds, kindName), kind),
     statSelect(stats, stat),
@@ -25,17 +28,32 @@ export function heatmapChoice({ state, run, finding }, kinds = run.kinds) {
 }
 
 function lossPanel(page) {
-  if (page.run.scalars.includes("loss")) return curvePanel(page, { name: "loss" }, { title: "Loss", wide: true });
-  return h("p.note", {}, "No loss was logged. Call ", h("code", {}, "rec.log(loss=loss)"), " to see it here.");
+  if (page.run.scalars.includes("loss"))
+    return curvePanel(page, { name: "loss" }, { title: "Loss", wide: true });
+  return h(
+    "p.note",
+    {},
+    "No loss was logged. Call ",
+    h("code", {}, "rec.log(loss=loss)"),
+    " to see it here.",
+  );
 }
 
 export async function overviewView(page) {
   const { state, run } = page;
   if (run.last_step == null) {
-    return [empty("No step has been recorded", run.status === "running" && "This page fills in as training goes on.")];
+    return [
+      empty(
+        "No step has been recorded",
+        run.status === "running" && "This page fills in as training goes on.",
+      ),
+    ];
   }
   const { controls, ...choice } = heatmapChoice(page);
-  const filter = textBox("Filter rows", "rows", state.rows, { class: "filter", placeholder: "filter" });
+  const filter = textBox("Filter rows", "rows", state.rows, {
+    class: "filter",
+    placeholder: "filter",
+  });
   const panels = await Promise.all([
     lossPanel(page),
     choice.kind

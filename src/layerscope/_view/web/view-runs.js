@@ -17,7 +17,7 @@ function row(run, theme) {
     : [
         h("td", {}, statusChip(run.status)),
         h("td.number", {}, run.last_step == null ? "–" : count(run.last_step)),
-        h("td.number", {}, typeof run.loss === "string" ? run.loss : number(run.loss)),
+        h("td.number", {}, number(run.loss)),
         h("td", {}, started(run.created)),
       ];
   return h("tr", {}, h("td", {}, link), facts);
@@ -25,16 +25,50 @@ function row(run, theme) {
 
 export function runsView({ root, runs }, { theme }) {
   if (!runs.length) {
-    const advice = ["Record one with ", h("code", {}, "layerscope.watch(model, optimizer)"), ", or try "];
-    return [empty(`No runs in ${root}`, advice, h("code", {}, "layerscope demo"), ". New runs appear here.")];
+    const advice = [
+      "Record one with ",
+      h("code", {}, "layerscope.watch(model, optimizer)"),
+      ", or try ",
+    ];
+    return [
+      empty(
+        `No runs in ${root}`,
+        advice,
+        h("code", {}, "layerscope demo"),
+        ". New runs appear here.",
+      ),
+    ];
   }
-  const head = [["th", "Run"], ["th", "Status"], ["th.number", "Last step"], ["th.number", "Loss"], ["th", "Started"]];
+  const head = [
+    ["th", "Run"],
+    ["th", "Status"],
+    ["th.number", "Last step"],
+    ["th.number", "Loss"],
+    ["th", "Started"],
+  ];
   const table = h(
     "table",
     {},
-    h("thead", {}, h("tr", {}, head.map(([cell, text]) => h(cell, {}, text)))),
-    h("tbody", {}, runs.map((run) => row(run, theme))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        head.map(([cell, text]) => h(cell, {}, text)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      runs.map((run) => row(run, theme)),
+    ),
   );
-  const title = h("div.title", {}, h("h2", {}, plural(runs.length, "run")), h("span.subtitle", {}, root));
+  const title = h(
+    "div.title",
+    {},
+    h("h2", {}, plural(runs.length, "run")),
+    h("span.subtitle", {}, root),
+  );
   return [h("div.runs", {}, title, h("div.card", {}, table))];
 }

@@ -25,9 +25,17 @@ function stepSlider(steps, step) {
 }
 
 export async function tensorView({ run, state, finding }) {
-  const kinds = Object.keys(run.snapshots).filter((kind) => Object.keys(run.snapshots[kind]).length);
+  const kinds = Object.keys(run.snapshots).filter(
+    (kind) => Object.keys(run.snapshots[kind]).length,
+  );
   if (!kinds.length) {
-    const advice = ["Record with ", h("code", {}, "snapshot_every=100"), ", or call ", h("code", {}, "rec.save(name, tensor)"), "."];
+    const advice = [
+      "Record with ",
+      h("code", {}, "snapshot_every=100"),
+      ", or call ",
+      h("code", {}, "rec.save(name, tensor)"),
+      ".",
+    ];
     return [empty("No full tensors are stored here", advice)];
   }
   const kind = choose(kinds, state.of, "weight");
@@ -37,7 +45,12 @@ export async function tensorView({ run, state, finding }) {
   const name = choose(names, state.name, ...ofLayer.map((tensor) => tensor.name));
   const steps = run.snapshots[kind][name];
   const step = nearest(steps, integer(state.step) ?? finding?.step ?? steps.at(-1));
-  const { answer, error } = await ask(run, "/api/tensor", { kind, name, step, index: state.index }).then(
+  const { answer, error } = await ask(run, "/api/tensor", {
+    kind,
+    name,
+    step,
+    index: state.index,
+  }).then(
     (answer) => ({ answer }),
     (error) => ({ error }),
   );
@@ -45,7 +58,14 @@ export async function tensorView({ run, state, finding }) {
     select("Kind", "of", named(kinds, kindName), kind, { index: null }),
     select("Tensor", "name", named(names, layerName), name, { of: kind, index: null }),
     stepSlider(steps, step),
-    field("Slice", textBox("Slice", "index", state.index, { placeholder: answer?.index, title: "Like 3, :, 0:64" })),
+    field(
+      "Slice",
+      textBox("Slice", "index", state.index, {
+        class: "name",
+        placeholder: answer?.index.replaceAll(",", ", "),
+        title: "Like 3, :, 0:64",
+      }),
+    ),
   ];
   return [
     stable(h("div.toolbar", {}, controls)),
