@@ -219,6 +219,18 @@ def test_warming_answers_as_reading_does_even_with_no_room(long_run):
             assert warm.heatmap(kind, stat) == cold.heatmap(kind, stat)
 
 
+def test_a_distribution_has_the_extremes_of_every_step(long_run):
+    path, _ = long_run
+    cold, warm = RunView(RunReader(path)), RunView(RunReader(path))
+    warm.warm(warm.reader)
+    rows = {stat: rows_of(path, "activation", stat).query("name == 'a'") for stat in ("min", "max")}
+    for view in (cold, warm):
+        answer = view.distribution("activation", "a")
+        low, high = (expected(rows[stat], answer["buckets"]) for stat in rows)
+        for field, wanted in (("min", low["lo"]), ("max", high["hi"]), ("bad", high["bad"])):
+            np.testing.assert_allclose(answer[field], wanted, rtol=1e-6)
+
+
 def test_figures_past_float32_stay_finite(tmp_path):
     writer = new_writer(tmp_path)
     writer.append("stats", stats(range(4), 1, norm=[1, 1e300, 1e308, 1e308]))

@@ -12,43 +12,48 @@ from layerscope._summary import histogram
 from layerscope._view.dashboard import statistics
 from layerscope._view.dashboard.buckets import Buckets
 from layerscope._view.dashboard.encoding import numbers
-from layerscope._view.dashboard.grid import narrow
+from layerscope._view.dashboard.grid import Grid, narrow
 from layerscope._view.dashboard.scanning import Subject, in_parallel, windows
 from layerscope._view.dashboard.statistics import Array
 
 PERCENTILES = (1, 7, 16, 31, 50, 69, 84, 93, 99)
 _BINS = 48
 _STEPS_PER_BUCKET = 4
-_COLUMNS = ["step", "min", "max", "nans", "infs", "count", "sample", "histogram"]
+_EXTREME_COLUMNS = ["min", "max", "nans", "infs"]
 
 
 def distribution(
-    reader: RunReader, subject: Subject, files: Sequence[Segment], buckets: Buckets
+    reader: RunReader,
+    subject: Subject,
+    files: Sequence[Segment],
+    buckets: Buckets,
+    extremes: tuple[Grid, Grid] | None,
 ) -> dict[str, Any]:
-    """``min``, ``max`` and ``bad`` cover every step."""
+    """``min``, ``max`` and ``bad`` cover every step. ``extremes`` saves reading them."""
     low, high = np.full((2, buckets.size), np.nan)
     bad = np.zeros(buckets.size, np.uint8)
+    if extremes:
+        least, most = (grid.fields for grid in extremes)
+        low[:], high[:], bad[:] = least["lo"][0], most["hi"][0], most["bad"][0]
     counts = np.zeros((buckets.size, histogram.BINS))
+    wanted = ["step", "histogram", *([] if extremes else _EXTREME_COLUMNS)]
     spans = windows(files, buckets.first, buckets.last)
-    for batches in in_parallel(lambda steps: list(subject.batches(reader, _COLUMNS, steps)), spans):
+    for batches in in_parallel(lambda steps: list(subject.batches(reader, wanted, steps)), spans):
         for batch in batches:
             if subject.switches is not None:
                 admitted = subject.admits(to_numpy(batch["step"]))
                 batch = batch.take(to_arrow(np.flatnonzero(admitted)))
             steps = to_numpy(batch["step"]) - buckets.first
             columns = steps // buckets.stride
-            starts = np.flatnonzero(np.diff(columns, prepend=-1))
-            here = columns[starts]
-            low[here] = np.fmin(low[here], np.fmin.reduceat(to_numpy(batch["min"]), starts))
-            high[here] = np.fmax(high[here], np.fmax.reduceat(to_numpy(batch["max"]), starts))
-            bad[columns[statistics.spoilt(batch)]] = 1
-
+            if not extremes:
+                np.fmin.at(low, columns, to_numpy(batch["min"]))
+                np.fmax.at(high, columns, to_numpy(batch["max"]))
+                bad[columns[statistics.spoilt(batch)]] = 1
+            # Every call of the first step in each part of a bucket.
             parts = steps * _STEPS_PER_BUCKET // buckets.stride
-            rows = np.flatnonzero(np.isin(steps, steps[np.diff(parts, prepend=-1) != 0]))
+            rows = np.flatnonzero(steps == steps[np.searchsorted(parts, parts)])
             cells = histogram.decode(batch["histogram"].take(to_arrow(rows)))
-            rows = rows[cells.rows]
-            weights = to_numpy(batch["count"])[rows] / to_numpy(batch["sample"])[rows].clip(1)
-            np.add.at(counts, (columns[rows], cells.bins), cells.counts * weights)
+            np.add.at(counts, (columns[rows[cells.rows]], cells.bins), cells.counts)
     return {
         "buckets": buckets.describe(),
         "min": numbers(low),

@@ -92,7 +92,9 @@ class Grid:
         real = np.float64 if precise else np.float32
         types: dict[str, type] = dict.fromkeys(_FIELDS, real) | {"bad": np.bool_, "count": np.int32}
         shape = len(names), buckets.size
-        fields = {field: np.full(shape, _FIELDS[field][1], kind) for field, kind in types.items()}
+        fields: dict[str, Array] = {
+            field: np.full(shape, _FIELDS[field][1], kind) for field, kind in types.items()
+        }
         for field, values in old.fields.items() if old else ():
             fields[field][: len(values), : values.shape[1]] = values
         for part in parts:
@@ -115,10 +117,9 @@ class Grid:
         fields = {field: values[:, :size] for field, values in self.fields.items()}
         return Grid(Buckets(first, first + size * stride - 1, stride), self.names, fields)
 
-    def only(self, name: str) -> "Grid":
-        rows = [self.names[name]] if name in self.names else []
-        fields = {field: values[rows] for field, values in self.fields.items()}
-        return Grid(self.buckets, {name: 0} if rows else {}, fields)
+    def row(self, name: str) -> "Grid":
+        fields = {field: values[[self.names[name]]] for field, values in self.fields.items()}
+        return Grid(self.buckets, {name: 0}, fields)
 
     def coarsen(self, buckets: Buckets) -> "Grid":
         """``buckets`` has a stride that is a multiple of this grid's."""

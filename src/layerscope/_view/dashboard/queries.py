@@ -156,13 +156,10 @@ class RunView:
         outline = self._outline()
         subject = self._tensor(outline, kind, name, tag, value)
         whole, buckets = self._buckets(outline, kind, first, last, width)
-        files, everyone = outline.files.stats, subject._replace(name=None)
-        # A heatmap's grid has only float32, which is worth it where reading would be slow.
-        slow = len(files) > _FEW_FILES and buckets.stride % whole.stride == 0
-        if slow and self._rollups.holds(everyone, stat):
-            grid = self._rollups.refresh(everyone, [stat], files, whole)[stat]
-            return _curve(grid.only(name).coarsen(buckets))
-        return _curve(self._rollups.view(subject, stat, files, whole, buckets))
+        grid = self._from_heatmap(outline, subject, stat, buckets)
+        return _curve(
+            grid or self._rollups.view(subject, stat, outline.files.stats, whole, buckets)
+        )
 
     def distribution(
         self,
@@ -178,7 +175,9 @@ class RunView:
         outline = self._outline()
         subject = self._tensor(outline, kind, name, tag, value)
         buckets = outline.buckets(first, last, width, outline.every, _MOST_HISTOGRAMS)
-        return distribution(self.reader, subject, outline.files.stats, buckets)
+        low, high = (self._from_heatmap(outline, subject, s, buckets) for s in ("min", "max"))
+        extremes = (low, high) if low and high else None
+        return distribution(self.reader, subject, outline.files.stats, buckets, extremes)
 
     def tensor(
         self, kind: str, name: str, step: int | None = None, index: str | None = None
@@ -238,6 +237,19 @@ class RunView:
             coarse = Buckets.over(buckets.first, buckets.last, width, whole.stride)
             buckets = outline.within_run(coarse)
         return whole, buckets
+
+    def _from_heatmap(
+        self, outline: Outline, subject: Subject, stat: str, buckets: Buckets
+    ) -> Grid | None:
+        """A heatmap's row has only float32, which is worth it where reading would be slow."""
+        files, everyone = outline.files.stats, subject._replace(name=None)
+        whole, _ = self._buckets(outline, subject.kind, None, None, 1)
+        if len(files) <= _FEW_FILES or buckets.stride % whole.stride or subject.name is None:
+            return None
+        if not self._rollups.holds(everyone, stat):
+            return None
+        grid = self._rollups.refresh(everyone, [stat], files, whole)[stat]
+        return grid.row(subject.name).coarsen(buckets) if subject.name in grid.names else None
 
     def _tensor(
         self, outline: Outline, kind: str, name: str, tag: str | None, value: Any
