@@ -31,14 +31,13 @@ def report(
     options = parse_storage_options(storage)
     # One of the two runs may be local, and a local run takes no options.
     remote = ["://" in place for place in (path, against or "")]
-    readers = [RunReader(path, options if remote[0] or not remote[1] else None, attempt)]
-    if against is not None:
-        readers.append(RunReader(against, options if remote[1] else None))
-    target = _check_target(output, [reader.path for reader in readers])
+    reader = RunReader(path, options if remote[0] or not remote[1] else None, attempt)
+    other = None if against is None else RunReader(against, options if remote[1] else None)
+    target = _check_target(output, [each.path for each in (reader, other) if each])
     try:
         # Opened first, so that a bad path is refused before the slow part.
         with replacing(target) as sink:
-            page, left_out = build_report(*readers)
+            page, left_out = build_report(reader, other)
             sink.write(page)
     except OSError as error:
         if isinstance(error, LayerscopeError | BrokenPipeError):

@@ -13,12 +13,12 @@ from layerscope._view.report_packing import pack, shrink_picture
 from layerscope._view.report_page import render_page
 
 # The rest of 10 MB is for the page and the index.
-_DATA_BYTES = 9_400_000
+_DATA_BYTES = 9_300_000
 # Typical sizes once packed, from which a first width is guessed.
 _CELL_BYTES, _HISTOGRAM_BYTES = 1.5, 45
 _INDEX_BYTES = 30
 _LEAST_WIDTH, _CLOSE_WIDTH, _CURVE_WIDTH = 64, 512, 1024
-# These cap the time that a report takes: each tensor asked for by name reads all its steps.
+# These cap the time that each group of questions takes.
 _MOST_QUESTIONS, _MOST_STEPS_READ = 1000, 400_000
 _PICTURE_SIDES = (256, 128, 64, 32)
 
@@ -109,14 +109,14 @@ class _Shelf:
     def _answers(self, questions: list[Question], share: float, width: int) -> list[_Piece]:
         pieces, room, steps_left = [], share * self.room, _MOST_STEPS_READ
         for question in questions[:_MOST_QUESTIONS]:
-            if question.route in ("series", "distribution") and "first" not in question.params:
+            if _reads_every_step(question):
                 if steps_left < 0:
                     break
                 steps_left -= question.run.steps
             try:
                 piece = _answer(question, width)
-            except FormatError:
-                # A damaged snapshot must not cost the whole report.
+            except (FormatError, NotRecordedError):
+                # A snapshot that is damaged or thinned away must not cost the whole report.
                 if question.route != "tensor":
                     raise
                 continue
@@ -144,6 +144,13 @@ class _Shelf:
 def _view_of(run: str, params: dict[str, Any]) -> tuple[str, ...]:
     """A curve is part of its heatmap."""
     return (run, params["kind"], params["stat"]) if "kind" in params else (run, params["name"])
+
+
+def _reads_every_step(question: Question) -> bool:
+    _, route, params = question
+    if route == "heatmap":
+        return "tag" in params
+    return route in ("series", "distribution") and "first" not in params
 
 
 def _bucket_bytes(question: Question) -> float:

@@ -56,8 +56,8 @@ def shrink_picture(picture: Answer, side: int) -> Answer:
     rows, columns = math.ceil(len(values) / down), math.ceil(values.shape[1] / across)
     padded = np.zeros((rows * down, columns * across), "<f4")
     padded[: len(values), : values.shape[1]] = values
-    cells = padded.reshape(rows, down, columns, across).swapaxes(1, 2)
-    cells = cells.reshape(rows, columns, down * across)
+    blocks = padded.reshape(rows, down, columns, across).swapaxes(1, 2)
+    cells = blocks.reshape(rows, columns, down * across)
     # A NaN counts as the largest.
     kept = np.take_along_axis(cells, np.abs(cells).argmax(-1, keepdims=True), -1)
     return picture | {
