@@ -86,9 +86,9 @@ function badStretches(line, range, lane, lanes) {
 }
 
 /** Returns the layers of the plot, and whether its axis is logarithmic. */
-export function chart(lines, range, mode, tickCount) {
+export function chart(lines, range, mode, tickCount, roomForFlags) {
   const axis = valueAxis(lines, mode);
-  const [bottom, top] = [-0.06, 1.08];
+  const [bottom, top] = [-0.06, roomForFlags ? 1.28 : 1.08];
   const surface = sizedBox("cells", (width, height) => {
     const grid = {
       size: 0,
@@ -119,5 +119,5 @@ export function chart(lines, range, mode, tickCount) {
     return h("span.tick", { style }, number(tick, 6));
   });
   const stretches = lines.map((line, lane) => badStretches(line, range, lane, lines.length));
-  return { layers: [stretches, surface, labels], log: axis.log };
+  return { layers: [surface, stretches, labels], log: axis.log };
 }

@@ -68,7 +68,13 @@ export async function curvePanel(page, quantity, { title, subtitle, wide }) {
     return h(selector, {}, h("div.caption", {}, heading(subtitle)), failure(error));
   }
   const tickCount = wide ? 10 : 5;
-  const { layers, log } = chart(lines, page.range, page.state.y, tickCount);
+  const { layers, log } = chart(
+    lines,
+    page.range,
+    page.state.y,
+    tickCount,
+    wide && page.marks.length > 0,
+  );
   const values = lines.map(() => h("output", { "aria-live": "off" }));
   const area = frame(page, {
     label: [title, subtitle].filter(Boolean).join(" "),

@@ -13,16 +13,17 @@ export const SCALES = [
 const BASELINE_BUCKETS = 15;
 const MOST_DECADES = 3;
 const FAINT_SHARE = 0.15;
-const FLOOR_FACTOR = 100;
+const FLOOR_FACTOR = 10;
 
 const median = (values) => values.sort()[values.length >> 1];
 
 /** Well below most rows. A few rows of rounding noise would otherwise take most of the colours. */
 function usefulFloor(hi, width) {
-  const tops = [];
-  for (let start = 0; start < hi.length; start += width)
-    tops.push(extent([hi.subarray(start, start + width)]).hi);
-  const positive = Float32Array.from(tops.filter((top) => top > 0)).sort();
+  const faintest = Float32Array.from(
+    { length: hi.length / width },
+    (_, row) => extent([hi.subarray(row * width, (row + 1) * width)]).least,
+  );
+  const positive = faintest.filter(Number.isFinite).sort();
   return positive[Math.floor(positive.length * FAINT_SHARE)] / FLOOR_FACTOR;
 }
 
@@ -41,7 +42,7 @@ function sharedScale({ lo, hi, width }, mode, stat) {
   const signed = found.lo < 0;
   const floor = log && !mode && !signed ? usefulFloor(hi, width) : 0;
   const from = signed ? -largest : log ? Math.max(found.least, floor) : found.lo;
-  const note = floor > found.least ? `log scale, clipped below ${number(floor, 1)}` : "log scale";
+  const note = floor > found.least ? `log, clipped at ${number(floor, 1)}` : "log scale";
   const axis = log ? logAxis(from, largest, found.least) : linearAxis(from, largest);
   return { ...axis, ramp: signed ? "diverging" : "sequential", note: axis.log && note };
 }

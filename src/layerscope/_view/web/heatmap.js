@@ -169,7 +169,7 @@ export async function heatmapPanel(page, { kind, stat, scale: mode, under = "", 
     area,
   );
   const only = page.only && `${page.only.tag} = ${page.only.value}`;
-  const facts = [plural(rows.length, "tensor"), only, page.other && `run ${run.name}`, scale.note];
+  const facts = [plural(rows.length, "tensor"), only, page.other && `of “${run.name}”`, scale.note];
   const caption = h(
     "div.caption",
     {},
