@@ -34,6 +34,8 @@ export async function askSlow(route, params, version, onLate) {
   if (!slow.has(key)) slow.set(key, { result: {} });
   const entry = slow.get(key);
   if (entry.pending || entry.version === version) return entry.result;
+  // Only the first answer is waited for, so that a live run stays quick to use.
+  const patience = entry.version === undefined ? PATIENCE_MS : 0;
   Object.assign(entry, { pending: true, version });
   const arrival = get(route, params)
     .then(
@@ -41,7 +43,7 @@ export async function askSlow(route, params, version, onLate) {
       (error) => ({ error }),
     )
     .then((result) => Object.assign(entry, { pending: false, result }));
-  await Promise.race([arrival, new Promise((resolve) => setTimeout(resolve, PATIENCE_MS))]);
+  await Promise.race([arrival, new Promise((resolve) => setTimeout(resolve, patience))]);
   if (entry.pending) arrival.then(onLate);
   return entry.result;
 }
