@@ -20,9 +20,16 @@ def _same(values: Array) -> Array:
     return values
 
 
+def _rms(mean: Array, std: Array) -> Array:
+    """hypot is several times slower, and only needed where a square overflows or underflows."""
+    values: Array = np.sqrt(mean * mean + std * std)
+    np.hypot(mean, std, out=values, where=(values < 1e-150) | (values > 1e150))
+    return values
+
+
 _FORMULAS: dict[str, tuple[tuple[str, ...], Callable[..., Array]]] = {
     "norm": (("norm",), _same),
-    "rms": (("mean", "std"), np.hypot),
+    "rms": (("mean", "std"), _rms),
     "mean": (("mean",), _same),
     "std": (("std",), _same),
     "min": (("min",), _same),
