@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
+import torch
 
 import layerscope
 
-torch = pytest.importorskip("torch")
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=30_000)
 
@@ -130,9 +130,8 @@ def row_of(name):
 
 def colours_at(canvas, across, down):
     """The colours in a small square, as hex: one for a value, two for a pattern."""
-    script = """(canvas, [x, y]) => [
-        ...canvas.getContext("2d").getImageData(x * canvas.width - 4, y * canvas.height - 4, 8, 8).data
-    ]"""
+    script = """(canvas, [x, y]) => [...canvas.getContext("2d")
+        .getImageData(x * canvas.width - 4, y * canvas.height - 4, 8, 8).data]"""
     data = bytes(canvas.evaluate(script, [across, down]))
     return {f"#{data[at : at + 3].hex()}" for at in range(0, len(data), 4)}
 
@@ -252,6 +251,11 @@ def test_tags_split_the_curves_and_filter_the_heatmap(page, visit, losses):
     expect(page.locator(".curve .key")).to_have_text(["task = a", "task = b"])
     text = read(page, page.get_by_label("Loss."), 27)
     assert text == f"step 27\ntask = a: not recorded\ntask = b: {losses[27]:.4g}"
+    # Each task's line stops where the other's begins.
+    blue = """(canvas, x) => canvas.getContext("2d").getImageData(x * canvas.width, 0, 1, 999).data
+        .some((red, i, data) => i % 4 === 0 && data[i + 2] > red + 100)"""
+    canvas = page.locator(".curve canvas")
+    assert [canvas.evaluate(blue, (step + 0.5) / STEPS) for step in (22, 27)] == [True, False]
     page.get_by_label("Only").select_option("a")
     settle(page)
     assert "not recorded" in read(page, page.locator(".heatmap .frame"), 27)
