@@ -100,7 +100,8 @@ def _is_bad(row: Row) -> bool:
 
 def _values(row: Row) -> str:
     what = "NaN" if row["nans"] else "infinite"
-    return f"{row['nans'] or row['infs']:,} of {row['count']:,} values are {what}"
+    number = row["nans"] or row["infs"]
+    return f"{number:,} of {row['count']:,} values {'is' if number == 1 else 'are'} {what}"
 
 
 def _find_origin(
