@@ -46,7 +46,7 @@ def test_a_missing_run_is_one_line(tmp_path):
 
 
 def test_show_needs_no_framework_and_no_unicode(run):
-    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    env = os.environ | {"PYTHONIOENCODING": "ascii", "COLUMNS": "120"}
     result = program("show", run, before=without("torch", "numba"), env=env)
     assert (result.returncode, result.stderr) == (0, "")
     assert "==++" in result.stdout
