@@ -38,5 +38,8 @@
     HEADER_FIELDS,
 ) = range(8)
 
+# A job of a batch is this many int64 fields. JOB_MEMORY is a baseline's address, or 0.
+JOB_SERIES, JOB_ADDRESS, JOB_CODE, JOB_COUNT, JOB_MEMORY, JOB_FIELDS = range(6)
+
 # A weight's update is exact up to this many elements, and sampled through this many beyond.
 UPDATE_SAMPLE = 16384

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -119,6 +120,24 @@ class Sheet:
                 series.kind == "activation",
             )
             self.length += 1
+        return finite
+
+    def add_batch(
+        self, step: int, call: int, jobs: list[int], scale: float = 1.0, updates: bool = False
+    ) -> bool:
+        """Do many of `add` or of `add_update` in one call. ``jobs`` holds each one's fields."""
+        packed = array("q", jobs)
+        address, left, finite = packed.buffer_info()[0], len(jobs) // at.JOB_FIELDS, True
+        with self._lock:
+            while left:
+                if self.length == self._page_end:
+                    self._turn_page()
+                index, length = self.length % _PAGE_ROWS, min(left, self._page_end - self.length)
+                finite &= entries.summarize_batch(
+                    self._address, index, step, call, address, length, scale, updates
+                )
+                self.length += length
+                address, left = address + 8 * at.JOB_FIELDS * length, left - length
         return finite
 
     def add_array(self, step: int, series: Series, call: int, array: NDArray[np.generic]) -> bool:

@@ -62,9 +62,12 @@ class GradientCatcher:
         self, plan: Plan, track: Track, call: Call, index: int, gradients: Sequence[Tensor | None]
     ) -> None:
         gradient = gradients[index]
-        if gradient is not None and call != []:
-            number = call if isinstance(call, int) else call.pop()
-            self._observer.observe(plan, track, number, gradient, self.unscale)
+        if gradient is None:
+            return
+        if isinstance(call, int):
+            self._observer.observe(plan, track, call, gradient, self.unscale)
+        elif call:
+            self._observer.observe(plan, track, call.pop(), gradient, self.unscale)
 
     def _take_from_leaf(self, plan: Plan, track: Track, call: Call, gradient: Tensor) -> None:
         self._take(plan, track, call, 0, [gradient])

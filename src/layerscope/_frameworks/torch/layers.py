@@ -39,12 +39,15 @@ class Hooks(enum.Enum):
     ALL = enum.auto()
 
 
+_call_guarded = Guarded.__call__
+
+
 class ModuleHook(Guarded):
     __slots__ = ()
 
     def __call__(self, *arguments: Any) -> None:
         if not is_dynamo_compiling():
-            Guarded.__call__(self, *arguments)
+            _call_guarded(self, *arguments)
 
 
 class Pass:
@@ -169,18 +172,12 @@ class LayerProbe:
             return
         kwargs, output = rest
         values, gradients = "activation" in plan.wanted, "activation_grad" in plan.wanted
-        if not (values or gradients):
-            return
-        if shared.survey is not None and not shared.recomputing:
-            for _, tensor in self._leaves(plan, (args, kwargs)):
-                shared.survey.add_argument(self.layer.path, tensor)
-        finite = True
-        leaves = (("", output),) if type(output) is Tensor else self._leaves(plan, output)
-        for suffix, tensor in leaves:
-            port = self._outputs.get(suffix) or self._new_output(plan, suffix, tensor)
-            finite &= self._take(plan, port, call, tensor, values, gradients)
-            if shared.survey is not None and not shared.recomputing:
-                shared.survey.add(port.value.series.name, self.layer.path, tensor)
+        if shared.survey is None and type(output) is Tensor and (port := self._outputs.get("")):
+            finite = self._take(plan, port, call, output, values, gradients)
+        else:
+            finite = not (values or gradients) or self._take_outputs(
+                plan, call, args, kwargs, output
+            )
         if finite:
             return
         if self.is_root:
@@ -188,6 +185,22 @@ class LayerProbe:
         if not (self.takes_batch or "input" in plan.measured):
             # The inputs tell whether this layer made the NaN or only passed it on.
             self._take_inputs(Plan(plan.step, True, plan.measured), call, args, kwargs, True, False)
+
+    def _take_outputs(
+        self, plan: Plan, call: int, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> bool:
+        survey = None if self._pass.recomputing else self._pass.survey
+        if survey is not None:
+            for _, tensor in self._leaves(plan, (args, kwargs)):
+                survey.add_argument(self.layer.path, tensor)
+        values, gradients = "activation" in plan.wanted, "activation_grad" in plan.wanted
+        finite = True
+        for suffix, tensor in self._leaves(plan, output):
+            port = self._outputs.get(suffix) or self._new_output(plan, suffix, tensor)
+            finite &= self._take(plan, port, call, tensor, values, gradients)
+            if survey is not None:
+                survey.add(port.value.series.name, self.layer.path, tensor)
+        return finite
 
     def _count_call(self, plan: Plan) -> int:
         if not self._pass.recomputing:

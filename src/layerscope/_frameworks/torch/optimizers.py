@@ -149,18 +149,18 @@ class OptimizerProbe:
             # A fused optimizer receives gradients that are still scaled.
             scale = getattr(self.optimizer, "grad_scale", None)
             unscale = 1.0 if scale is None else inverse(as_number(scale))
-            for probe in self.parameters:
-                if not probe.take_gradient(plan, self.call, unscale):
-                    self.gradients_finite = False
+            self.gradients_finite &= ParameterProbe.take_gradients(
+                self.parameters, plan, self._session.sheet, self.call, unscale
+            )
 
     def _finish(self) -> None:
         try:
             self._take_gradients()
             plan = self._session.plan
             if "update" in plan.wanted:
-                for probe in self.parameters:
-                    if not probe.take_update(plan, self.call):
-                        self.updates_finite = False
+                self.updates_finite &= ParameterProbe.take_updates(
+                    self.parameters, plan, self._session.sheet, self.call
+                )
         finally:
             self._on_stepped(self)
 

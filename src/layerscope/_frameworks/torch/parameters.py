@@ -1,6 +1,6 @@
 """Observes parameters and buffers: their values, gradients, updates and optimizer state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Any
 
@@ -13,7 +13,7 @@ from layerscope._frameworks.torch.memory import UnreadableError, is_sparse, loca
 from layerscope._frameworks.torch.observer import Observer, Track
 from layerscope._frameworks.torch.structure import Slot
 from layerscope._record.plan import Plan
-from layerscope._summary.sheet import Baseline
+from layerscope._summary.sheet import Baseline, Sheet
 
 
 class BufferProbe:
@@ -49,15 +49,64 @@ class ParameterProbe:
         self._copy: Tensor | None = None
         observer.announce(step, self._weight, parameter, slot.names[1:])
 
+    # The next three hand plain tensors to the kernel in one batch, since for a small tensor the
+    # call costs more than the work. Any other tensor takes the general way.
+
+    @staticmethod
+    def take_values(probes: Iterable["ParameterProbe"], plan: Plan, sheet: Sheet) -> None:
+        jobs: list[int] = []
+        for probe in probes:
+            baseline, plain = probe._baseline, plan.is_usual and locate_plain(probe.parameter)
+            if (
+                plain
+                and baseline
+                and baseline.code == plain[1]
+                and baseline.count == prod(plain[2])
+            ):
+                memory = 0
+                if probe.parameter.requires_grad:
+                    memory, probe._remembered_in = baseline.address, plan.step
+                jobs += probe._weight.series.index, plain[0], plain[1], baseline.count, memory
+            else:
+                probe.take_value(plan)
+        sheet.add_batch(plan.step, 0, jobs)
+
+    @staticmethod
+    def take_gradients(
+        probes: Iterable["ParameterProbe"], plan: Plan, sheet: Sheet, call: int, scale: float
+    ) -> bool:
+        jobs: list[int] = []
+        finite = True
+        for probe in probes:
+            grad = probe.parameter.grad
+            if plain := plan.is_usual and grad is not None and locate_plain(grad):
+                jobs += probe._gradient.series.index, plain[0], plain[1], prod(plain[2]), 0
+            else:
+                finite &= probe.take_gradient(plan, call, scale)
+        return sheet.add_batch(plan.step, call, jobs, scale) and finite
+
+    @staticmethod
+    def take_updates(
+        probes: Iterable["ParameterProbe"], plan: Plan, sheet: Sheet, call: int
+    ) -> bool:
+        jobs: list[int] = []
+        finite = True
+        for probe in probes:
+            baseline = probe._baseline
+            plain = probe._remembered_in == plan.step and locate_plain(probe.parameter)
+            if (
+                plain
+                and baseline
+                and baseline.code == plain[1]
+                and baseline.count == prod(plain[2])
+            ):
+                series = probe._update.series.index
+                jobs += series, plain[0], plain[1], baseline.count, baseline.address
+            else:
+                finite &= probe.take_update(plan, call)
+        return sheet.add_batch(plan.step, call, jobs, updates=True) and finite
+
     def take_value(self, plan: Plan) -> None:
-        # The usual case skips the observer, whose generality costs a microsecond a tensor.
-        baseline, plain = self._baseline, plan.is_usual and locate_plain(self.parameter)
-        if plain and baseline and baseline.code == plain[1] and baseline.count == prod(plain[2]):
-            self._sheet.add(plan.step, self._weight.series, 0, plain[0], plain[1], baseline.count)
-            if self.parameter.requires_grad:
-                baseline.remember(plain[0])
-                self._remembered_in = plan.step
-            return
         if "weight" in plan.wanted:
             self._observer.observe(plan, self._weight, 0, self.parameter)
         if "update" in plan.wanted and self.parameter.requires_grad:
@@ -72,13 +121,7 @@ class ParameterProbe:
     def take_gradient(self, plan: Plan, call: int, scale: float) -> bool:
         """This and `take_update` return False if what they took was found not to be finite."""
         grad = self.parameter.grad
-        if grad is None:
-            return True
-        if plain := plan.is_usual and locate_plain(grad):
-            address, code, shape = plain
-            series = self._gradient.series
-            return self._sheet.add(plan.step, series, call, address, code, prod(shape), scale)
-        return self._observer.observe(plan, self._gradient, call, grad, scale)
+        return grad is None or self._observer.observe(plan, self._gradient, call, grad, scale)
 
     def take_update(self, plan: Plan, call: int) -> bool:
         if self._remembered_in != plan.step:

@@ -218,8 +218,7 @@ class TorchWatcher:
             probe.set_hooks(Hooks.ALL)
 
     def _take_state(self, plan: Plan) -> None:
-        for probe in self._inventory.parameters.values():
-            probe.take_value(plan)
+        ParameterProbe.take_values(self._inventory.parameters.values(), plan, self._session.sheet)
         if "buffer" in plan.wanted:
             for buffer in self._inventory.buffers:
                 buffer.take_value(plan)

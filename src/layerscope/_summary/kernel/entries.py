@@ -184,6 +184,30 @@ def _summarize_update(
     return bool(row[at.NANS] + row[at.INFS] == 0)
 
 
+_one_summary, _one_update = compiled(_summarize), compiled(_summarize_update)
+
+
+def _summarize_batch(
+    page: int, index: int, step: int, call: int, jobs: int, length: int, scale: float, updates: bool
+) -> bool:
+    """Write a row for each job, from ``index`` on. A plain summary also remembers, if it can."""
+    finite = True
+    for number in range(length):
+        job = pointer(jobs + 8 * at.JOB_FIELDS * number, np.int64)
+        series, address, code = job[at.JOB_SERIES], job[at.JOB_ADDRESS], job[at.JOB_CODE]
+        count, memory, row = job[at.JOB_COUNT], job[at.JOB_MEMORY], index + number
+        if updates:
+            finite &= _one_update(page, row, step, series, call, address, code, count, memory)
+            continue
+        finite &= _one_summary(
+            page, row, step, series, call, address, code, count, count, scale, 0, 0, 0, False
+        )
+        if memory:
+            _copy_update_sample(address, code, count, memory)
+    return finite
+
+
+summarize_batch = entry_point(_summarize_batch, "b1(i8, i8, i8, i8, i8, i8, f8, b1)")
 summarize = entry_point(_summarize, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8, f8, i8, i8, i8, b1)")
 repeat = entry_point(_repeat, "void(i8, i8, i8, i8, i8, i8)")
 remember = entry_point(_remember, "void(i8, i8, i8, i8)")
