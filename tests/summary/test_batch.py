@@ -1,0 +1,27 @@
+"""A batch gives the rows that single calls give, also across a page's end."""
+
+import numpy as np
+
+from layerscope._summary.formats import FLOAT32
+from layerscope._summary.rows import Series, Tabulator
+from layerscope._summary.sheet import Baseline, Sheet
+
+
+def test_a_batch_of_weights_and_then_of_their_updates():
+    weights = np.random.default_rng(0).normal(size=(2500, 7)).astype(np.float32)
+    series = [Series(i, "weight", f"w{i}", "") for i in range(len(weights))]
+    baselines = [Baseline(FLOAT32, 7, 4) for _ in weights]
+    jobs = []
+    for index, (weight, baseline) in enumerate(zip(weights, baselines, strict=True)):
+        jobs += index, weight.ctypes.data, FLOAT32, 7, baseline.address
+    sheet, before = Sheet(), weights.copy()
+    assert sheet.add_batch(0, 0, jobs, scale=0.5)
+    weights *= 3
+    weights[-1, 0] = np.nan
+    assert not sheet.add_batch(1, 0, jobs, updates=True)
+
+    table = Tabulator(series).table(sheet.collect(sheet.length))
+    expected = np.concatenate([0.5 * before, weights - before])
+    norms = np.sqrt(np.nansum(expected.astype(np.float64) ** 2, axis=1))
+    np.testing.assert_allclose(table["norm"].to_numpy(), norms, rtol=1e-5)
+    assert table["name"].to_pylist() == 2 * [one.name for one in series]
