@@ -6,7 +6,9 @@ from dashboard.serving import serve, unpack
 from store.synthetic import events, new_writer, stats, table_of
 
 import layerscope
+from layerscope._store import planning
 from layerscope._store.reader import RunReader
+from layerscope._summary import histogram
 from layerscope._view.dashboard import queries, rollups
 from layerscope._view.dashboard.queries import RunView
 
@@ -36,6 +38,8 @@ def write(writer, steps, seed=0):
     figures |= {name: rng.random(size) < 0.001 for name in ("nans", "infs")}
     labels = {"kind": KINDS, "name": NAMES, "call": [0, 0, 0, 1, 0, 0, 0]}
     labels = {name: np.tile(values, len(steps)) for name, values in labels.items()}
+    cells = histogram.Cells(np.arange(size), 740 + np.repeat(steps // 1000, 7), np.full(size, 10))
+    figures["histogram"] = histogram.encode(cells, size).to_pylist()
     writer.append("stats", stats(steps, len(KINDS), units=4, **figures, **labels))
     loss = np.where(rng.random(len(steps)) < 0.01, np.inf, rng.lognormal(size=len(steps)))
     writer.append(
@@ -239,3 +243,55 @@ def test_figures_past_float32_stay_finite(tmp_path):
         assert np.isfinite(unpack(client.get("heatmap", kind="weight", stat="norm")["hi"])).all()
         curve = client.get("series", kind="weight", name="fc0.weight", stat="norm", width=2)
         assert curve["hi"] == [1e300, 1e308]
+
+
+@pytest.fixture
+def digested(tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "FULL_ROWS", 1000)
+    monkeypatch.setattr(planning, "CLOSING_ROWS", 0)
+    monkeypatch.setattr(planning, "DIGESTED_FROM_ROWS", 30_000)
+    record(tmp_path, np.arange(37, 9000)).close()
+    assert len(list(tmp_path.glob("digests/b128-*"))) == 9
+    return tmp_path
+
+
+def test_digests_stand_in_for_the_rows(digested):
+    stats = [*((stat, "activation") for stat in FORMULAS), ("ratio", "update")]
+    wanted = {(stat, kind): rows_of(digested, kind, stat) for stat, kind in stats}
+    for file in sorted(digested.glob("stats/*"))[1:-1]:
+        file.write_bytes(b"not to be read")
+    with serve(digested) as client:
+        for (stat, kind), rows in wanted.items():
+            assert check(client, rows, kind, stat, width=100)["stride"] == 128
+            assert check(client, rows, kind, stat, first=1234, last=8765, width=7)["stride"] == 2048
+
+
+def test_digests_give_the_same_distribution(digested):
+    with serve(digested) as client:
+        quick = client.get("distribution", kind="activation", name="a", width=20)
+    for file in digested.glob("digests/*"):
+        file.unlink()
+    with serve(digested) as client:
+        slow = client.get("distribution", kind="activation", name="a", width=20)
+    assert quick["bad"] == slow["bad"]
+    for field in ("min", "max"):
+        np.testing.assert_allclose(quick[field], slow[field], rtol=1e-6)
+    np.testing.assert_allclose(quick["percentiles"]["50"], slow["percentiles"]["50"], rtol=0.2)
+
+
+def test_rows_are_read_where_a_digest_is_damaged_or_outdated(digested):
+    sorted(digested.glob("digests/*"))[3].write_bytes(b"PAR1")
+    writer = new_writer(digested, resume=True, start_step=7500)
+    write(writer, range(7500, 7600), seed=1)
+    writer.close()
+    with serve(digested) as client:
+        check(client, rows_of(digested, "activation", "max"), "activation", "max", width=100)
+
+
+def test_thinning_takes_a_digest_away_with_its_rows(digested):
+    writer = new_writer(digested, max_bytes=10**6, resume=True)
+    write(writer, range(9000, 9100))
+    writer.close()
+    files = {file.name for file in digested.glob("stats/*")}
+    assert any("-t1." not in name for name in files)
+    assert {file.name.partition("-")[2] for file in digested.glob("digests/*")} <= files

@@ -37,8 +37,15 @@ def labels_of(table: TableName) -> list[str]:
 def open_writer(
     sink: pa.NativeFile, table: TableName, *, lasting: bool = False
 ) -> pq.ParquetWriter:
+    # The higher level saves about a byte a row, which only a file that stays is worth.
+    return open_encoder(sink, STORED[table], ["step", *SORT_LABELS[table]], 3 if lasting else 1)
+
+
+def open_encoder(
+    sink: pa.NativeFile, schema: pa.Schema, keys: list[str], level: int
+) -> pq.ParquetWriter:
     encodings = {}
-    for field in STORED[table]:
+    for field in schema:
         if pa.types.is_floating(field.type):
             encodings[field.name] = "BYTE_STREAM_SPLIT"
         elif pa.types.is_integer(field.type):
@@ -47,14 +54,13 @@ def open_writer(
             encodings[field.name] = "DELTA_LENGTH_BYTE_ARRAY"
     return pq.ParquetWriter(
         sink,
-        STORED[table],
+        schema,
         compression="zstd",
-        # The higher level saves about a byte a row, which only a file that stays is worth.
-        compression_level=3 if lasting else 1,
-        use_dictionary=labels_of(table),
+        compression_level=level,
+        use_dictionary=[field.name for field in schema if field.name not in encodings],
         column_encoding=encodings,
         # A float column's min and max leave NaN out, and DuckDB then skips rows that hold one.
-        write_statistics=["step", *SORT_LABELS[table]],
+        write_statistics=keys,
         write_page_checksum=True,
         # A merge holds a page of every column of every input.
         data_page_size=1 << 15,

@@ -11,6 +11,7 @@ from layerscope._store.segments import Segment
 FAN_IN = 16
 FULL_ROWS = 900_000
 CLOSING_ROWS = 300_000
+DIGESTED_FROM_ROWS = 20_000_000
 # Thinning goes this far under the cap, so that it is not needed again at the next flush.
 THINNED_SHARE = 0.85
 FOOTER_BYTES = 6_000
@@ -45,7 +46,7 @@ def next_merge(files: Sequence[Written]) -> list[Written]:
         window: list[Written] = []
         rows = 0
         for file in files[start : start + FAN_IN]:
-            if not _mergeable(file) or 3 * file.rows > 2 * FULL_ROWS:
+            if not _mergeable(file) or _is_full(file):
                 break
             window.append(file)
             rows += file.rows
@@ -84,6 +85,17 @@ def thinning(files: Sequence[Written], max_bytes: int) -> list[tuple[list[Writte
         for group in _groups([file for file, _ in pairs], stride)
         if len(group) > 1 or group[0].segment.stride < stride
     ]
+
+
+def worth_digests(files: Sequence[Written]) -> set[Segment]:
+    """Return the files that no merge will replace, once the run is too long to read whole."""
+    if sum(file.rows for file in files) < DIGESTED_FROM_ROWS:
+        return set()
+    return {file.segment for file in files if _is_full(file) and not file.damaged}
+
+
+def _is_full(file: Written) -> bool:
+    return 3 * file.rows > 2 * FULL_ROWS
 
 
 def _mergeable(file: Written) -> bool:

@@ -1,13 +1,14 @@
 """The one reader of a run's tables, live or finished, in Arrow."""
 
+import copy
 import os
 import sys
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +53,13 @@ class RunReader:
         self.damaged: dict[str, str] = {}
         self._footers: dict[Segment, _Footer] = {}
         self.attempts = Attempts(self.folder, self.manifest, attempt, self._report)
+        self._reads: Callable[[Segment], bool] = lambda _: True
+
+    def restricted(self, reads: Callable[[Segment], bool]) -> Self:
+        """Return a reader that takes rows only from the files that pass this test."""
+        reader = copy.copy(self)
+        reader._reads = reads
+        return reader
 
     def schema(self, table: TableName, columns: Sequence[str] | None = None) -> pa.Schema:
         stored = parquet.STORED[table]
@@ -179,7 +187,8 @@ class RunReader:
         self, table: TableName, columns: list[str], selection: Selection
     ) -> Iterator[pa.RecordBatch]:
         # Each item is a file, and the flushes that are wanted from it.
-        pending = deque((s, s.first_flush, s.last_flush) for s in self.segments(table))
+        files = filter(self._reads, self.segments(table))
+        pending = deque((s, s.first_flush, s.last_flush) for s in files)
         # Read after the listing, so that every listed attempt is known.
         cutoff = self.attempts.cutoffs()
         while pending:

@@ -15,6 +15,7 @@ from layerscope._store.columns import concatenate, sort_rows, to_arrow, to_numpy
 from layerscope._store.compaction import rewrite
 from layerscope._store.folder import open_folder
 from layerscope._store.planning import Written
+from layerscope._store.reduction import digests
 from layerscope._store.segments import Origin, Segment
 from layerscope._store.tables import SCHEMAS, TableName
 
@@ -68,6 +69,7 @@ class RunWriter:
         # Failed writes, which an object store may have carried out all the same.
         self._doubtful: set[Segment] = set()
         self._thin_above = max_bytes
+        self._digested: set[Segment] = set()
         self._appending = threading.Lock()
         self._appended = threading.Event()
         self._closing = threading.Event()
@@ -132,6 +134,7 @@ class RunWriter:
         self._attempt(self._apply_cap)
         self._attempt(self._merge_tails)
         self._attempt(self._apply_cap)
+        self._attempt(self._write_digests)
         flushes: dict[str, int] = dict(self._flushes.items())
         self._attempt(lambda: manifest.write_status(self.folder, self.origin, status, flushes))
 
@@ -169,6 +172,12 @@ class RunWriter:
             if (group := planning.next_merge(files[:])) and not self._closing.is_set():
                 self._replace(group)
                 self._appended.set()
+        self._write_digests()
+
+    def _write_digests(self) -> None:
+        for segment in sorted(planning.worth_digests(self._files["stats"][:]) - self._digested):
+            digests.write(self.folder, segment)
+            self._digested.add(segment)
 
     def _merge_tails(self) -> None:
         self._delete_replaced()
@@ -216,6 +225,8 @@ class RunWriter:
         files[start : start + len(group)] = [successor]
         self._replaced += [file.segment for file in group]
         self._delete_replaced()
+        if stride > 1:
+            digests.delete(self.folder, [file.segment for file in group])
 
     def _delete_replaced(self) -> None:
         while self._replaced:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from layerscope._store.reader import RunReader
 from layerscope._view.dashboard.queries import Answer, RunView
-from layerscope._view.dashboard.statistics import RATIO
+from layerscope._store.reduction.statistics import RATIO
 
 _MAIN_STATS = ("norm", "std", "abs_max", "rms", RATIO)
 # Recorded steps on each side of an onset that keep their full resolution.

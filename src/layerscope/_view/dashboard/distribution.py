@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from layerscope._store.columns import to_arrow, to_numpy
+from layerscope._store.columns import concatenate, to_arrow, to_numpy
 from layerscope._store.reader import RunReader
 from layerscope._store.segments import Segment
 from layerscope._summary import histogram
-from layerscope._view.dashboard import statistics
-from layerscope._view.dashboard.buckets import Buckets
+from layerscope._store.reduction import digests, statistics
+from layerscope._store.reduction.buckets import Buckets
 from layerscope._view.dashboard.encoding import numbers
-from layerscope._view.dashboard.grid import Grid, narrow
-from layerscope._view.dashboard.scanning import Subject, in_parallel, windows
-from layerscope._view.dashboard.statistics import Array
+from layerscope._store.reduction.grid import Grid, narrow
+from layerscope._store.reduction.scanning import Subject, in_parallel, windows
+from layerscope._store.reduction.statistics import Array
 
 PERCENTILES = (1, 7, 16, 31, 50, 69, 84, 93, 99)
 _BINS = 48
@@ -36,6 +36,16 @@ def distribution(
         least, most = (grid.fields for grid in extremes)
         low[:], high[:], bad[:] = least["lo"][0], most["hi"][0], most["bad"][0]
     counts = np.zeros((buckets.size, histogram.BINS))
+    figures = ["min_lo", "max_hi", "histogram"]
+    digested, reader, files = digests.read(reader, files, subject, figures, buckets)
+    if digested:
+        batch = concatenate([part.drop_columns("name") for part in digested])
+        columns = (to_numpy(batch["step"]) - buckets.first) // buckets.stride
+        np.fmin.at(low, columns, to_numpy(batch["min_lo"]))
+        np.fmax.at(high, columns, to_numpy(batch["max_hi"]))
+        bad[columns[to_numpy(batch["bad"]) != 0]] = 1
+        cells = histogram.decode(batch["histogram"])
+        np.add.at(counts, (columns[cells.rows], cells.bins), cells.counts)
     wanted = ["step", "histogram", *([] if extremes else _EXTREME_COLUMNS)]
     spans = windows(files, buckets.first, buckets.last)
     for batches in in_parallel(lambda steps: list(subject.batches(reader, wanted, steps)), spans):

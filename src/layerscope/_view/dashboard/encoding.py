@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from layerscope._view import strict_json
-from layerscope._view.dashboard.statistics import Array
+from layerscope._store.reduction.statistics import Array
 
 
 def numbers(values: Array) -> list[float | None]:

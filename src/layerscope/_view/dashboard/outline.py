@@ -14,8 +14,10 @@ from layerscope._store.events import Catalog, read_catalog, role_of
 from layerscope._store.reader import RunReader
 from layerscope._store.segments import Segment
 from layerscope._summary.schema import KINDS
-from layerscope._view.dashboard.buckets import Buckets
-from layerscope._view.dashboard.statistics import Array
+from layerscope._store.reduction import digests
+from layerscope._store.reduction.buckets import Buckets
+from layerscope._store.reduction.scanning import usual_gap
+from layerscope._store.reduction.statistics import Array
 
 MOST_BUCKETS = 4096
 LAST_STEP = 2**53
@@ -51,6 +53,7 @@ class Outline:
     # The source of each scalar that can be drawn.
     scalars: dict[str, str]
     recorded: Array
+    digest_strides: frozenset[int]
 
     @classmethod
     def read(cls, reader: RunReader, files: Files, old: "Outline | None") -> "Outline":
@@ -73,13 +76,19 @@ class Outline:
                     recorded.append(to_numpy(batch["step"])[chosen])
         order = sorted(sources, key=lambda name: (sources[name] != "user", name != "loss", name))
         scalars = {name: sources[name] for name in order}
-        return cls(files, catalog, scalars, np.unique(np.concatenate(recorded)))
+        steps = np.unique(np.concatenate(recorded))
+        strides = frozenset(digest.stride for digest in digests.find(reader.folder))
+        return cls(files, catalog, scalars, steps, strides)
 
     @cached_property
     def every(self) -> int:
         """The usual distance between steps that have statistics."""
-        gaps, counts = np.unique(np.diff(self.recorded), return_counts=True)
-        return int(gaps[counts.argmax()]) if len(gaps) else 1
+        return usual_gap(self.recorded)
+
+    @property
+    def grain(self) -> int:
+        """The narrowest bucket in which the whole run can be read quickly."""
+        return min((s for s in self.digest_strides if s % self.every == 0), default=self.every)
 
     def buckets(
         self, first: int | None, last: int | None, width: int, unit: int, most: int = MOST_BUCKETS

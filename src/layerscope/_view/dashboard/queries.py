@@ -12,12 +12,12 @@ from layerscope._store.events import role_of
 from layerscope._store.reader import RunReader
 from layerscope._store.tensors.backend import INDEXES
 from layerscope._summary.schema import KINDS
-from layerscope._view.dashboard import statistics
-from layerscope._view.dashboard.buckets import Buckets
+from layerscope._store.reduction import statistics
+from layerscope._store.reduction.buckets import Buckets
 from layerscope._view.dashboard.description import describe_run
 from layerscope._view.dashboard.distribution import distribution
 from layerscope._view.dashboard.encoding import numbers, packed
-from layerscope._view.dashboard.grid import Grid
+from layerscope._store.reduction.grid import Grid
 from layerscope._view.dashboard.outline import (
     LAST_STEP,
     MOST_BUCKETS,
@@ -28,8 +28,8 @@ from layerscope._view.dashboard.outline import (
     kinds_of,
 )
 from layerscope._view.dashboard.rollups import Cache, Rollups
-from layerscope._view.dashboard.scanning import Subject
-from layerscope._view.dashboard.statistics import RATIO, STATS
+from layerscope._store.reduction.scanning import Subject
+from layerscope._store.reduction.statistics import RATIO, STATS
 
 if TYPE_CHECKING:
     from layerscope._store.tensors.reader import SnapshotReader
@@ -230,7 +230,7 @@ class RunView:
         """Return the buckets that are kept for a kind, and those of a view."""
         tensors, every = max(len(self._names(kind)), 1), outline.every
         most = max(_MOST_CELLS // tensors, 1)
-        whole = outline.whole(min(most, _KEPT_BUCKETS), every)
+        whole = outline.whole(min(most, _KEPT_BUCKETS), outline.grain)
         buckets = outline.buckets(first, last, width, every, most)
         rows = tensors * (buckets.last - buckets.first) // every
         if buckets.stride < whole.stride and rows > _MOST_ZOOM_ROWS:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from layerscope._store.reader import RunReader
 from layerscope._store.segments import Segment
-from layerscope._view.dashboard.buckets import Buckets
-from layerscope._view.dashboard.grid import Cells, Grid, reduce_rows
-from layerscope._view.dashboard.scanning import Subject, in_parallel, scan, windows
+from layerscope._store.reduction import digests
+from layerscope._store.reduction.buckets import Buckets
+from layerscope._store.reduction.grid import Cells, Grid, reduce_rows
+from layerscope._store.reduction.scanning import Subject, in_parallel, scan, windows
 
 _MOST_BYTES = 400_000_000
 # What an entry takes apart from its arrays, roughly.
@@ -96,13 +97,16 @@ class Rollups:
     ) -> dict[str, Grid]:
         precise = subject.name is not None
         start = min(old[stat].buckets.last + 1 if stat in old else buckets.first for stat in stats)
+        columns, span = digests.columns_for(stats), buckets._replace(first=start)
+        batches, reader, files = digests.read(self._reader, files, subject, columns, span)
 
         def reduce(steps: range) -> list[Cells]:
-            found = scan(self._reader, subject, stats, steps)
+            found = scan(reader, subject, stats, steps)
             return [reduce_rows(rows, buckets, precise) for rows in found]
 
         spans = windows(files, start, buckets.last)
         reduced = in_parallel(reduce, spans) if self._parallel else map(reduce, spans)
-        parts = [part for some in reduced for part in some]
+        parts = [digests.cells_of(batch, stats, buckets) for batch in batches]
+        parts += [part for some in reduced for part in some]
         kept = {stat: grid.before(start) for stat, grid in old.items()}
         return {stat: Grid.build(buckets, parts, stat, precise, kept.get(stat)) for stat in stats}

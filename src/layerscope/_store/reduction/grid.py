@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerscope._view.dashboard.buckets import Buckets
-from layerscope._view.dashboard.statistics import Array
+from layerscope._store.reduction.buckets import Buckets
+from layerscope._store.reduction.statistics import Array
 
 # How two values of each field combine, and what a cell with no rows holds.
 _FIELDS: dict[str, tuple[np.ufunc, float]] = {
@@ -46,8 +46,7 @@ class Cells(NamedTuple):
 def reduce_rows(rows: Rows, buckets: Buckets, precise: bool) -> Cells:
     """``precise`` cells are float64, and the others float32."""
     columns = (rows.steps - buckets.first) // buckets.stride
-    changes = (columns[1:] != columns[:-1]) | (rows.codes[1:] != rows.codes[:-1])
-    starts = np.append(0, np.flatnonzero(changes) + 1)
+    starts = _cell_starts(rows.codes, columns)
     sizes = np.diff(starts, append=len(columns)).astype(np.int32)
     bad = np.zeros(len(starts), np.bool_)
     bad[np.searchsorted(starts, np.flatnonzero(rows.bad), "right") - 1] = True
@@ -64,6 +63,22 @@ def reduce_rows(rows: Rows, buckets: Buckets, precise: bool) -> Cells:
             figures = {field: narrow(figure) for field, figure in figures.items()}
         fields[stat] = figures | {"bad": bad, "count": count}
     return Cells(rows.names, rows.codes[starts], columns[starts], fields)
+
+
+def reduce_cells(cells: Cells) -> Cells:
+    """Join the neighbours that share a code and a column."""
+    starts = _cell_starts(cells.codes, cells.columns)
+    with np.errstate(all="ignore"):
+        fields = {
+            stat: {field: _FIELDS[field][0].reduceat(values, starts) for field, values in own.items()}
+            for stat, own in cells.fields.items()
+        }
+    return Cells(cells.names, cells.codes[starts], cells.columns[starts], fields)
+
+
+def _cell_starts(codes: Array, columns: Array) -> Array:
+    changes = (columns[1:] != columns[:-1]) | (codes[1:] != codes[:-1])
+    return np.append(0, np.flatnonzero(changes) + 1)
 
 
 def narrow(values: Array) -> Array:

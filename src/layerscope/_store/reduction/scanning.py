@@ -13,9 +13,9 @@ from layerscope._store.columns import to_arrow, to_numpy
 from layerscope._store.reader import RunReader
 from layerscope._store.segments import Segment
 from layerscope._store.tables import TableName
-from layerscope._view.dashboard import statistics
-from layerscope._view.dashboard.grid import Rows
-from layerscope._view.dashboard.statistics import RATIO, Array
+from layerscope._store.reduction import statistics
+from layerscope._store.reduction.grid import Rows
+from layerscope._store.reduction.statistics import RATIO, Array
 
 _FILES_AT_ONCE = 6
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -48,6 +48,8 @@ class Subject(NamedTuple):
 
 def windows(files: Sequence[Segment], first: int, last: int) -> list[range]:
     """Split the steps where files begin, so that few files are read twice."""
+    if not files:
+        return []
     starts = sorted({file.first_step for file in files if first < file.first_step <= last})
     cuts = [first, *starts[_FILES_AT_ONCE - 1 :: _FILES_AT_ONCE], last + 1]
     return [range(start, stop) for start, stop in pairwise(cuts) if start < stop]
@@ -72,13 +74,22 @@ def scan(reader: RunReader, subject: Subject, stats: Sequence[str], steps: range
             yield kept
 
 
-def _rows(batch: pa.RecordBatch, bad: Array, values: dict[str, Array]) -> Rows:
+def usual_gap(steps: Array) -> int:
+    """Return the commonest distance between these sorted, distinct steps."""
+    gaps, counts = np.unique(np.diff(steps), return_counts=True)
+    return int(gaps[counts.argmax()]) if len(gaps) else 1
+
+
+def name_codes(batch: pa.RecordBatch) -> tuple[list[str], Array]:
     """The dictionary has every name of the file, and the batch only a few of them."""
     codes = to_numpy(batch["name"].indices)
     starts = np.append(0, np.flatnonzero(codes[1:] != codes[:-1]) + 1)
     names = batch["name"].dictionary.take(to_arrow(codes[starts])).to_pylist()
-    codes = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(codes)))
-    return Rows(names, codes, to_numpy(batch["step"]), bad, values)
+    return names, np.repeat(np.arange(len(starts)), np.diff(starts, append=len(codes)))
+
+
+def _rows(batch: pa.RecordBatch, bad: Array, values: dict[str, Array]) -> Rows:
+    return Rows(*name_codes(batch), to_numpy(batch["step"]), bad, values)
 
 
 def _scalars(reader: RunReader, subject: Subject, stat: str, steps: range) -> Iterator[Rows]:
