@@ -19,8 +19,7 @@ import pyarrow as pa
 import layerscope
 from layerscope._store.writer import RunWriter
 from layerscope._summary import histogram
-from layerscope._summary.kernel.sampled import SAMPLE
-from layerscope._summary.schema import SUMMARY_SCHEMA
+from layerscope._summary.schema import SAMPLE, SUMMARY_SCHEMA
 
 TENSORS = 1_000
 STEPS_PER_APPEND = 70

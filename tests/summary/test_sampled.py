@@ -116,22 +116,19 @@ def update_rows(weights):
     sheet, first = Sheet(), weights[0]
     baseline = Baseline(CODES[first.dtype.name], first.size, first.itemsize)
     baseline.remember(first.ctypes.data)
-    changes = []
     for step, weight in enumerate(weights[1:]):
         sheet.add_update(step, UPDATE, 0, weight.ctypes.data, baseline)
-        changes.append(sheet.last_update(baseline))
-    return rows_of(sheet), changes
+    return rows_of(sheet)
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("size", [0, 1, 2048, UPDATE_SAMPLE])
 def test_a_small_update_is_exact(name, size):
     weights = np.random.default_rng(0).uniform(0.5, 50, (3, size)).astype(numpy_dtype(name))
-    rows, changes = update_rows(weights)
-    for row, change, before, after in zip(rows, changes, weights, weights[1:], strict=False):
+    wide = np.float32 if CODES[name] <= CODES["float32"] else np.float64
+    for row, before, after in zip(update_rows(weights), weights, weights[1:], strict=False):
         # A float32 weight's change is itself a float32.
-        true = (doubles(after) - doubles(before)).astype(change.dtype)
-        np.testing.assert_array_equal(change, true)
+        true = (doubles(after) - doubles(before)).astype(wide)
         assert (row["estimated"], row["dtype"]) == (False, name)
         assert_figures(row, true)
         assert_histogram(row, true)
@@ -144,7 +141,7 @@ def test_a_large_update_is_estimated(name, size):
     before = random.normal(size=size)
     after = before + random.normal(0.1, 0.1, size) * (random.random(size) < 0.7)
     weights = np.stack([before, after, after]).astype(numpy_dtype(name))
-    (moved, still), _ = update_rows(weights)
+    moved, still = update_rows(weights)
     true = doubles(weights[1]) - doubles(weights[0])
     assert (moved["estimated"], moved["count"]) == (True, size)
     found = [moved[name] for name in ("mean", "std", "norm", "zeros")]
@@ -155,7 +152,7 @@ def test_a_large_update_is_estimated(name, size):
 
 def test_a_spoilt_weight_has_a_non_finite_update():
     before = np.ones(100_000, np.float32)
-    [row], _ = update_rows([before, before * np.nan])
+    [row] = update_rows([before, before * np.nan])
     assert (row["nans"], row["norm"]) == (100_000, 0)
 
 
@@ -165,7 +162,7 @@ def test_the_update_of_a_few_embedding_rows_is_right_only_on_average():
     for _ in range(200):
         weights[1] = 0
         weights[1, random.choice(20_000, 40, replace=False)] = 1
-        [row], _ = update_rows(weights)
+        [row] = update_rows(weights)
         assert row["estimated"]
         squares.append(row["norm"] ** 2)
     assert np.mean(squares) == pytest.approx(40 * 32, rel=0.25)

@@ -52,6 +52,7 @@ def watch(
         "options": chosen.shareable(),
     }
     session = Session(place, chosen, meta)
+    session.optimizer = optimizer
     session.watcher = subject.watch(session)
     lifetime.register(session, subject.roots)
     return Recorder(session)

@@ -3,12 +3,14 @@
 import json
 import threading
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from layerscope._store.tables import EVENT_SCHEMA, SCALAR_SCHEMA
+from layerscope._summary.rows import Series
 
 Item = TypeVar("Item")
 
@@ -36,6 +38,14 @@ class Journal:
 
     def event(self, step: int, event: str, **data: Any) -> None:
         self._events.append((step, event, data))
+
+    def tensor(
+        self, step: int, series: Series, shape: list[Any] | None, dtype: str, aliases: Sequence[str]
+    ) -> None:
+        """Announce a tensor that is seen for the first time."""
+        record = {"name": series.name, "layer": series.layer, "role": series.kind}
+        form = {"shape": shape, "dtype": dtype, "aliases": list(aliases)}
+        self.event(step, "tensors", tensors=[record | form])
 
     def unobserved(self, step: int, what: str, reason: str) -> None:
         if (what, reason) not in self._unobserved:

@@ -23,6 +23,7 @@ class Recorder:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._guard = session.boundary.guard
+        self._catch_up = self._guard("the latest steps", session.watcher.catch_up)
         self._tags: dict[str, Any] = {}
 
     @property
@@ -30,17 +31,25 @@ class Recorder:
         """Where the run is stored."""
         return self._session.writer.path
 
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer to train with. Only for optax is it not the one that was given."""
+        return self._session.optimizer
+
     def log(self, /, step: int | None = None, **scalars: Any) -> None:
         """Record numbers or one-element tensors, for the current step unless one is given."""
+        self._catch_up()
         for name, value in scalars.items():
             self._guard(f"scalar {name!r}", self._log)(step, name, value)
 
     def mark(self, /, **tags: Any) -> None:
         """Tag the steps from the one in progress, or the next, onwards. None removes a tag."""
+        self._catch_up()
         self._guard("tags", self._mark)(tags)
 
     def save(self, name: str, tensor: Any) -> None:
         """Store a whole tensor or array under the current step, as the kind ``custom``."""
+        self._catch_up()
         self._guard(f"tensor {name!r}", self._session.save)(str(name), tensor)
 
     def snapshot(self, tag: str | None = None) -> int | None:
@@ -52,6 +61,7 @@ class Recorder:
             message = "Only store='icechunk' has tags, so snapshots are stored without theirs."
             self._session.boundary.warn("snapshot tags", message)
             tag = None
+        self._catch_up()
         take = self._guard("a snapshot", self._session.snapshot_now)
         step: int | None = take(None if tag is None else str(tag))
         return step
@@ -76,18 +86,22 @@ class Recorder:
 
     def pause(self) -> None:
         """Stop observing tensors. Steps are still counted, and ``log`` still works."""
+        self._catch_up()
         self._session.set_paused(True)
 
     def resume(self) -> None:
         """Observe tensors again after ``pause``."""
+        self._catch_up()
         self._session.set_paused(False)
 
     def step(self) -> None:
         """Count a step, in a loop that has no optimizer object."""
+        self._catch_up()
         self._guard("a step", self._session.watcher.count_step)()
 
     def flush(self) -> None:
         """Write all that has been recorded, and wait for it. The step goes on."""
+        self._catch_up()
         self._guard("statistics", self._session.flush)()
 
     def close(self) -> None:

@@ -49,6 +49,9 @@ class Watcher(Protocol):
     def to_array(self, tensor: Any) -> NDArray[Any]:
         """Return the exact values, which need only last until the tensor changes."""
 
+    def catch_up(self) -> None:
+        """Wait for the steps that the user has set off, and that may still be running."""
+
     def count_step(self) -> None:
         """Act on the user's ``rec.step()``."""
 
@@ -76,6 +79,8 @@ class Session:
         # Whether each call of the model is a step, for want of anything better to count.
         self.counts_calls = False
         self.has_optimizer = True
+        # What the user trains with: the one given to `watch`, unless the framework needs a wrapper.
+        self.optimizer: Any = None
         # Whether a NaN or infinity has been logged as this step's loss.
         self.loss_is_bad = False
         self.sheet = Sheet()
@@ -124,6 +129,11 @@ class Session:
         """The step that the next forward pass belongs to."""
         over = self.phase is Phase.COMPLETE or (self.counts_calls and self.phase is Phase.OPEN)
         return self.step + over
+
+    def may_want(self, kind: str) -> bool:
+        """Tell whether any step could have a use for this kind, as far as is known now."""
+        stored = self.options.snapshot if self.options.snapshot_every else ()
+        return kind in self._kinds or kind in stored or kind in self._metrics
 
     def series(self, kind: str, name: str, layer: str) -> Series:
         found = self._series_by_name.get((kind, name))
@@ -215,6 +225,7 @@ class Session:
 
     def close(self, status: str) -> None:
         guard = self.boundary.guard
+        guard("the last step", self.watcher.catch_up)()
         began = self.phase is not Phase.IDLE or self.step > self.writer.start_step
         # A pass that no optimizer followed is no step: its number is still the next to train.
         if self.phase is Phase.COMPLETE or (self.phase is Phase.OPEN and not self.has_optimizer):

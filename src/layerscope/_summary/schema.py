@@ -62,3 +62,7 @@ SUMMARY_SCHEMA = pa.schema(
 )
 
 DEAD_AFTER = 16
+# A tensor of up to WHOLE elements is binned whole; a larger one through SAMPLE of them.
+WHOLE = 2048
+SAMPLE = 1024
+MOST_UNITS = 256

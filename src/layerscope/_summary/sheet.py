@@ -6,15 +6,18 @@ import weakref
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._summary import layout as at
-from layerscope._summary.formats import CODES, FLOAT32
+from layerscope._summary.formats import CODES
 from layerscope._summary.kernel import entries
-from layerscope._summary.kernel.sampled import MOST_HISTOGRAM_BYTES, MOST_UNITS
+from layerscope._summary.kernel.sampled import MOST_HISTOGRAM_BYTES
+from layerscope._summary.packing import Packed
 from layerscope._summary.rows import RawRows, Series
+from layerscope._summary.schema import LAST_CALL, MOST_UNITS
 from layerscope._summary.team import Team
 
 _PAGE_ROWS = 2048
@@ -45,6 +48,13 @@ class UnitHistory:
 
     def __post_init__(self) -> None:
         self.address = self.streaks.ctypes.data
+
+
+class UnitHistories(dict[int, UnitHistory]):
+    """One for each call of a layer. The calls that share a row share one."""
+
+    def __missing__(self, call: int) -> UnitHistory:
+        return self[LAST_CALL] if call > LAST_CALL else self.setdefault(call, UnitHistory())
 
 
 class Baseline:
@@ -101,11 +111,9 @@ class Sheet:
     ) -> bool:
         """Add the row for ``count`` elements times ``scale``. Return whether all were finite."""
         with self._lock:
-            if self.length == self._page_end:
-                self._turn_page()
             finite: bool = entries.summarize(
                 self._address,
-                self.length % _PAGE_ROWS,
+                self._next_row(),
                 step,
                 series.index,
                 call,
@@ -130,9 +138,8 @@ class Sheet:
         address, left, finite = packed.buffer_info()[0], len(jobs) // at.JOB_FIELDS, True
         with self._lock:
             while left:
-                if self.length == self._page_end:
-                    self._turn_page()
-                index, length = self.length % _PAGE_ROWS, min(left, self._page_end - self.length)
+                index = self._next_row()
+                length = min(left, _PAGE_ROWS - index)
                 finite &= entries.summarize_batch(
                     self._address, index, step, call, address, length, scale, updates
                 )
@@ -141,23 +148,39 @@ class Sheet:
         return finite
 
     def add_array(self, step: int, series: Series, call: int, array: NDArray[np.generic]) -> bool:
-        """Add the row for a NumPy array. Complex elements count as their magnitudes."""
-        array = np.abs(array) if array.dtype.kind == "c" else array
-        if array.dtype.name not in CODES:
-            array = array.astype(np.float64)
-        array = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+        array = readable(array)
         return self.add(step, series, call, array.ctypes.data, CODES[array.dtype.name], array.size)
+
+    def add_packed(
+        self, step: int, series: Series, call: int, packed: Packed, scale: float, seen: UnitHistory
+    ) -> bool:
+        vector = np.ascontiguousarray(packed.vector, np.float64)
+        with self._lock:
+            finite: bool = entries.unpack(
+                self._address,
+                self._next_row(),
+                step,
+                series.index,
+                call,
+                vector.ctypes.data,
+                CODES[packed.dtype],
+                packed.stands_for,
+                scale,
+                packed.units,
+                seen.address,
+                series.kind == "activation",
+            )
+            self.length += 1
+        return finite
 
     def add_update(
         self, step: int, series: Series, call: int, address: int, baseline: Baseline
     ) -> bool:
         """Add the row for a weight's change since its baseline, which moves up to date."""
         with self._lock:
-            if self.length == self._page_end:
-                self._turn_page()
             finite: bool = entries.summarize_update(
                 self._address,
-                self.length % _PAGE_ROWS,
+                self._next_row(),
                 step,
                 series.index,
                 call,
@@ -168,13 +191,6 @@ class Sheet:
             )
             self.length += 1
         return finite
-
-    def last_update(self, baseline: Baseline) -> NDArray[np.floating]:
-        """Return the sampled change that the latest `add_update` summarised."""
-        picks = min(baseline.count, at.UPDATE_SAMPLE)
-        if baseline.code <= FLOAT32:
-            return self._scratch.view(np.float32)[:picks].copy()
-        return self._scratch[:picks].copy()
 
     def repeat(self, step: int, series: Series, call: int, row: int) -> bool:
         """Add row number ``row`` again for another series, if it is recent enough."""
@@ -196,17 +212,29 @@ class Sheet:
                 self._pages.popleft()
         return [page.between(start, stop) for page in pages]
 
-    def _turn_page(self) -> None:
-        page = _Page(self.length)
-        self._header[at.ROWS] = page.rows.ctypes.data
-        self._header[at.HISTOGRAMS] = page.histograms.ctypes.data
-        self._pages.append(page)
-        self._page_end = self.length + _PAGE_ROWS
+    def _next_row(self) -> int:
+        if self.length == self._page_end:
+            page = _Page(self.length)
+            self._header[at.ROWS] = page.rows.ctypes.data
+            self._header[at.HISTOGRAMS] = page.histograms.ctypes.data
+            self._pages.append(page)
+            self._page_end = self.length + _PAGE_ROWS
+        return self.length % _PAGE_ROWS
 
     def _forget_other_threads(self) -> None:
         """A forked child would wait for ever for a lock's holder, or for OpenMP's threads."""
         self._lock = threading.Lock()
         self._header[at.THREADS] = 1
+
+
+def readable(array: NDArray[Any]) -> NDArray[Any]:
+    """Return the elements as the kernel needs them. Complex ones count as their magnitudes."""
+    array = np.abs(array) if array.dtype.kind == "c" else array
+    if array.dtype.name not in CODES:
+        array = array.astype(np.float64)
+    if array.dtype.isnative and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
 
 
 _SHEETS: weakref.WeakSet[Sheet] = weakref.WeakSet()

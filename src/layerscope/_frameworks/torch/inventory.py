@@ -12,6 +12,7 @@ from layerscope._frameworks.torch.layers import LayerProbe, Pass
 from layerscope._frameworks.torch.optimizers import OptimizerProbe
 from layerscope._frameworks.torch.parameters import BufferProbe, ParameterProbe
 from layerscope._frameworks.torch.structure import Layer, Structure
+from layerscope._record.census import Census
 from layerscope._record.filters import LayerFilter
 
 
@@ -31,9 +32,7 @@ class Inventory:
         self._held_by: dict[int, tuple[int, int]] = {}
         self._thawed: set[int] = set()
         self._trained: dict[int, bool | None] = {}
-        self._descriptions: dict[str, Any] = {}
-        self._states: dict[str, Any] = {}
-        self._modes: dict[str, Any] = {}
+        self._census = Census(self._journal)
         self._state_fingerprint: object = None
         self._mode_fingerprint: object = None
         self.survey_models(shared.observer.session.step)
@@ -49,8 +48,7 @@ class Inventory:
         if modes != self._mode_fingerprint:
             self._mode_fingerprint = modes
             paths = [layer.path for layer in self.structure.layers.values()]
-            if news := _update(self._modes, dict(zip(paths, modes, strict=True))):
-                self._journal.event(step, "modes", training=news)
+            self._census.modes(step, dict(zip(paths, modes, strict=True)))
         return changed
 
     def is_trained(self, module: nn.Module) -> bool | None:
@@ -85,8 +83,7 @@ class Inventory:
         slots = [slot for slot in structure.buffers.values() if not chosen.isdisjoint(slot.layers)]
         self.buffers = [BufferProbe(slot, observer) for slot in slots]
 
-        if news := _update(self._descriptions, {layer.path: _describe(layer) for layer in layers}):
-            self._journal.event(step, "layers", layers=list(news.values()))
+        self._census.layers(step, map(_describe, layers))
         self._state_fingerprint = self._mode_fingerprint = None
         self._note_states(step)
 
@@ -138,8 +135,7 @@ class Inventory:
             states[probe.name] = {"frozen": frozen, "optimizer": number, "group": group}
         for optimizer in self._optimizers:
             optimizer.frozen = [p for p in optimizer.parameters if not p.parameter.requires_grad]
-        if news := _update(self._states, states):
-            self._journal.event(step, "parameter_state", states=news)
+        self._census.parameter_state(step, states)
         if strangers := len(self._held_by.keys() - self.structure.parameters.keys()):
             what = f"{strangers} of the optimizer's parameters"
             self._journal.unobserved(step, what, "they belong to no watched model")
@@ -165,10 +161,3 @@ def _mode_matters(module: nn.Module) -> bool:
         rates.append("p")
     settings = [vars(module).get(name) for name in (*rates, "track_running_stats")]
     return any(isinstance(value, int | float) and value > 0 for value in settings)
-
-
-def _update(known: dict[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
-    """Bring ``known`` up to date, and return what changed."""
-    news = {name: value for name, value in current.items() if known.get(name) != value}
-    known.update(news)
-    return news

@@ -20,8 +20,7 @@ from layerscope._frameworks.torch.memory import (
 from layerscope._record.plan import Plan
 from layerscope._record.session import Session
 from layerscope._summary.rows import Series
-from layerscope._summary.schema import LAST_CALL
-from layerscope._summary.sheet import UnitHistory
+from layerscope._summary.sheet import UnitHistories, UnitHistory
 from layerscope._summary.team import team_of
 
 # Below this many elements, reading a tensor again is cheaper than remembering it.
@@ -35,7 +34,7 @@ _Elements = tuple[int, int, int, float, UnitHistory, int, int]
 class Track:
     """One kind of one tensor."""
 
-    __slots__ = ("_histories", "always", "chances", "series", "unit_axis")
+    __slots__ = ("always", "chances", "histories", "series", "unit_axis")
 
     def __init__(self, series: Series, unit_axis: int | None = None) -> None:
         self.series = series
@@ -44,11 +43,7 @@ class Track:
         self.always = False
         # How many more times it is remembered, in case the next tensor is the same one.
         self.chances = _CHANCES
-        self._histories: dict[int, UnitHistory] = {}
-
-    def history(self, call: int) -> UnitHistory:
-        slot = call if call < LAST_CALL else LAST_CALL
-        return self._histories.get(slot) or self._histories.setdefault(slot, UnitHistory())
+        self.histories = UnitHistories()
 
 
 class _Reading(NamedTuple):
@@ -76,17 +71,9 @@ class Observer:
     def announce(
         self, step: int, track: Track, tensor: Tensor, aliases: Sequence[str] = ()
     ) -> None:
-        series = track.series
         shapeless = tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
-        record = {
-            "name": series.name,
-            "layer": series.layer,
-            "role": series.kind,
-            "shape": None if shapeless else list(tensor.shape),
-            "dtype": dtype_name(tensor),
-            "aliases": list(aliases),
-        }
-        self.session.journal.event(step, "tensors", tensors=[record])
+        shape = None if shapeless else list(tensor.shape)
+        self.session.journal.tensor(step, track.series, shape, dtype_name(tensor), aliases)
 
     def observe(
         self, plan: Plan, track: Track, call: int, tensor: Tensor, scale: float = 1.0
@@ -110,7 +97,7 @@ class Observer:
         if axis is None or len(shape) < 2:
             return self._sheet.add(plan.step, series, call, address, code, count, scale)
         stride = 1 if axis == -1 else prod(shape[2:])
-        elements = address, code, count, scale, track.history(call), shape[axis], stride
+        elements = address, code, count, scale, track.histories[call], shape[axis], stride
         if count >= _WORTH_REMEMBERING and (track.chances or self._latest):
             return self._observe_once(plan, track, call, tensor, elements)
         return self._sheet.add(plan.step, series, call, *elements)
@@ -142,7 +129,7 @@ class Observer:
         if is_sparse(tensor):
             implied = tensor.numel() - count
         elif track.unit_axis is not None and dense.ndim > 1:
-            history, units = track.history(call), dense.size(track.unit_axis)
+            history, units = track.histories[call], dense.size(track.unit_axis)
             stride = dense.stride(track.unit_axis) if units > 1 else 1
         elements = address, code, count, scale, history, units, stride, implied
         return self._sheet.add(plan.step, track.series, call, *elements)

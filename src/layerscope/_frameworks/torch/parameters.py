@@ -56,17 +56,12 @@ class ParameterProbe:
     def take_values(probes: Iterable["ParameterProbe"], plan: Plan, sheet: Sheet) -> None:
         jobs: list[int] = []
         for probe in probes:
-            baseline, plain = probe._baseline, plan.is_usual and locate_plain(probe.parameter)
-            if (
-                plain
-                and baseline
-                and baseline.code == plain[1]
-                and baseline.count == prod(plain[2])
-            ):
-                memory = 0
+            if job := plan.is_usual and probe._job(probe._weight):
+                jobs += job
                 if probe.parameter.requires_grad:
-                    memory, probe._remembered_in = baseline.address, plan.step
-                jobs += probe._weight.series.index, plain[0], plain[1], baseline.count, memory
+                    probe._remembered_in = plan.step
+                else:
+                    jobs[-1] = 0  # No baseline is taken.
             else:
                 probe.take_value(plan)
         sheet.add_batch(plan.step, 0, jobs)
@@ -92,19 +87,18 @@ class ParameterProbe:
         jobs: list[int] = []
         finite = True
         for probe in probes:
-            baseline = probe._baseline
-            plain = probe._remembered_in == plan.step and locate_plain(probe.parameter)
-            if (
-                plain
-                and baseline
-                and baseline.code == plain[1]
-                and baseline.count == prod(plain[2])
-            ):
-                series = probe._update.series.index
-                jobs += series, plain[0], plain[1], baseline.count, baseline.address
+            if job := probe._remembered_in == plan.step and probe._job(probe._update):
+                jobs += job
             else:
                 finite &= probe.take_update(plan, call)
         return sheet.add_batch(plan.step, call, jobs, updates=True) and finite
+
+    def _job(self, track: Track) -> tuple[int, ...] | None:
+        """Return the fields of a batch's job, if the weight is plain and still fits its baseline."""
+        baseline, plain = self._baseline, locate_plain(self.parameter)
+        if plain and baseline and baseline.code == plain[1] and baseline.count == prod(plain[2]):
+            return track.series.index, plain[0], plain[1], baseline.count, baseline.address
+        return None
 
     def take_value(self, plan: Plan) -> None:
         if "weight" in plan.wanted:

@@ -110,6 +110,9 @@ class TorchWatcher:
     def to_array(self, tensor: Any) -> NDArray[Any]:
         return to_array(tensor) if isinstance(tensor, Tensor) else numeric_array(tensor)
 
+    def catch_up(self) -> None:
+        """The hooks run in the user's own thread, so nothing is ever behind."""
+
     def count_step(self) -> None:
         session = self._session
         if self._optimizers:

@@ -17,17 +17,15 @@ from layerscope._summary.kernel.elements import (
 from layerscope._summary.kernel.machine import Pointer, on_stack, pointer
 from layerscope._summary.kernel.moments import Moments, merged, tensor_moments, work
 from layerscope._summary.kernel.sampled import (
-    MOST_UNITS,
-    WHOLE,
     count_pinned,
+    extend_streak,
     sample_length,
     sample_values,
     track_units,
     write_histogram,
 )
+from layerscope._summary.schema import MOST_UNITS, WHOLE
 
-# An update is sampled in runs of neighbours, so that few cache lines are touched.
-_RUN = 32
 # The column has 32 bits, and implied zeros can be more.
 _MOST_PINNED = 2**31 - 1
 
@@ -56,6 +54,15 @@ def _fill(
     if count > stored:
         implied = float(count - stored)
         found = merged(found, Moments(implied, 0.0, 0.0, 0.0, 0.0, 0.0, implied, 0.0, 0.0))
+    _write_moments(row, found, code, count, scale)
+    picks = sample_length(stored)
+    more_zeros = count - stored if picks == stored else int((count - stored) * (picks / stored))
+    values = sample_values(address, code, stored, scale, on_stack(WHOLE, np.float32))
+    _write_sample(header, row, values, picks, more_zeros, with_pinned)
+
+
+@compiled
+def _write_moments(row: Pointer, found: Moments, code: int, count: int, scale: float) -> None:
     factor = scale if found.finite else math.nan
     row[at.CODE], row[at.COUNT] = code, count
     row[at.MEAN], row[at.STD] = found.mean * factor, found.std * factor
@@ -65,9 +72,16 @@ def _fill(
     row[at.ZEROS], row[at.NANS], row[at.INFS] = found.zeros, found.nans, found.infs
     row[at.ESTIMATED] = row[at.UNITS] = row[at.IDLE_UNITS] = row[at.DEAD_UNITS] = 0
 
-    picks = sample_length(stored)
-    more_zeros = count - stored if picks == stored else int((count - stored) * (picks / stored))
-    values = sample_values(address, code, stored, scale, on_stack(WHOLE, np.float32))
+
+@compiled
+def _write_sample(
+    header: Pointer,
+    row: Pointer,
+    values: Pointer,
+    picks: int,
+    more_zeros: int | np.int64,
+    with_pinned: bool | np.bool_,
+) -> None:
     target = pointer(header[at.HISTOGRAMS] + int(row[at.HISTOGRAM_END]), np.uint8)
     row[at.HISTOGRAM_END] += write_histogram(values, picks, more_zeros, target)
     row[at.SAMPLE] = picks + more_zeros
@@ -126,10 +140,10 @@ def _copy_update_sample(address: int, code: int, count: int, target: int) -> Non
     if count <= at.UPDATE_SAMPLE:
         copy_bytes(address, target, count * size)
         return
-    runs = at.UPDATE_SAMPLE // _RUN
+    runs = at.UPDATE_SAMPLE // at.UPDATE_RUN
     for run in range(runs):
-        source = address + scattered(run, count // _RUN / runs) * _RUN * size
-        copy_bytes(source, target + run * _RUN * size, _RUN * size)
+        source = address + scattered(run, count // at.UPDATE_RUN / runs) * at.UPDATE_RUN * size
+        copy_bytes(source, target + run * at.UPDATE_RUN * size, at.UPDATE_RUN * size)
 
 
 def _remember(address: int, code: int, count: int, memory: int) -> None:
@@ -148,7 +162,7 @@ def _summarize_update(
     count: int,
     memory: int,
 ) -> bool:
-    """Summarise the change since `remember`, leave it in the scratch, and remember anew."""
+    """Summarise the change since `remember`, and remember anew."""
     header = pointer(page, np.int64)
     picks, scratch = min(count, at.UPDATE_SAMPLE), header[at.SCRATCH]
     spare = scratch + 8 * at.UPDATE_SAMPLE
@@ -176,12 +190,62 @@ def _summarize_update(
     # A plain False would make Numba compile `_fill` a second time, for that constant.
     _fill(header, row, scratch, change_code, picks, picks, 1.0, np.bool_(False))
     row[at.CODE] = code
+    _scale_up(row, picks, count)
+    return bool(row[at.NANS] + row[at.INFS] == 0)
+
+
+@compiled
+def _scale_up(row: Pointer, picks: int, count: int) -> None:
     if picks < count:
         row[at.COUNT], row[at.ESTIMATED] = count, 1
         row[at.NORM] *= math.sqrt(count / picks)
         for field in (at.ZEROS, at.NANS, at.INFS):
             row[field] = math.floor(row[field] * count / picks)
-    return bool(row[at.NANS] + row[at.INFS] == 0)
+
+
+@compiled
+def _packed_count(packed: Pointer, number: int) -> float:
+    first = at.PACKED_COUNTS + 2 * number
+    return float(packed[first] * at.COUNT_BASE + packed[first + 1])
+
+
+def _unpack(
+    page: int,
+    index: int,
+    step: int,
+    series: int,
+    call: int,
+    address: int,
+    code: int,
+    stands_for: int,
+    scale: float,
+    units: int,
+    streaks: int,
+    with_pinned: bool,
+) -> bool:
+    """Make a row of a packed summary in float64."""
+    header, packed = pointer(page, np.int64), pointer(address, np.float64)
+    row = _new_row(header, index, step, series, call)
+    finite, zeros = _packed_count(packed, 0), _packed_count(packed, 1)
+    nans, infs = _packed_count(packed, 2), _packed_count(packed, 3)
+    unit, offset = packed[at.PACKED_UNIT], packed[at.PACKED_MEAN_OFFSET]
+    mean = packed[at.PACKED_CENTRE] + 2 * offset * unit if finite else 0.0
+    std = 2 * math.sqrt(max(packed[at.PACKED_SQUARED_OFFSET] - offset * offset, 0.0)) * unit
+    size = packed[at.PACKED_ABS_MEAN] * unit
+    low, high = packed[at.PACKED_MIN], packed[at.PACKED_MAX]
+    count = int(finite + nans + infs)
+    found = Moments(finite, mean, std, size, low, high, zeros, nans, infs)
+    _write_moments(row, found, code, count, scale)
+
+    picks, sample = sample_length(count), address + 8 * (at.PACKED_FIELDS + units)
+    values = sample_values(sample, np.int64(FLOAT64), picks, scale, on_stack(WHOLE, np.float32))
+    _write_sample(header, row, values, picks, np.int64(0), with_pinned)
+    for i in range(units if count else 0):
+        active = packed[at.PACKED_FIELDS + i] != 0
+        row[at.UNITS], row[at.IDLE_UNITS] = units, row[at.IDLE_UNITS] + (not active)
+        row[at.DEAD_UNITS] += extend_streak(pointer(streaks, np.uint8), i, active)
+    _scale_up(row, count, stands_for)
+    return bool(nans + infs == 0)
 
 
 _one_summary, _one_update = compiled(_summarize), compiled(_summarize_update)
@@ -209,6 +273,7 @@ def _summarize_batch(
 
 summarize_batch = entry_point(_summarize_batch, "b1(i8, i8, i8, i8, i8, i8, f8, b1)")
 summarize = entry_point(_summarize, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8, f8, i8, i8, i8, b1)")
+unpack = entry_point(_unpack, "b1(i8, i8, i8, i8, i8, i8, i8, i8, f8, i8, i8, b1)")
 repeat = entry_point(_repeat, "void(i8, i8, i8, i8, i8, i8)")
 remember = entry_point(_remember, "void(i8, i8, i8, i8)")
 summarize_update = entry_point(_summarize_update, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8)")

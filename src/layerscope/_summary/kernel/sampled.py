@@ -13,12 +13,8 @@ from layerscope._summary.kernel.elements import (
     scattered,
 )
 from layerscope._summary.kernel.machine import Pointer, address_of, on_stack, pointer
-from layerscope._summary.schema import DEAD_AFTER
+from layerscope._summary.schema import DEAD_AFTER, MOST_UNITS, SAMPLE, WHOLE
 
-# A tensor of up to WHOLE elements is binned whole; a larger one through SAMPLE of them.
-WHOLE = 2048
-SAMPLE = 1024
-MOST_UNITS = 256
 _PROBES_PER_UNIT = 512
 
 # Slots: a positive and a negative bin for each level, then these two.
@@ -142,13 +138,16 @@ def track_units(
     size = item_size(code)
     for i in range(watched):
         first = address + scattered(i, units / watched) * stride * size
-        if zeros < count and _is_active(first, size, per_unit, units, stride):
-            streaks[i] = 0
-        else:
-            streaks[i] = min(streaks[i] + 1, DEAD_AFTER)
-            idle += 1
-            dead += streaks[i] == DEAD_AFTER
+        active = zeros < count and _is_active(first, size, per_unit, units, stride)
+        idle, dead = idle + (not active), dead + extend_streak(streaks, i, active)
     return idle, dead
+
+
+@compiled
+def extend_streak(streaks: Pointer, unit: int, active: bool) -> bool:
+    """Return whether the unit is now dead."""
+    streaks[unit] = 0 if active else min(streaks[unit] + 1, DEAD_AFTER)
+    return bool(streaks[unit] == DEAD_AFTER)
 
 
 @compiled

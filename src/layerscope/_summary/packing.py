@@ -1,0 +1,85 @@
+"""Summarises a tensor with its framework's own operations, where the kernel cannot reach it.
+
+The result is one short vector, so that little has to leave an accelerator or an XLA program.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope._summary.layout import COUNT_BASE, UPDATE_RUN, UPDATE_SAMPLE
+from layerscope._summary.schema import MOST_UNITS, SAMPLE, WHOLE
+
+# Within these bounds, neither a reciprocal nor a scaled value's square leaves float32's range.
+_SMALLEST_UNIT, _LARGEST_UNIT = 2.0**-100, 2.0**100
+
+
+class Packed(NamedTuple):
+    """What `pack` made of a tensor, now on the host."""
+
+    vector: NDArray[np.floating[Any]]
+    dtype: str
+    shape: tuple[int | None, ...]
+    # How many units have a flag in the vector.
+    units: int = 0
+    # The size of the weight, if this is its change at `update_positions`.
+    stands_for: int = 0
+
+
+def scattered(picks: int, count: int) -> NDArray[np.int64]:
+    """Return the kernel's fixed positions: one in each of ``picks`` stretches."""
+    index, stretch = np.arange(picks), count / picks
+    offset = (index * 2654435769 & 0xFFFFFFFF) * 2.0**-32
+    first, following = (index * stretch).astype(np.int64), ((index + 1) * stretch).astype(np.int64)
+    return first + (offset * (following - first)).astype(np.int64)
+
+
+def sample_positions(count: int) -> NDArray[np.int64]:
+    return np.arange(count) if count <= WHOLE else scattered(SAMPLE, count)
+
+
+def update_positions(count: int) -> NDArray[np.int64]:
+    if count <= UPDATE_SAMPLE:
+        return np.arange(count)
+    runs = scattered(UPDATE_SAMPLE // UPDATE_RUN, count // UPDATE_RUN)
+    return (runs[:, None] * UPDATE_RUN + np.arange(UPDATE_RUN)).ravel()
+
+
+def watched_units(shape: tuple[int | None, ...], unit_axis: int | None) -> NDArray[np.int64]:
+    units = shape[unit_axis] if unit_axis is not None and len(shape) > 1 else None
+    return scattered(min(units, MOST_UNITS), units) if units else np.zeros(0, np.int64)
+
+
+def pack(xp: Any, values: Any, unit_axis: int | None = None, positions: Any = None) -> Any:
+    """Return the vector that `layout` describes, for float32 or float64 values that are not empty.
+
+    ``xp`` has NumPy's functions. ``positions`` is for a size that only the running graph knows:
+    they begin with the `sample_positions`, and may be padded.
+    """
+    flat, real = xp.reshape(values, (-1,)), values.dtype
+    is_finite = xp.isfinite(flat)
+    counts = [
+        xp.sum(xp.astype(flags, xp.int32))
+        for flags in (is_finite, flat == 0, xp.isnan(flat), xp.isinf(flat))
+    ]
+    finite = xp.maximum(xp.astype(counts[0], real), 1)
+    low = xp.min(xp.where(is_finite, flat, math.inf))
+    high = xp.max(xp.where(is_finite, flat, -math.inf))
+    unit = xp.clip(xp.maximum(-low, high), _SMALLEST_UNIT, _LARGEST_UNIT)
+    scaled = xp.where(is_finite, flat, 0) / unit
+    centre = xp.minimum(xp.maximum(xp.sum(scaled) / finite * unit, low), high)
+    # Halved, so that the difference cannot overflow.
+    offsets = xp.where(is_finite, flat * 0.5 - centre * 0.5, 0) / unit
+    sums = [xp.sum(part) / finite for part in (offsets, offsets * offsets, xp.abs(scaled))]
+    halves = [xp.astype(half, real) for n in counts for half in (n // COUNT_BASE, n % COUNT_BASE)]
+    parts = [xp.stack([low, high, unit, centre, *sums, *halves])]
+
+    shape = tuple(values.shape)
+    if unit_axis is not None and len(units := watched_units(shape, unit_axis)):
+        others = tuple(axis for axis in range(len(shape)) if axis != unit_axis % len(shape))
+        parts.append(xp.astype(xp.take(xp.any(values != 0, axis=others), units), real))
+    if positions is None:
+        positions = sample_positions(math.prod(shape))
+    return xp.concatenate([*parts, xp.take(flat, positions)])
