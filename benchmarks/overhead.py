@@ -31,6 +31,7 @@ import layerscope
 from benchmarks import _baselines, workloads
 
 TARGETS = {"gpt": 1.06, "tiny_layers": 1.9}
+ROUNDS = {"gpt": 300, "tiny_layers": 900}
 CONTROL_TOLERANCE = 0.01
 RECORDERS = {
     "bare": None,
@@ -195,13 +196,13 @@ def benchmark(workload, options):
     del probe
     print(f"{workload}: {torch.get_num_threads()} threads, {steps} steps a block")
     print(f"  {'':12} ms/step   ratio   95% interval  outside  faults  rounds  ratio by build")
-    ratios = {}
+    ratios, rounds = {}, options.rounds or ROUNDS[workload]
     if fast := [name for name in options.only if name not in (*SLOW, "bare")]:
-        builds = min(options.builds, options.rounds)
-        ratios = measure(["bare", *fast], workload, builds, options.rounds // builds, steps)
+        builds = min(options.builds, rounds)
+        ratios = measure(["bare", *fast], workload, builds, rounds // builds, steps)
     for name in options.only:
         if name in SLOW:
-            measure(["bare", name], workload, 1, max(2, options.rounds // 24), min(steps, 8))
+            measure(["bare", name], workload, 1, max(2, rounds // 24), min(steps, 8))
 
     steady = abs(ratios.get("control", 1) - 1) <= CONTROL_TOLERANCE
     met = ratios.get("layerscope", 0) <= TARGETS[workload]
@@ -230,9 +231,9 @@ def main():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--workload", choices=TARGETS, help="default: both")
-    parser.add_argument("--rounds", type=int, default=300, help="over all builds")
+    parser.add_argument("--rounds", type=int, help=f"over all builds; default: {ROUNDS}")
     parser.add_argument("--builds", type=int, default=3)
-    parser.add_argument("--block-seconds", type=float, default=0.15)
+    parser.add_argument("--block-seconds", type=float, default=0.05)
     parser.add_argument("--only", nargs="+", default=[*RECORDERS], metavar="NAMES")
     parser.add_argument("--fixed-heap", action="store_true", help=fix_heap.__doc__)
     options = parser.parse_args()

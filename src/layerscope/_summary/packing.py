@@ -33,7 +33,8 @@ def scattered(picks: int, count: int) -> NDArray[np.int64]:
     index, stretch = np.arange(picks), count / picks
     offset = (index * 2654435769 & 0xFFFFFFFF) * 2.0**-32
     first, following = (index * stretch).astype(np.int64), ((index + 1) * stretch).astype(np.int64)
-    return first + (offset * (following - first)).astype(np.int64)
+    places: NDArray[np.int64] = first + (offset * (following - first)).astype(np.int64)
+    return places
 
 
 def sample_positions(count: int) -> NDArray[np.int64]:

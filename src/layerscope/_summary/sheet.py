@@ -229,7 +229,7 @@ class Sheet:
 
 def readable(array: NDArray[Any]) -> NDArray[Any]:
     """Return the elements as the kernel needs them. Complex ones count as their magnitudes."""
-    array = np.abs(array) if array.dtype.kind == "c" else array
+    array = np.asarray(np.abs(array)) if array.dtype.kind == "c" else array
     if array.dtype.name not in CODES:
         array = array.astype(np.float64)
     if array.dtype.isnative and array.flags.c_contiguous and array.flags.aligned:

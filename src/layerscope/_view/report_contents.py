@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from layerscope._store.reader import RunReader
-from layerscope._view.dashboard.queries import Answer, RunView
 from layerscope._store.reduction.statistics import RATIO
+from layerscope._view.dashboard.queries import Answer, RunView
 
 _MAIN_STATS = ("norm", "std", "abs_max", "rms", RATIO)
 # Recorded steps on each side of an onset that keep their full resolution.

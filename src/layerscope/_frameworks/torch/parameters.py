@@ -94,7 +94,7 @@ class ParameterProbe:
         return sheet.add_batch(plan.step, call, jobs, updates=True) and finite
 
     def _job(self, track: Track) -> tuple[int, ...] | None:
-        """Return the fields of a batch's job, if the weight is plain and still fits its baseline."""
+        """Return the fields of a batch's job, if the weight is plain and fits its baseline."""
         baseline, plain = self._baseline, locate_plain(self.parameter)
         if plain and baseline and baseline.code == plain[1] and baseline.count == prod(plain[2]):
             return track.series.index, plain[0], plain[1], baseline.count, baseline.address

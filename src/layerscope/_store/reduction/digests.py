@@ -147,7 +147,9 @@ def _read(
 ) -> pa.RecordBatch:
     source = pq.ParquetFile(file, read_dictionary=["name"], page_checksum_verification=True)
     kinds = (source.metadata.row_group(i).column(0) for i in range(source.num_row_groups))
-    groups = [i for i, kind in enumerate(kinds) if getattr(kind.statistics, "min", "") == subject.kind]
+    groups = [
+        i for i, kind in enumerate(kinds) if getattr(kind.statistics, "min", "") == subject.kind
+    ]
     table = source.read_row_groups(groups, columns, use_threads=False).select(columns)
     if not len(table):
         return pa.RecordBatch.from_pydict({})

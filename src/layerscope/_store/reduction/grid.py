@@ -70,7 +70,9 @@ def reduce_cells(cells: Cells) -> Cells:
     starts = _cell_starts(cells.codes, cells.columns)
     with np.errstate(all="ignore"):
         fields = {
-            stat: {field: _FIELDS[field][0].reduceat(values, starts) for field, values in own.items()}
+            stat: {
+                field: _FIELDS[field][0].reduceat(values, starts) for field, values in own.items()
+            }
             for stat, own in cells.fields.items()
         }
     return Cells(cells.names, cells.codes[starts], cells.columns[starts], fields)

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from layerscope._store.columns import to_arrow, to_numpy
 from layerscope._store.reader import RunReader
-from layerscope._store.segments import Segment
-from layerscope._store.tables import TableName
 from layerscope._store.reduction import statistics
 from layerscope._store.reduction.grid import Rows
 from layerscope._store.reduction.statistics import RATIO, Array
+from layerscope._store.segments import Segment
+from layerscope._store.tables import TableName
 
 _FILES_AT_ONCE = 6
 _THREADS = min(os.cpu_count() or 1, 4)

@@ -79,7 +79,7 @@ def _write_sample(
     row: Pointer,
     values: Pointer,
     picks: int,
-    more_zeros: int | np.int64,
+    more_zeros: int,
     with_pinned: bool | np.bool_,
 ) -> None:
     target = pointer(header[at.HISTOGRAMS] + int(row[at.HISTOGRAM_END]), np.uint8)
@@ -238,8 +238,10 @@ def _unpack(
     _write_moments(row, found, code, count, scale)
 
     picks, sample = sample_length(count), address + 8 * (at.PACKED_FIELDS + units)
-    values = sample_values(sample, np.int64(FLOAT64), picks, scale, on_stack(WHOLE, np.float32))
-    _write_sample(header, row, values, picks, np.int64(0), with_pinned)
+    # As plain constants, these would make Numba compile the two functions a second time.
+    wide, none = int(np.int64(FLOAT64)), int(np.int64(0))
+    values = sample_values(sample, wide, picks, scale, on_stack(WHOLE, np.float32))
+    _write_sample(header, row, values, picks, none, with_pinned)
     for i in range(units if count else 0):
         active = packed[at.PACKED_FIELDS + i] != 0
         row[at.UNITS], row[at.IDLE_UNITS] = units, row[at.IDLE_UNITS] + (not active)

@@ -4,9 +4,9 @@ import posixpath
 from typing import Any
 
 from layerscope._store.reader import RunReader
+from layerscope._store.reduction.statistics import RATIO, STATS
 from layerscope._view.dashboard.encoding import plain
 from layerscope._view.dashboard.outline import Labels, Outline, kinds_of
-from layerscope._store.reduction.statistics import RATIO, STATS
 
 
 def describe_run(

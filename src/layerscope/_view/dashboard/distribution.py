@@ -7,14 +7,14 @@ import numpy as np
 
 from layerscope._store.columns import concatenate, to_arrow, to_numpy
 from layerscope._store.reader import RunReader
-from layerscope._store.segments import Segment
-from layerscope._summary import histogram
 from layerscope._store.reduction import digests, statistics
 from layerscope._store.reduction.buckets import Buckets
-from layerscope._view.dashboard.encoding import numbers
 from layerscope._store.reduction.grid import Grid, narrow
 from layerscope._store.reduction.scanning import Subject, in_parallel, windows
 from layerscope._store.reduction.statistics import Array
+from layerscope._store.segments import Segment
+from layerscope._summary import histogram
+from layerscope._view.dashboard.encoding import numbers
 
 PERCENTILES = (1, 7, 16, 31, 50, 69, 84, 93, 99)
 _BINS = 48

@@ -5,8 +5,8 @@ import json
 import math
 from typing import Any
 
-from layerscope._view import strict_json
 from layerscope._store.reduction.statistics import Array
+from layerscope._view import strict_json
 
 
 def numbers(values: Array) -> list[float | None]:

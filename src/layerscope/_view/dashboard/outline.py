@@ -12,12 +12,12 @@ from layerscope._errors import NotRecordedError, UsageError, did_you_mean
 from layerscope._store.columns import to_numpy
 from layerscope._store.events import Catalog, read_catalog, role_of
 from layerscope._store.reader import RunReader
-from layerscope._store.segments import Segment
-from layerscope._summary.schema import KINDS
 from layerscope._store.reduction import digests
 from layerscope._store.reduction.buckets import Buckets
 from layerscope._store.reduction.scanning import usual_gap
 from layerscope._store.reduction.statistics import Array
+from layerscope._store.segments import Segment
+from layerscope._summary.schema import KINDS
 
 MOST_BUCKETS = 4096
 LAST_STEP = 2**53

@@ -10,14 +10,16 @@ import xxhash
 from layerscope._errors import LayerscopeError, NotRecordedError, UsageError, did_you_mean
 from layerscope._store.events import role_of
 from layerscope._store.reader import RunReader
-from layerscope._store.tensors.backend import INDEXES
-from layerscope._summary.schema import KINDS
 from layerscope._store.reduction import statistics
 from layerscope._store.reduction.buckets import Buckets
+from layerscope._store.reduction.grid import Grid
+from layerscope._store.reduction.scanning import Subject
+from layerscope._store.reduction.statistics import RATIO, STATS
+from layerscope._store.tensors.backend import INDEXES
+from layerscope._summary.schema import KINDS
 from layerscope._view.dashboard.description import describe_run
 from layerscope._view.dashboard.distribution import distribution
 from layerscope._view.dashboard.encoding import numbers, packed
-from layerscope._store.reduction.grid import Grid
 from layerscope._view.dashboard.outline import (
     LAST_STEP,
     MOST_BUCKETS,
@@ -28,8 +30,6 @@ from layerscope._view.dashboard.outline import (
     kinds_of,
 )
 from layerscope._view.dashboard.rollups import Cache, Rollups
-from layerscope._store.reduction.scanning import Subject
-from layerscope._store.reduction.statistics import RATIO, STATS
 
 if TYPE_CHECKING:
     from layerscope._store.tensors.reader import SnapshotReader

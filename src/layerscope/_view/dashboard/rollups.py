@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from layerscope._store.reader import RunReader
-from layerscope._store.segments import Segment
 from layerscope._store.reduction import digests
 from layerscope._store.reduction.buckets import Buckets
 from layerscope._store.reduction.grid import Cells, Grid, reduce_rows
 from layerscope._store.reduction.scanning import Subject, in_parallel, scan, windows
+from layerscope._store.segments import Segment
 
 _MOST_BYTES = 400_000_000
 # What an entry takes apart from its arrays, roughly.

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from layerscope._errors import NotRecordedError, UsageError
+from layerscope._store.reduction.grid import narrow
+from layerscope._store.reduction.statistics import Array
 from layerscope._store.tensors.reader import SnapshotReader
 from layerscope._store.tensors.slicing import parse_index
 from layerscope._view.dashboard.encoding import packed
-from layerscope._store.reduction.grid import narrow
-from layerscope._store.reduction.statistics import Array
 
 _MOST_CELLS = 256
 _BLOCK_ELEMENTS = 4_000_000
