@@ -255,6 +255,7 @@ def digested(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.filterwarnings("ignore:Cannot read all of")
 def test_digests_stand_in_for_the_rows(digested):
     stats = [*((stat, "activation") for stat in FORMULAS), ("ratio", "update")]
     wanted = {(stat, kind): rows_of(digested, kind, stat) for stat, kind in stats}

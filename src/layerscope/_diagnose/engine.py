@@ -17,7 +17,7 @@ from layerscope._diagnose.rules import (
     units,
     updates,
 )
-from layerscope._diagnose.trace import Trace
+from layerscope._diagnose.trace import MOST_CELLS, Trace
 from layerscope._store.reader import RunReader
 
 # A long run is sampled. Each look narrows an onset down about a hundredfold.
@@ -48,11 +48,13 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def diagnose_run(reader: RunReader, others: Sequence[Finding] = ()) -> list[Finding]:
+def diagnose_run(
+    reader: RunReader, others: Sequence[Finding] = (), most_cells: int = MOST_CELLS
+) -> list[Finding]:
     """Return the findings, root cause first. ``others`` are ranked along with them."""
     # NaN stands for "not recorded" throughout, and is meant to fail every comparison quietly.
     with np.errstate(all="ignore"):
-        trace = Trace(reader)
+        trace = Trace(reader, most_cells)
         findings = _apply_rules(trace)
         for _ in range(_MOST_LOOKS):
             onsets = [f.step for f in findings if f.step is not None and f.severity != "info"]

@@ -16,7 +16,7 @@ from layerscope._store.events import read_catalog, role_of
 from layerscope._store.reader import RunReader
 
 _MOST_STEPS = 2000
-_MOST_CELLS = 1_500_000
+MOST_CELLS = 1_500_000
 _KEPT_AT_EACH_END = 32
 _KINDS = ("weight", "grad", "update", "input", "activation", "activation_grad")
 # Past the first of these that is not finite, every figure is a consequence.
@@ -38,7 +38,7 @@ class Curve(NamedTuple):
 class Trace:
     """``steps`` are the columns of every grid: recorded, not skipped, and with sound weights."""
 
-    def __init__(self, reader: RunReader) -> None:
+    def __init__(self, reader: RunReader, most_cells: int = MOST_CELLS) -> None:
         self._reader = reader
         self.meta: dict[str, Any] = reader.manifest["meta"]
         self.catalog = read_catalog(reader)
@@ -57,7 +57,7 @@ class Trace:
             inside = (usable >= part["first_step"]) & (usable <= part["last_step"])
             usable = usable[~inside | (usable % part["every"] == 0)]
         self._usable = usable
-        affordable = _MOST_CELLS * len(self.recorded_steps) // max(rows, 1)
+        affordable = most_cells * len(self.recorded_steps) // max(rows, 1)
         self.steps = _spread(usable, min(_MOST_STEPS, max(affordable, 3 * _KEPT_AT_EACH_END)))
         self._cells = Cells()
         self._grids: dict[str, Grid] = {}

@@ -1,5 +1,6 @@
 """Diagnoses a run in the background as it is recorded, and prints what is wrong."""
 
+import ctypes
 import math
 import shlex
 import sys
@@ -28,6 +29,8 @@ _URGENT_CHECKS = 3
 _MOST_ROWS_AT_CLOSE = 500_000
 _MOST_SECONDS_AT_CLOSE = 1.0
 _MOST_HEADLINES = 3
+# Fewer steps are sampled than by `diagnose`, so that the memory of the training stays flat.
+_MOST_CELLS = 100_000
 
 
 class _AbandonedError(Exception):
@@ -36,6 +39,9 @@ class _AbandonedError(Exception):
 
 class _Reader(RunReader):
     """Gives up between two batches once it is told to."""
+
+    # Each of Arrow's threads would take a core from the training, and keep a heap of its own.
+    uses_threads = False
 
     def __init__(self, folder: Folder, give_up: Callable[[], bool]) -> None:
         super().__init__(folder)
@@ -109,6 +115,7 @@ class Live:
             if self._has_news:
                 self._check(lambda: self._stopping)
                 self._print_new_errors()
+                _hand_back_memory()
             now = time.monotonic()
             # Twice the last cost, since the run will have grown by the next check.
             affordable = 2 * (time.thread_time() - before) / _CPU_SHARE
@@ -117,7 +124,9 @@ class Live:
     def _check(self, give_up: Callable[[], bool]) -> None:
         suspect, self._has_news = self._suspect, False
         try:
-            findings = diagnose_run(_Reader(self._folder, give_up))
+            reader = _Reader(self._folder, give_up)
+            findings = diagnose_run(reader, most_cells=_MOST_CELLS)
+            reader.forget_footers()
         except (_AbandonedError, LayerscopeError, OSError):
             self._has_news = True
             return
@@ -132,6 +141,12 @@ class Live:
             if finding.severity == "error" and (finding.kind, finding.layer) not in self._printed:
                 self._printed.add((finding.kind, finding.layer))
                 _say(f"layerscope {finding}")
+
+
+def _hand_back_memory() -> None:
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _first_harm(stats: pa.Table | None, scalars: pa.Table) -> int | None:

@@ -37,6 +37,8 @@ class _Footer(NamedTuple):
 class RunReader:
     """Each query sees every row that was flushed before it began, exactly once."""
 
+    uses_threads = True
+
     def __init__(
         self,
         path: str | os.PathLike[str] | Folder,
@@ -170,6 +172,10 @@ class RunReader:
         end = sys.maxsize if cutoff is None else cutoff
         return end if self.last_step is None else min(end, self.last_step + 1)
 
+    def forget_footers(self) -> None:
+        """Free the largest part of a reader now. The rest waits for the collector of cycles."""
+        self._footers.clear()
+
     def check_footers(self) -> None:
         """Find missing and truncated files without reading their rows."""
         for table in SCHEMAS:
@@ -235,7 +241,7 @@ class RunReader:
         keys = selection.columns + ([] if whole else ["flush"])
         others = [name for name in dict.fromkeys(columns) if name not in keys]
         # Arrow's threads would call back into Python to fetch an object's bytes.
-        threads = not self.folder.remote
+        threads = self.uses_threads and not self.folder.remote
         for group in groups:
             try:
                 arrays, rows = {}, None

@@ -13,6 +13,7 @@ from layerscope._diagnose.trace import Trace
 _RECTIFIERS = ("relu", "gelu", "threshold", "clampmin", "hardswish", "silu", "mish")
 # A healthy ReLU layer often loses a third of its units, and slowly even more than half.
 _MOSTLY_DEAD = 0.8
+_ALL_DEAD = 0.95
 _SUDDENLY_DEAD = 0.4
 # Below this input, a smooth rectifier is as good as off, though its output is not zero.
 _FAR_OFF = -6.0
@@ -57,17 +58,20 @@ def _death(trace: Trace, grid: Grid, row: int) -> tuple[int, float, float] | Non
     pushed_off = typical((mean / np.fmax(std, 1))[known][-8:]) < -0.9
     # With few samples for each unit, a sparse layer looks idle without being dead.
     few = typical(grid.count[row] / grid.units[row]) < 8
-    if not final >= 0.5 or (few and final < 0.95 and not (pushed_off and typical(mean) < -3)):
+    if not final >= 0.5 or (few and final < _ALL_DEAD and not (pushed_off and typical(mean) < -3)):
         return None
     onset = lasting(idle >= (final + min(first, final - 0.2)) / 2, known, min(16, int(known.sum())))
     if onset is None:
         return None
     step = int(trace.steps[onset])
     before = typical(idle[max(onset - 4, 0) : onset - 1]) if onset > 1 else first
-    sudden = onset > 3 and typical(idle[onset : onset + 3]) - before >= _SUDDENLY_DEAD
+    # Units that come back after a step or two were only idle.
+    sudden = onset > 3 and min(typical(idle[onset : onset + 3]), final) - before >= _SUDDENLY_DEAD
     pruned = step in trace.model.deliberate_changes() and onset > 0 and not pushed_off
     from_start = onset == 0 and (pushed_off or (final >= 0.7 and not typical(mean / std) > -0.5))
-    dead = (final >= _MOSTLY_DEAD or sudden or from_start) and not pruned
+    # A model that learns well as it sheds units, and keeps some, has had more than it needs.
+    spare = final < _ALL_DEAD and has_fallen(trace.loss, 0.5)
+    dead = ((final >= _MOSTLY_DEAD and not spare) or sudden or from_start) and not pruned
     return (step, final, before) if dead else None
 
 

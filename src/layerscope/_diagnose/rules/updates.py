@@ -19,10 +19,13 @@ _TINY = 1e-4
 
 def _learning_rate(trace: Trace, parameter: str) -> Floats:
     state = trace.model.state(parameter, int(trace.steps[-1]))
-    curve = trace.facts.get(f"lr/{state.get('optimizer')}/{state.get('group')}") or trace.facts.get(
-        "lr"
-    )
-    return curve.at(trace.steps) if curve else np.full(len(trace.steps), np.nan)
+    rates = np.full(len(trace.steps), np.nan)
+    if first := trace.facts.get("lr"):
+        rates = first.at(trace.steps)
+    # Groups have curves of their own only from when there are several.
+    if own := trace.facts.get(f"lr/{state.get('optimizer')}/{state.get('group')}"):
+        rates = np.where(trace.steps >= own.steps[0], own.at(trace.steps), rates)
+    return rates
 
 
 def _ratios(trace: Trace) -> tuple[list[str], Floats]:
