@@ -3,13 +3,13 @@
 import os
 import platform
 import secrets
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from layerscope import __version__
 from layerscope._errors import UnsupportedError, UsageError
+from layerscope._frameworks.identify import framework_of
 from layerscope._record import lifetime
 from layerscope._record.destination import settle_store
 from layerscope._record.options import Options, parse_options
@@ -60,18 +60,32 @@ def watch(
 
 def _find_subject(model: Any, optimizer: Any, options: Options) -> Subject:
     models = dict(model) if isinstance(model, Mapping) else {"": model}
+    frameworks = {framework_of(member) for member in models.values()}
+    if frameworks == {"jax"}:
+        from layerscope._frameworks.jax.subject import JaxSubject
+
+        return JaxSubject(model, optimizer, options)
     if not models or not all(isinstance(name, str) for name in models):
         raise UsageError("A dict of models needs at least one, and a string as each key.")
-    # A framework that is not loaded cannot have made the model.
-    torch = sys.modules.get("torch")
-    strangers = [m for m in models.values() if not (torch and isinstance(m, torch.nn.Module))]
-    if strangers:
-        raise UnsupportedError(
-            f"watch needs a torch.nn.Module or a dict of them, not {type(strangers[0]).__name__}."
-        )
-    from layerscope._frameworks.torch.subject import TorchSubject
+    if frameworks == {"keras"}:
+        from layerscope._frameworks.keras.subject import KerasSubject
 
-    return TorchSubject(models, optimizer, options)
+        return KerasSubject(models, optimizer, options)
+    if frameworks == {"tensorflow"}:
+        from layerscope._frameworks.tensorflow.subject import TensorFlowSubject
+
+        return TensorFlowSubject(models, optimizer, options)
+    if frameworks == {"torch"}:
+        from layerscope._frameworks.torch.subject import TorchSubject
+
+        return TorchSubject(models, optimizer, options)
+    for member in models.values():
+        if framework_of(member) is None:
+            raise UnsupportedError(
+                "watch needs a torch.nn.Module, a Keras model, a tf.Module, a dict of such models, "
+                f"or JAX parameters, not {type(member).__name__}."
+            )
+    raise UnsupportedError("These models are of different frameworks. Watch each by itself.")
 
 
 def new_path() -> str:
