@@ -87,6 +87,8 @@ class Session:
         self.journal = Journal()
         self.boundary = Boundary(self.journal, lambda: self.step)
         self.paused = False
+        # Where set, no other step gets statistics. A cadence in epochs moves it along.
+        self.only_step: int | None = None
         self._started: Plan | None = None
         self._skipped = False
         self._kinds = frozenset(options.kinds)
@@ -132,8 +134,12 @@ class Session:
 
     def may_want(self, kind: str) -> bool:
         """Tell whether any step could have a use for this kind, as far as is known now."""
+        return kind in self._kinds or self.may_tap(kind)
+
+    def may_tap(self, kind: str) -> bool:
+        """As `may_want`, for whole tensors."""
         stored = self.options.snapshot if self.options.snapshot_every else ()
-        return kind in self._kinds or kind in stored or kind in self._metrics
+        return kind in stored or kind in self._metrics
 
     def series(self, kind: str, name: str, layer: str) -> Series:
         found = self._series_by_name.get((kind, name))
@@ -152,7 +158,7 @@ class Session:
         if self.paused:
             return Plan(step)
         taps = {kind: [tap] for kind, tap in self.snapshots.taps_for(step).items()}
-        if step % self.stride:
+        if step % self.stride or self.only_step not in (None, step):
             return Plan(step, taps=taps)
         for kind, metrics in self._metrics.items():
             taps.setdefault(kind, []).extend(metrics.values())

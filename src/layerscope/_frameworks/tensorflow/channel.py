@@ -1,0 +1,324 @@
+"""Carries tensors out of TensorFlow's steps.
+
+On the CPU, the host reads each tensor where it lies. Under XLA and on accelerators, the graph
+summarises it and leaves the summary in a ring, which the host reads before the graph's next call.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from layerscope._errors import NonFiniteError
+from layerscope._frameworks.tensorflow import internals, tensors
+from layerscope._frameworks.tensorflow.ring import Ring
+from layerscope._frameworks.tensorflow.schedule import Schedule
+from layerscope._record.receiver import Port, Receiver
+from layerscope._summary.packing import Packed, watched_units
+
+# AutoGraph would otherwise rewrite all that the user's function calls.
+unconverted: Callable[[Any], Any] = tf.autograph.experimental.do_not_convert
+# Keras's losses and layers look for these on a tensor.
+_KERAS_NOTES = ("_keras_logits", "_keras_mask")
+# A layer may run several times in a step.
+_ROOM_FOR_REPEATS = 4
+
+
+def is_first_replica() -> bool:
+    """Tell whether this is the one replica of the process that reports."""
+    replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+    number = replica and tf.get_static_value(replica.replica_id_in_sync_group)
+    return not number or number % len(replica.strategy.extended.worker_devices) == 0
+
+
+class TensorFlowChannel:
+    def __init__(self, receiver: Receiver) -> None:
+        # What an action raised inside a graph, which TensorFlow turns into an error of its own.
+        self.failure: NonFiniteError | None = None
+        self._receiver, self._session = receiver, receiver.session
+        self._guard = guard = receiver.session.boundary.guard
+        accelerated = any(d.device_type != "CPU" for d in tf.config.list_logical_devices())
+        self._always_packs = accelerated or os.environ.get("LAYERSCOPE_DEVICE_PATH") == "1"
+        self._lock = threading.RLock()
+        self._ring = Ring()
+        self._schedule = Schedule(self._session, guard("the latest steps", self._prepare_call))
+        self._try_send = guard("tensors", self._send)
+        self._take = guard("tensors", receiver.take)
+        self._is_draining = False
+
+    def expect_steps(self, steps: int) -> None:
+        """Say, before tracing, how many steps one call of the graph may take."""
+        self._schedule.steps_per_call = steps
+
+    @unconverted
+    def opens_step(self) -> None:
+        """Say that the host calls ``open_step`` here, so that a graph can count along."""
+        if self._is_live() and not tf.executing_eagerly():
+            self._schedule.open_step()
+
+    @unconverted
+    def completes_step(self) -> None:
+        """As `opens_step`, for ``complete_step``."""
+        if self._is_live() and not tf.executing_eagerly():
+            self._schedule.complete_step()
+
+    @unconverted
+    def send(self, ports: Sequence[Port], values: Sequence[Any], unscale: Any = None) -> None:
+        if self._is_live():
+            self._try_send(ports, values, unscale, self._packs())
+
+    @unconverted
+    def intercept(self, port: Port, tensor: Any, unscale: Any = None) -> Any:
+        found = self._is_live() and self._guard("gradients", self._intercept)(port, tensor, unscale)
+        return tensor if found is None or found is False else found
+
+    @unconverted
+    def send_updates(
+        self, ports: Sequence[Port], weights: Sequence[Any], change: Callable[[], Sequence[Any]]
+    ) -> None:
+        begun = self._is_live() and self._guard("updates", self._begin_updates)(ports, weights)
+        if not begun:
+            change()
+            return
+        waits, finish = begun
+        # A variable that is changed while the host still reads it would be copied first.
+        with tf.control_dependencies(waits):
+            changed = change()
+        self._guard("updates", finish)(changed)
+
+    @unconverted
+    def signal(self, action: Callable[..., None], *scalars: Any) -> None:
+        if self._is_live():
+            self._guard("a step", self._signal)(self._guard("a step", action), scalars)
+
+    def catch_up(self) -> None:
+        with self._lock:
+            if not self._ring.in_use or self._is_draining:
+                return
+            self._is_draining = True
+            try:
+                with internals.eagerly(), internals.untaped():
+                    for reader, arrays in self._ring.drain(self._note_overflow):
+                        reader(*arrays)
+            finally:
+                self._is_draining = False
+
+    def _is_live(self) -> bool:
+        # Outside a function, a graph is one in which Keras works out shapes.
+        running = tf.executing_eagerly() or tf.inside_function()
+        is_open = self._session.boundary.open
+        return running and is_open and not internals.is_saving() and is_first_replica()
+
+    def _packs(self) -> bool:
+        return self._always_packs or internals.is_under_xla()
+
+    def _prepare_call(self) -> None:
+        self.catch_up()
+        self._ring.make_room()
+
+    def _note_overflow(self, steps_lost: bool) -> None:
+        what = "some steps, so later ones are numbered too low" if steps_lost else "some tensors"
+        reason = "one call of a compiled function sent more than its buffer holds; it now grows"
+        self._session.boundary.lose(what, OverflowError(reason))
+
+    def _post(
+        self, reader: Callable[..., None], values: Sequence[Any], packs: bool, vital: bool = False
+    ) -> list[Any]:
+        """Have the host call ``reader`` with these arrays. Return the operations that do so."""
+        if tf.executing_eagerly():
+            self._deliver(reader, values)
+            return []
+        if packs:
+            self._ring.write(reader, values, vital)
+            return []
+
+        def arrive(_: Any, *arrived: Any) -> list[Any]:
+            try:
+                self._deliver(reader, arrived)
+            except NonFiniteError as error:
+                self.failure = error
+                raise
+            return []
+
+        return [internals.call_host(arrive, [self._ring.cursor.handle, *values])]
+
+    def _deliver(self, reader: Callable[..., None], values: Sequence[Any]) -> None:
+        def deliver() -> None:
+            with self._lock:
+                self.catch_up()
+                reader(*map(internals.view, values))
+
+        self._guard("tensors", deliver)()
+
+    def _signal(self, action: Callable[..., None], scalars: Sequence[Any]) -> None:
+        packs = self._packs()
+        with internals.untaped():
+            if packs and not tf.executing_eagerly():
+                self._schedule.attach()
+            self._post(action, [tf.convert_to_tensor(value) for value in scalars], packs, True)
+
+    def _send(self, ports: Sequence[Port], given: Sequence[Any], unscale: Any, packs: bool) -> None:
+        with internals.untaped():
+            pairs = self._readable(ports, given)
+            factor = [] if unscale is None else [tf.cast(unscale, tf.float32)]
+            if pairs and not packs:
+                self._post_whole(pairs, factor, packs)
+                return
+            for kind, run in groupby(pairs, lambda pair: pair[0].series.kind):
+                group = list(run)
+                summarise = partial(self._post_packed, group, factor)
+                self._choose(kind, summarise, partial(self._post_whole, group, factor, packs))
+
+    def _readable(self, ports: Sequence[Port], given: Sequence[Any]) -> list[tuple[Port, Any]]:
+        if eager := tf.executing_eagerly():
+            self.catch_up()
+        pairs = []
+        for port, value in zip(ports, given, strict=True):
+            if value is None or (eager and not self._receiver.wants(port)):
+                continue
+            dtype = tf.as_dtype(value.dtype)
+            if tensors.is_numeric(dtype):
+                tensor = tensors.dense(value)
+                unranked = tensor.shape.rank is None and self._packs()
+                pairs.append((port, tf.reshape(tensor, [-1]) if unranked else tensor))
+            else:
+                what = f"the {port.series.kind} {port.series.name!r}"
+                self._session.journal.unobserved(self._session.step, what, f"it is a {dtype.name}")
+        return pairs
+
+    def _choose(self, kind: str, packed: Callable[[], None], whole: Callable[[], None]) -> None:
+        """Send summaries on the steps that are recorded, and whole tensors where they are due."""
+        if tf.executing_eagerly():
+            (whole if kind in self._session.plan.taps else packed)()
+            return
+        self._schedule.attach()
+        may_tap, skips = self._session.may_tap(kind), self._schedule.skips_steps
+        if not (may_tap or skips):
+            packed()
+            return
+        recorded, tapped = self._schedule.wants(kind)
+        _when(recorded & ~tapped if may_tap else recorded, packed)
+        if may_tap:
+            _when(tapped, whole)
+
+    def _post_whole(self, pairs: list[tuple[Port, Any]], factor: list[Any], packs: bool) -> None:
+        ports, values = zip(*pairs, strict=True)
+        # The reader outlives the trace, and must not keep its tensors.
+        count = len(ports)
+
+        def read(*arrays: NDArray[Any]) -> None:
+            unscale = float(arrays[count]) if len(arrays) > count else 1.0
+            for port, array in zip(ports, arrays, strict=False):
+                self._take(port, array, unscale)
+
+        if packs:
+            self._ring.expect((ports, "whole"), values, self._schedule.steps_per_call)
+        self._post(read, [*values, *factor], packs)
+
+    def _post_packed(
+        self, pairs: list[tuple[Port, Any]], factor: list[Any], weights: Sequence[Any] = ()
+    ) -> None:
+        """With ``weights``, the tensors are samples of their updates."""
+        ports, forms = tuple(port for port, _ in pairs), []
+        for (port, tensor), weight in zip(pairs, weights or [None] * len(pairs), strict=True):
+            like = tensor if weight is None else weight
+            units = len(watched_units(tensors.shape_of(tensor), port.unit_axis))
+            stands_for = 0 if weight is None else weight.shape.num_elements() or 0
+            dtype = like.dtype.real_dtype.name
+            forms.append(Packed(np.zeros(0), dtype, tensors.shape_of(like), units, stands_for))
+
+        def read(*arrays: NDArray[Any]) -> None:
+            unscale = float(arrays[-1]) if len(arrays) > len(ports) else 1.0
+            for port, form, vector in zip(ports, forms, arrays, strict=False):
+                self._take(port, form._replace(vector=vector), unscale)
+            if (kind := ports[0].series.kind) in self._session.plan.taps:
+                reason = "they were first asked for after the step had been compiled"
+                self._session.journal.unobserved(self._session.step, f"whole {kind}s", reason)
+
+        vectors = [tensors.pack(tensor, port.unit_axis) for port, tensor in pairs]
+        self._ring.expect(ports, vectors, max(self._schedule.steps_per_call, _ROOM_FOR_REPEATS))
+        self._post(read, [*vectors, *factor], True)
+
+    def _intercept(self, port: Port, tensor: Any, unscale: Any) -> Any:
+        if isinstance(tensor, tf.RaggedTensor):
+            values = self._intercept(port, tensor.flat_values, unscale)
+            return tensor.with_flat_values(values)
+        if not isinstance(tensor, tf.Tensor) or not tensor.dtype.is_floating:
+            return tensor
+        if tf.executing_eagerly():
+            self.catch_up()
+            if not self._receiver.wants(port):
+                return tensor
+        # The backward pass of a function that XLA compiles may be traced outside it.
+        packs = self._packs()
+
+        @unconverted
+        def backward(gradient: Any) -> Any:
+            if not internals.is_saving():
+                self._try_send([port], [gradient], unscale, packs or self._packs())
+            return gradient
+
+        same = tf.custom_gradient(lambda value: (tf.identity(value), backward))(tensor)
+        if not tf.executing_eagerly() and tensor.op.type in ("Softmax", "Sigmoid"):
+            same._keras_logits = tensor.op.inputs[0]
+        for note in _KERAS_NOTES:
+            if hasattr(tensor, note):
+                setattr(same, note, getattr(tensor, note))
+        return same
+
+    def _begin_updates(
+        self, ports: Sequence[Port], weights: Sequence[Any]
+    ) -> tuple[list[Any], Callable[[Sequence[Any]], None]] | None:
+        if tf.executing_eagerly():
+            self.catch_up()
+            if "update" not in self._session.plan.wanted:
+                return None
+        if not ports:
+            return None
+        if self._packs():
+            return self._begin_packed_updates(ports, weights)
+
+        def show(to: Callable[[Port, NDArray[Any]], object], values: Sequence[Any]) -> list[Any]:
+            def read(*arrays: NDArray[Any]) -> None:
+                for port, array in zip(ports, arrays, strict=True):
+                    to(port, array)
+
+            with internals.untaped():
+                return self._post(read, [tensors.dense(value) for value in values], False)
+
+        def finish(changed: Sequence[Any]) -> None:
+            show(self._receiver.take_change, changed)
+
+        return show(self._receiver.remember, weights), finish
+
+    def _begin_packed_updates(
+        self, ports: Sequence[Port], weights: Sequence[Any]
+    ) -> tuple[list[Any], Callable[[Sequence[Any]], None]]:
+        with internals.untaped():
+            before = [tensors.dense(weight) for weight in weights]
+            samples = [tensors.update_sample(weight) for weight in before]
+
+        def finish(changed: Sequence[Any]) -> None:
+            def packed() -> None:
+                changes = map(tf.subtract, map(tensors.update_sample, after), samples)
+                self._post_packed(list(zip(ports, changes, strict=True)), [], after)
+
+            def whole() -> None:
+                changes = map(tf.subtract, *(map(tensors.widened, w) for w in (after, before)))
+                self._post_whole(list(zip(ports, changes, strict=True)), [], True)
+
+            with internals.untaped():
+                after = [tensors.dense(weight) for weight in changed]
+                self._choose("update", packed, whole)
+
+        return [], finish
+
+
+def _when(condition: Any, action: Callable[[], None]) -> None:
+    tf.cond(condition, action, lambda: None)

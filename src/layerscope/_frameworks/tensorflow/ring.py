@@ -1,0 +1,132 @@
+"""A variable that a graph appends messages to, for the host to read when the graph has run.
+
+XLA cannot call the host, and an accelerator should not wait for it. A message takes whole rows
+of float32 words: its number, its length, then its tensors' bits.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from layerscope._frameworks.tensorflow import internals
+
+_WIDTH = 64
+_HEADER = 3
+_FEWEST_ROWS = 1 << 14
+# What is assumed of a dimension that only the running graph knows.
+_LIKELY_LENGTH = 128
+
+
+class _Form(NamedTuple):
+    dtype: Any
+    shape: tuple[int | None, ...]
+
+
+class Ring:
+    def __init__(self) -> None:
+        # The rows in use. Every message, by any route, names it, which keeps them in order.
+        self.cursor = internals.lone_variable(lambda: tf.zeros((), tf.int64), ())
+        self._rows: Any = None
+        self._capacity = self._least = _FEWEST_ROWS
+        self._readers: list[tuple[Callable[..., None], list[_Form]]] = []
+        self._needs: dict[Hashable, int] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return self._rows is not None
+
+    def expect(self, key: Hashable, tensors: Sequence[Any], times: int) -> None:
+        """Ask for room for a message, so many times over. A retrace asks under the same key."""
+        sizes = [
+            math.prod(_LIKELY_LENGTH if n is None else n for n in tensor.shape)
+            * (1 if _fits_a_word(tensor.dtype) else 2 + 2 * tensor.dtype.is_complex)
+            for tensor in tensors
+        ]
+        self._needs[key] = max(self._needs.get(key, 0), (sum(sizes) // _WIDTH + 2) * times)
+
+    def write(self, reader: Callable[..., None], tensors: Sequence[Any], vital: bool) -> None:
+        """Append a message. The last quarter is kept for vital ones, which count the steps."""
+        if self._rows is None:
+            self._rows = internals.lone_variable(self._blank, (None, _WIDTH))
+        number = len(self._readers)
+        self._readers.append((reader, [_Form(t.dtype, tuple(t.shape)) for t in tensors]))
+        words = tf.concat([tf.zeros(0), *(part for t in tensors for part in _encode(t))], 0)
+        length = tf.size(words, tf.int64) + _HEADER
+        count = (length + _WIDTH - 1) // _WIDTH
+        start, room = self.cursor.read_value(), tf.shape(self._rows, tf.int64)[0] - 1
+        fits = start + count <= (room if vital else room - room // 4)
+        # One that does not fit leaves its header, to say so.
+        taken = tf.where(fits, count, tf.ones_like(count))
+        header = tf.stack([float(number), tf.cast(taken, tf.float32), tf.cast(fits, tf.float32)])
+        rows = tf.concat([header, words, tf.zeros([count * _WIDTH - length])], 0)
+        places = tf.minimum(start + tf.range(count), room)
+        self._rows.scatter_nd_update(places[:, None], tf.reshape(rows, [-1, _WIDTH]))
+        self.cursor.assign(start + taken)
+
+    def drain(self, on_loss: Callable[[bool], None]) -> Iterator[tuple[Any, list[NDArray[Any]]]]:
+        """Yield each message's reader and arrays. ``on_loss`` is told if vital ones were lost."""
+        used = int(self.cursor.numpy())
+        if not used:
+            return
+        kept, place = min(used, self._capacity - 1), 0
+        rows = internals.view(self._rows.read_value()[:kept]).copy()
+        self.cursor.assign(0)
+        if used > self._capacity // 2:
+            self._least = 2 * self._capacity
+        while place < kept:
+            number, taken, fits = map(int, rows[place, :_HEADER])
+            reader, forms = self._readers[number]
+            if fits:
+                yield reader, _decode(rows[place : place + taken].ravel()[_HEADER:], forms)
+            else:
+                self._least = 4 * self._capacity
+                on_loss(False)
+            place += taken
+        if used > kept:
+            on_loss(True)
+
+    def make_room(self) -> None:
+        """Grow, while empty. XLA then compiles the step again."""
+        needed = max(self._least, 2 * sum(self._needs.values()))
+        if self._rows is not None and needed > self._capacity:
+            self._capacity = needed
+            self._rows.assign(self._blank())
+
+    def _blank(self) -> Any:
+        return tf.zeros((self._capacity, _WIDTH))
+
+
+def _fits_a_word(dtype: Any) -> bool:
+    return bool(dtype.size < 4 or dtype == tf.float32)
+
+
+def _encode(tensor: Any) -> list[Any]:
+    parts = [] if tensor.shape.is_fully_defined() else _encode(tf.shape(tensor, tf.int64))
+    if tensor.dtype.is_complex:
+        tensor = tf.cast(tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], -1), tf.float64)
+    if _fits_a_word(tensor.dtype):
+        words = tf.cast(tensor, tf.float32)
+    else:
+        wide = tensor if tensor.dtype.is_floating else tf.cast(tensor, tf.int64)
+        words = tf.bitcast(wide, tf.float32)
+    return [*parts, tf.reshape(words, [-1])]
+
+
+def _decode(words: NDArray[np.float32], forms: Sequence[_Form]) -> list[NDArray[Any]]:
+    def take(count: int, stored: type[np.generic]) -> NDArray[Any]:
+        nonlocal words
+        length = count * np.dtype(stored).itemsize // 4
+        found, words = words[:length], words[length:]
+        return found.view(stored)
+
+    arrays = []
+    for dtype, known in forms:
+        shape: Any = take(len(known), np.int64).tolist() if None in known else known
+        wide = np.complex128 if dtype.is_complex else np.float64 if dtype.is_floating else np.int64
+        values = take(math.prod(shape), np.float32 if _fits_a_word(dtype) else wide)
+        arrays.append(values.astype(dtype.as_numpy_dtype, copy=False).reshape(shape))
+    return arrays
