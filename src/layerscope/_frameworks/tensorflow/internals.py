@@ -65,7 +65,7 @@ def call_host(function: Callable[..., list[Any]], tensors: Sequence[Any]) -> Any
     """
     graph = tf.compat.v1.get_default_graph()
     # The registry's own reference is weak.
-    vars(graph).setdefault("_py_funcs_used_in_graph", []).append(function)
+    graph._py_funcs_used_in_graph = [*getattr(graph, "_py_funcs_used_in_graph", ()), function]
     token = script_ops._py_funcs.insert(function)
     with tf.device("CPU:0"):
         return tf.raw_ops.EagerPyFunc(input=tensors, token=token, Tout=[], name="layerscope")
