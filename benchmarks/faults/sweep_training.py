@@ -99,16 +99,12 @@ class Training:
         self.x, self.y = examples(plan)
         self.model = Net(plan, output_width(plan))
         self.batch = len(self.x) if plan.batch == "full" else plan.batch
-        self.weight, self.rate = 1, plan.rate
-        self.weigh(self.batch if plan.summed else 1)
+        # Whoever sums the loss divides plain SGD's rate to match.
+        self.weight = self.batch if plan.summed else 1
+        self.rate = plan.rate / (self.weight if plan.optimizer in ("sgd", "momentum") else 1)
         self.groups, self.optimizer, self.clears = None, None, True
         self.before_step = self.after_backward = lambda: None
         self.spoil = lambda x, y: (x, y)
-
-    def weigh(self, factor):
-        """Whoever scales the loss divides plain SGD's rate to match, or else the rate is raised."""
-        self.weight *= factor
-        self.rate /= factor if self.plan.optimizer in ("sgd", "momentum") else 1
 
     def loss(self):
         plan = self.plan
@@ -134,7 +130,9 @@ class Training:
             model.eval()(self.x[:200])
             model.train()
         elif event == "reweigh":
-            self.weigh(2)
+            self.weight *= 2
+            # For these, twice the gradient is twice the step, which need not be harmless.
+            self.rate /= 2 if self.plan.optimizer in ("sgd", "momentum", "adagrad") else 1
         elif event == "batch_size":
             self.batch *= 4
 

@@ -42,6 +42,8 @@ def ui(
     library = Library(path, parse_storage_options(storage))
     library.check()
     server = Server(library, host, port)
+    # A thread that reads gives up the GIL often, and waits this long for it behind a diagnosis.
+    sys.setswitchinterval(0.0005)
     serving = threading.Thread(target=server.serve_forever, daemon=True)
     with suppress(KeyboardInterrupt):
         for stop in (signal.SIGINT, signal.SIGTERM):

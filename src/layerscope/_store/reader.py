@@ -20,7 +20,7 @@ from layerscope._store.attempts import Attempts
 from layerscope._store.columns import to_arrow, to_numpy
 from layerscope._store.folder import Folder, open_folder
 from layerscope._store.segments import Origin, Segment
-from layerscope._store.selection import Selection, Steps, parse_steps
+from layerscope._store.selection import Bounds, Selection, Steps, parse_steps
 from layerscope._store.tables import SCHEMAS, TableName
 
 # What these events say of the model still holds after their step is abandoned.
@@ -30,8 +30,7 @@ _ANNOUNCEMENTS = frozenset({"layers", "tensors", "dataflow"})
 class _Footer(NamedTuple):
     size: int
     metadata: pq.FileMetaData
-    # For each row group, the lowest and highest value of each key column.
-    bounds: list[dict[str, tuple[Any, Any]]]
+    bounds: list[Bounds]
 
 
 class RunReader:
@@ -233,37 +232,43 @@ class RunReader:
         selection: Selection,
     ) -> Iterator[pa.RecordBatch]:
         footer = self._footer(file, segment)
-        groups = [i for i, bounds in enumerate(footer.bounds) if selection.may_match(bounds)]
+        groups = selection.groups(footer.bounds)
         if not groups:
             return
         reader = parquet.open_reader(file, segment.table, metadata=footer.metadata)
         whole = flushes == range(segment.first_flush, segment.last_flush + 1)
-        keys = selection.columns + ([] if whole else ["flush"])
-        others = [name for name in dict.fromkeys(columns) if name not in keys]
         # Arrow's threads would call back into Python to fetch an object's bytes.
         threads = self.uses_threads and not self.folder.remote
         for group in groups:
+            wanted = selection.within(footer.bounds[group])
+            keys = wanted.columns + ([] if whole else ["flush"])
+            others = [name for name in dict.fromkeys(columns) if name not in keys]
             try:
                 arrays, rows = {}, None
+                length = footer.metadata.row_group(group).num_rows
                 # Keys come first, since bounds let through groups that hold no wanted row.
                 if keys:
-                    arrays = _read_group(reader, group, keys, threads)
-                    mask = selection.mask(pa.RecordBatch.from_pydict(arrays))
+                    arrays = _read_group(reader, group, keys, length, threads)
+                    mask = wanted.mask(pa.RecordBatch.from_pydict(arrays))
                     if not whole:
                         flush = to_numpy(arrays["flush"])
                         mask &= (flush >= flushes.start) & (flush < flushes.stop)
                     if not mask.any():
                         continue
-                    rows = None if mask.all() else to_arrow(np.flatnonzero(mask))
-                arrays |= _read_group(reader, group, others, threads)
+                    if not mask.all():
+                        rows = np.flatnonzero(mask)
+                        length = int(rows[-1]) + 1
+                arrays |= _read_group(reader, group, others, length, threads)
             except FileNotFoundError:
                 raise
             except parquet.READ_ERRORS as error:
                 self._report(segment.name, error)
                 continue
             schema = self.schema(segment.table, columns)
-            batch = pa.RecordBatch.from_arrays([arrays[name] for name in columns], schema=schema)
-            yield batch if rows is None else batch.take(rows)
+            batch = pa.RecordBatch.from_arrays(
+                [arrays[name][:length] for name in columns], schema=schema
+            )
+            yield batch if rows is None else batch.take(to_arrow(rows))
 
     def _footer(self, file: pa.NativeFile, segment: Segment) -> _Footer:
         footer = self._footers.get(segment)
@@ -294,7 +299,7 @@ def _covers(outer: Segment, inner: Segment) -> bool:
     )
 
 
-def _bounds(group: pq.RowGroupMetaData, segment: Segment) -> dict[str, tuple[Any, Any]]:
+def _bounds(group: pq.RowGroupMetaData, segment: Segment) -> Bounds:
     bounds = {}
     for name in ("step", *parquet.SORT_LABELS[segment.table]):
         statistics = group.column(parquet.STORED[segment.table].get_field_index(name)).statistics
@@ -304,13 +309,18 @@ def _bounds(group: pq.RowGroupMetaData, segment: Segment) -> dict[str, tuple[Any
 
 
 def _read_group(
-    reader: pq.ParquetFile, group: int, columns: list[str], threads: bool
+    reader: pq.ParquetFile, group: int, columns: list[str], length: int, threads: bool
 ) -> dict[str, pa.Array]:
+    """Decode a row group's first ``length`` rows."""
     if not columns:
         return {}
-    table = reader.read_row_group(group, columns, use_threads=threads and len(columns) > 3)
+    threads = threads and len(columns) > 3
+    if length < reader.metadata.row_group(group).num_rows:
+        table = pa.table(next(reader.iter_batches(length, [group], columns, threads), {}))
+    else:
+        table = reader.read_row_group(group, columns, use_threads=threads)
     # Checksums cover a page's values but not its header.
-    if len(table) != reader.metadata.row_group(group).num_rows:
+    if len(table) != length:
         raise ValueError("rows are missing")
     return {
         name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -1,8 +1,9 @@
 """Which rows a query wants."""
 
 import operator
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from layerscope._errors import UsageError
 from layerscope._store.columns import to_numpy
 
 Steps = int | range | slice | Iterable[int] | None
+
+# The lowest and highest value of each key column in a row group.
+Bounds = Mapping[str, tuple[Any, Any]]
 
 _END = 2**63 - 1
 
@@ -66,13 +70,38 @@ class Selection:
             return lowest <= last and lowest < self.steps.stop
         return bool(np.searchsorted(self.steps, first) < np.searchsorted(self.steps, last, "right"))
 
-    def may_match(self, bounds: Mapping[str, tuple[Any, Any]]) -> bool:
+    def _may_match(self, bounds: Bounds) -> bool:
         """Tell whether rows whose columns lie within these bounds could be wanted."""
         return ("step" not in bounds or self.has_step_in(*bounds["step"])) and all(
             any(bounds[label][0] <= value <= bounds[label][1] for value in values)
             for label, values in self.labels.items()
             if label in bounds
         )
+
+    def groups(self, bounds: Sequence[Bounds]) -> list[int]:
+        """Return the row groups of a sorted file that could hold wanted rows."""
+        found = [index for index, own in enumerate(bounds) if self._may_match(own)]
+        if self.labels.keys() != {"kind", "name"}:
+            return found
+        # Where a group passes from one kind to the next, its own bounds admit any name.
+        kinds, names = self.labels["kind"], self.labels["name"]
+        edges = [_key_range(own) for own in bounds]
+        lows = [(), *(edge[1] if edge else () for edge in edges)]
+        highs = [*(edge[0] if edge else None for edge in edges[1:]), None]
+        return [
+            index
+            for index in found
+            if any(lows[index] <= key <= (highs[index] or key) for key in product(kinds, names))
+        ]
+
+    def within(self, bounds: Bounds) -> "Selection":
+        """Leave out the conditions that all rows meet, in one of the `groups`."""
+        settled = {label for label, (low, high) in bounds.items() if low == high}
+        labels = {label: values for label, values in self.labels.items() if label not in settled}
+        steps = self.steps
+        if isinstance(steps, range) and steps.step == 1 and "step" in bounds:
+            steps = None if all(end in steps for end in bounds["step"]) else steps
+        return replace(self, labels=labels, steps=steps)
 
     @property
     def columns(self) -> list[str]:
@@ -98,7 +127,16 @@ class Selection:
         return mask
 
 
+def _key_range(bounds: Bounds) -> list[tuple[str, ...]]:
+    """Return the first and last kind and name, which only a group of one kind tells."""
+    if "kind" not in bounds or "name" not in bounds or len(set(bounds["kind"])) > 1:
+        return []
+    return list(zip(bounds["kind"], bounds["name"], strict=True))
+
+
 def _is_among(column: pa.DictionaryArray, values: Collection[str]) -> NDArray[np.bool_]:
     wanted = [value in values for value in column.dictionary.to_pylist()]
+    if sum(wanted) == 1:
+        return np.equal(to_numpy(column.indices), wanted.index(True))
     mask: NDArray[np.bool_] = np.array(wanted, np.bool_)[to_numpy(column.indices)]
     return mask

@@ -66,11 +66,12 @@ def _death(trace: Trace, grid: Grid, row: int) -> tuple[int, float, float] | Non
     step = int(trace.steps[onset])
     before = typical(idle[max(onset - 4, 0) : onset - 1]) if onset > 1 else first
     # Units that come back after a step or two were only idle.
-    sudden = onset > 3 and min(typical(idle[onset : onset + 3]), final) - before >= _SUDDENLY_DEAD
+    jump = min(typical(idle[onset : onset + 3]), final) - before if onset > 3 else 0
+    sudden = jump >= _SUDDENLY_DEAD
     pruned = step in trace.model.deliberate_changes() and onset > 0 and not pushed_off
     from_start = onset == 0 and (pushed_off or (final >= 0.7 and not typical(mean / std) > -0.5))
     # A model that learns well as it sheds units, and keeps some, has had more than it needs.
-    spare = final < _ALL_DEAD and has_fallen(trace.loss, 0.5)
+    spare = final < _ALL_DEAD and jump < _SUDDENLY_DEAD / 2 and has_fallen(trace.loss, 0.5)
     dead = ((final >= _MOSTLY_DEAD and not spare) or sudden or from_start) and not pruned
     return (step, final, before) if dead else None
 

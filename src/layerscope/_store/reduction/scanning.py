@@ -17,7 +17,8 @@ from layerscope._store.reduction.statistics import RATIO, Array
 from layerscope._store.segments import Segment
 from layerscope._store.tables import TableName
 
-_FILES_AT_ONCE = 6
+_MOST_FILES_AT_ONCE = 6
+_FEWEST_WINDOWS = 8
 _THREADS = min(os.cpu_count() or 1, 4)
 
 Result = TypeVar("Result")
@@ -46,16 +47,23 @@ class Subject(NamedTuple):
         )
 
 
-def windows(files: Sequence[Segment], first: int, last: int) -> list[range]:
+def windows(subject: Subject, files: Sequence[Segment], first: int, last: int) -> list[range]:
     """Split the steps where files begin, so that few files are read twice."""
     if not files:
         return []
     starts = sorted({file.first_step for file in files if first < file.first_step <= last})
-    cuts = [first, *starts[_FILES_AT_ONCE - 1 :: _FILES_AT_ONCE], last + 1]
+    size = min(max(len(starts) // _FEWEST_WINDOWS, 1), _MOST_FILES_AT_ONCE)
+    if subject.name is not None:
+        # Each window lists the files again, which is much of the work for a single tensor.
+        size = 4 * _MOST_FILES_AT_ONCE
+    cuts = [first, *starts[size - 1 :: size], last + 1]
     return [range(start, stop) for start, stop in pairwise(cuts) if start < stop]
 
 
 def in_parallel(work: Callable[[range], Result], spans: Sequence[range]) -> Iterator[Result]:
+    if len(spans) == 1:
+        yield work(spans[0])
+        return
     with ThreadPoolExecutor(_THREADS) as pool:
         yield from pool.map(work, spans)
 

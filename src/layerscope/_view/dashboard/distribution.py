@@ -47,7 +47,7 @@ def distribution(
         cells = histogram.decode(batch["histogram"])
         np.add.at(counts, (columns[cells.rows], cells.bins), cells.counts)
     wanted = ["step", "histogram", *([] if extremes else _EXTREME_COLUMNS)]
-    spans = windows(files, buckets.first, buckets.last)
+    spans = windows(subject, files, buckets.first, buckets.last)
     for batches in in_parallel(lambda steps: list(subject.batches(reader, wanted, steps)), spans):
         for batch in batches:
             if subject.switches is not None:

@@ -85,6 +85,8 @@ class Library:
                 raise NotFoundError(f"There is no run {run!r:.200} in {self.path}.")
         folder = self._folder(run)
         reader = RunReader(folder)
+        # Requests come several at a time, and each splits its own work.
+        reader.uses_threads = False
         with self._lock:
             view = self._views.pop(run, None)
             # The run may have been deleted, and another recorded in its place.

@@ -44,6 +44,8 @@ class Lane:
 class PatientReader(RunReader):
     """Gives way to other lanes after each batch of rows."""
 
+    uses_threads = False
+
     def __init__(self, folder: Folder, *lanes: Lane) -> None:
         super().__init__(folder)
         self._lanes = lanes

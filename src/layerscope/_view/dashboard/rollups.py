@@ -104,7 +104,7 @@ class Rollups:
             found = scan(reader, subject, stats, steps)
             return [reduce_rows(rows, buckets, precise) for rows in found]
 
-        spans = windows(files, start, buckets.last)
+        spans = windows(subject, files, start, buckets.last)
         reduced = in_parallel(reduce, spans) if self._parallel else map(reduce, spans)
         parts = [digests.cells_of(batch, stats, buckets) for batch in batches]
         parts += [part for some in reduced for part in some]
