@@ -25,6 +25,10 @@ class Census:
         if news := self._news("modes", training):
             self._journal.event(step, "modes", training=news)
 
+    def dataflow(self, step: int, outputs: Mapping[str, dict[str, Any]]) -> None:
+        if news := self._news("dataflow", outputs):
+            self._journal.event(step, "dataflow", outputs=news)
+
     def _news(self, topic: str, current: Mapping[str, Any]) -> dict[str, Any]:
         known = self._known.setdefault(topic, {})
         news = {name: value for name, value in current.items() if known.get(name) != value}

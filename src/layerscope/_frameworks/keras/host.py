@@ -1,0 +1,167 @@
+"""The host's side of a Keras step: acts on its signals, which come in the step's own order."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from layerscope._errors import NonFiniteError
+from layerscope._record.live import first_nan
+from layerscope._record.receiver import Port, Receiver, Value
+from layerscope._record.session import Phase, Session, storable
+
+# These are sent with each micro-batch, and recorded with the first.
+_STATE_KINDS = frozenset({"weight", "buffer", "optimizer_state"})
+_SCALED_KINDS = frozenset({"activation_grad", "input_grad"})
+
+
+class Description(NamedTuple):
+    """The models as a step found them when it was traced."""
+
+    layers: list[dict[str, Any]]
+    states: dict[str, dict[str, Any]]
+
+
+class Host(Receiver):
+    def __init__(self, session: Session, threads: int) -> None:
+        super().__init__(session, threads)
+        self.has_updated = False
+        # Why training has to stop, until that has been raised.
+        self._alarm: str | None = None
+        self._alarm_step = 0
+        self._described: Description | None = None
+        # Whether the optimizer at work only accumulates, and whether all have in this batch.
+        self._deferring = False
+        self._only_deferred: bool | None = None
+        self._loss_scale: float | None = None
+        self._skipped = False
+        self._rated: set[int] = set()
+        self._tracked: dict[str, float] = {}
+        self._logs: dict[str, list[float]] = {}
+
+    def wants(self, port: Port) -> bool:
+        kind = port.series.kind
+        if kind in _STATE_KINDS:
+            return port.step != self.session.plan.step and super().wants(port)
+        return not (self._deferring and kind in ("grad", "update")) and super().wants(port)
+
+    def take(self, port: Port, value: Value, unscale: float = 1.0) -> bool:
+        kind = port.series.kind
+        if self._loss_scale and (kind in _SCALED_KINDS or (self._skipped and kind == "grad")):
+            unscale = 1 / self._loss_scale
+        return super().take(port, value, unscale)
+
+    def take_change(self, update: Port, weight: NDArray[Any]) -> bool:
+        return self._deferring or super().take_change(update, weight)
+
+    def begin_batch(self) -> None:
+        self._only_deferred, self._skipped, self._tracked = None, False, {}
+        self._open()
+
+    def begin_call(self) -> None:
+        """A model is called in a hand-written loop."""
+        if self.session.counts_calls and self.session.phase is Phase.OPEN:
+            self.session.complete_step()
+        self.begin_batch()
+
+    def scale_loss(self, scale: Any) -> None:
+        self._loss_scale = float(scale)
+
+    def begin_update(self, number: int, among: int, due: Any, rate: Any, scale: Any) -> None:
+        session = self.session
+        # After the last listed optimizer, the others may still take their turn in its step.
+        if session.phase is not Phase.COMPLETE or number in self._rated:
+            self._open()
+        self._deferring, self._skipped, self.has_updated = not due, False, True
+        self._only_deferred = self._deferring and self._only_deferred is not False
+        self._loss_scale = float(scale) or None
+        if self._deferring or number in self._rated:
+            return
+        self._rated.add(number)
+        scalars = {"lr": rate} if number == 0 else {}
+        if among > 1:
+            scalars[f"lr/{number}/0"] = rate
+        for name, value in scalars.items():
+            if not math.isnan(value):
+                session.journal.scalar(session.step, name, float(value))
+
+    def skip_update(self) -> None:
+        self._skipped, self._deferring, self._only_deferred = True, False, False
+        self.session.skip_step()
+
+    def end_update(self) -> None:
+        """The last optimizer of a hand-written loop has had its turn."""
+        if not self._deferring:
+            self._complete()
+
+    def track(self, name: str, value: Any) -> None:
+        self._tracked[name] = float(value)
+
+    def end_batch(self, sources: Mapping[str, str | None], *values: Any) -> None:
+        """``sources`` gives, for each of the logs, the metric whose running mean it is."""
+        session = self.session
+        for (name, source), value in zip(sources.items(), values, strict=True):
+            if source in self._tracked:
+                self._logs.setdefault(name, []).append(self._tracked[source])
+            else:
+                self._logs[name] = [float(value)]
+        loss = self._logs.get("loss", [0.0])[-1]
+        if not math.isfinite(loss) and not self._skipped:
+            session.loss_is_bad = True
+            self._sound_alarm(f"the loss is {loss}")
+        if self._only_deferred and not self._alarm:
+            return
+        for name, seen in self._logs.items():
+            mean = fmean(seen) if all(map(math.isfinite, seen)) else sum(seen)
+            session.journal.scalar(session.step, storable(name), mean, "user")
+        self._complete()
+
+    def describe(
+        self, description: Description, modes: Mapping[str, bool], flows: Mapping[str, Any]
+    ) -> None:
+        step = self.session.step
+        if description is not self._described:
+            self._described = description
+            self.census.layers(step, description.layers)
+            self.census.parameter_state(step, description.states)
+        self.census.modes(step, modes)
+        self.census.dataflow(step, flows)
+
+    def check_weights(self, names: Sequence[str], at_once: bool, first_bad: Any) -> None:
+        if first_bad >= 0:
+            self._sound_alarm(f"the update would have spoiled {names[int(first_bad)]}")
+            if at_once:
+                self.raise_alarm()
+
+    def _sound_alarm(self, what: str) -> None:
+        if self._alarm is None and self.session.options.on_non_finite == "raise":
+            self._alarm, self._alarm_step = what, self.session.step
+
+    @property
+    def is_alarmed(self) -> bool:
+        return self._alarm is not None
+
+    def raise_alarm(self) -> None:
+        session, guard, step = self.session, self.session.boundary.guard, self._alarm_step
+        what, self._alarm = self._alarm, None
+        self._complete()
+        guard("statistics", session.flusher.flush)()
+        first = guard("the check for NaN", first_nan)(session.writer.folder, step)
+        raise NonFiniteError(
+            f"At step {step}, {what}. The weights are still finite."
+            + (f" The first NaN that was seen is in {first}." if first else "")
+            + f" For the cause, run: layerscope diagnose {session.writer.path}"
+        )
+
+    def _open(self) -> None:
+        if self.session.phase is not Phase.OPEN:
+            self._rated, self._logs = set(), {}
+        self.session.open_step()
+
+    def _complete(self) -> None:
+        session = self.session
+        if self._loss_scale is not None and session.phase is not Phase.COMPLETE:
+            session.journal.scalar(session.step, "loss_scale", self._loss_scale)
+        session.complete_step()

@@ -1,0 +1,212 @@
+"""Wraps an optimizer, to send the gradients that it applies and the updates that it makes."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import keras
+from keras import ops
+
+from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras.brake import Brake
+from layerscope._frameworks.keras.patches import Function
+from layerscope._frameworks.keras.scene import Scene
+from layerscope._frameworks.keras.structure import Slot
+from layerscope._record.receiver import Port
+
+
+def family(optimizer: Any) -> Iterator[Any]:
+    """Yield an optimizer, and then those that it hands the work to."""
+    yield optimizer
+    inner = getattr(optimizer, "inner_optimizer", None)
+    for member in getattr(optimizer, "optimizers", ()) if inner is None else [inner]:
+        yield from family(member)
+
+
+class OptimizerProbe:
+    def __init__(self, scene: Scene, optimizer: Any) -> None:
+        self._scene, self._optimizer = scene, optimizer
+        self._offered: list[tuple[Any, Any]] = []
+        self._prepare = scene.guard("the optimizer's settings", self._begin_update)
+        self._send_gradients = scene.guard("gradients", self._send)
+        self._signal = scene.guard("a step", scene.channel.signal)
+        wrap = scene.patches.wrap
+        wrap(optimizer, "apply", self._around_apply)
+        wrap(optimizer, "stateless_apply", self._around_stateless_apply)
+        wrap(optimizer, "scale_loss", self._around_scale_loss)
+        for method in internals.SKIP_STEP:
+            if hasattr(optimizer, method):
+                wrap(optimizer, method, self._around_skip)
+
+    def _is_on(self) -> bool:
+        scene = self._scene
+        return scene.is_on() and not scene.position.in_update and not internals.in_symbolic_scope()
+
+    def _loss_scale(self) -> Any:
+        optimizer = self._optimizer
+        if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            return optimizer.loss_scale_factor
+        return ops.copy(optimizer.dynamic_scale) if optimizer.built else optimizer.initial_scale
+
+    def _around_scale_loss(self, scale_loss: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_on() and (scale := self._loss_scale()) is not None:
+            self._signal(self._scene.host.scale_loss, _scalar(scale))
+        return scale_loss(*args, **kwargs)
+
+    def _around_apply(self, apply: Function, grads: Any, trainable_variables: Any = None) -> Any:
+        if not self._is_on() or not len(grads):
+            return apply(grads, trainable_variables)
+        optimizer, value_of = self._optimizer, self._scene.backend.value_of
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+            if not optimizer.built:  # As `apply` would, but in time to see its first state.
+                with keras.name_scope(optimizer.name, caller=optimizer):
+                    optimizer.build(trainable_variables)
+                optimizer.built = True
+        variables = trainable_variables or internals.trained_by(optimizer)
+
+        def values() -> list[Any]:
+            found = [value_of(v) if isinstance(v, keras.Variable) else v for v in variables]
+            return [v.value if f is None else f for v, f in zip(variables, found, strict=True)]
+
+        def change() -> list[Any]:
+            apply(grads, trainable_variables)
+            return values()
+
+        brake = self._brake(variables, variables, optimizer.variables)
+        self._update(grads, variables, values(), change, nullcontext())
+        if brake:
+            brake.restore()
+        self._finish()
+        return None
+
+    def _around_stateless_apply(
+        self, apply: Function, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        optimizer = self._optimizer
+        if not self._is_on() or not optimizer.built:
+            return apply(optimizer_variables, grads, trainable_variables)
+        variables, result = internals.trained_by(optimizer), list[Any]()
+
+        def change() -> Any:
+            result.extend(apply(optimizer_variables, grads, trainable_variables))
+            return result[0]
+
+        state = keras.StatelessScope(zip(optimizer.variables, optimizer_variables, strict=False))
+        brake = self._brake(variables, trainable_variables, optimizer_variables)
+        self._update(grads, variables, trainable_variables, change, state)
+        outcome = brake.choose(*result) if brake else tuple(result)
+        self._finish()
+        return outcome
+
+    def _brake(self, variables: Sequence[Any], weights: Any, state: Any) -> Brake | None:
+        wanted = self._scene.session.options.on_non_finite == "raise"
+        return Brake(self._scene, variables, weights, state) if wanted else None
+
+    def _update(
+        self, grads: Any, variables: Sequence[Any], before: Any, change: Function, state: Any
+    ) -> None:
+        scene = self._scene
+        self._offered = list(zip(grads, variables, strict=False))
+        scene.position.in_update = True
+        try:
+            with state:
+                ports = self._prepare(variables)
+            if not ports:
+                change()
+                return
+
+            def chosen(values: Sequence[Any]) -> list[Any]:
+                return [values[index] for index in ports]
+
+            scene.channel.send_updates([*ports.values()], chosen(before), lambda: chosen(change()))
+        finally:
+            scene.position.in_update, self._offered = False, []
+
+    def _begin_update(self, variables: Sequence[Any]) -> dict[int, Port]:
+        """Return the ports for the updates, by their variable's index."""
+        scene, session = self._scene, self._scene.session
+        workers = [member for member in family(self._optimizer) if len(list(family(member))) == 1]
+        for worker in workers:  # Only now is it known who they all are.
+            if hasattr(worker, internals.ALL_REDUCE):
+                scene.patches.wrap(worker, internals.ALL_REDUCE, self._around_all_reduce)
+            else:
+                scene.patches.wrap(worker, internals.UPDATE_STEP, self._around_update_step)
+        listed = [id(optimizer) for optimizer in scene.optimizers]
+        number = listed.index(id(self._optimizer)) if id(self._optimizer) in listed else 0
+        due, lead = True, workers[0]
+        if lead.gradient_accumulation_steps:
+            due = (internals.micro_batches(lead) + 1) % lead.gradient_accumulation_steps == 0
+        rate, scale = getattr(lead, "learning_rate", math.nan), self._loss_scale()
+        scene.channel.signal(
+            partial(scene.host.begin_update, number, len(listed)),
+            *map(_scalar, (due, rate, 0.0 if scale is None else scale)),
+        )
+        slots = {i: slot for i, v in enumerate(variables) if (slot := scene.slot_of(v))}
+        scene.note_trainer(number, slots.values())
+        if session.may_want("optimizer_state"):
+            ports = state_ports(scene, self._optimizer)
+            scene.send([(port, scene.backend.value_of(variable)) for port, variable in ports])
+        if not session.may_want("update"):
+            return {}
+        return {index: scene.port("update", slot) for index, slot in slots.items()}
+
+    def _is_last(self) -> bool:
+        return not self._scene.given or self._scene.given[-1] is self._optimizer
+
+    def _finish(self) -> None:
+        scene = self._scene
+        if scene.position.current is not None:
+            scene.position.current.has_update = True
+        elif self._is_last():
+            self._signal(scene.host.end_update)
+
+    def _around_update_step(self, step: Function, grads: Any, variables: Any, *rest: Any) -> Any:
+        if self._scene.position.in_update:
+            self._send_gradients(zip(grads, variables, strict=False))
+        return step(grads, variables, *rest)
+
+    def _around_all_reduce(self, all_reduce: Function, pairs: Any) -> Any:
+        reduced = all_reduce(pairs)
+        if self._scene.position.in_update:
+            self._send_gradients(reduced)
+        return reduced
+
+    def _around_skip(self, skip: Function, *args: Any) -> Any:
+        if self._scene.position.in_update:
+            self._signal(self._scene.host.skip_update)
+            self._send_gradients(self._offered)
+        return skip(*args)
+
+    def _send(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        """Is reached only if the gradients are applied or thrown away, not accumulated."""
+        scene = self._scene
+        if scene.position.current is not None or self._is_last():
+            scene.backend.completes_step()
+        if scene.session.may_want("grad"):
+            found = [(scene.slot_of(v), grad) for grad, v in pairs if grad is not None]
+            scene.send([(scene.port("grad", slot), grad) for slot, grad in found if slot])
+
+
+def state_ports(scene: Scene, optimizer: Any) -> Iterator[tuple[Port, Any]]:
+    """Yield each variable that an optimizer keeps for a chosen weight, after its port."""
+    for member in family(optimizer):
+        weights, own = internals.trained_by(member), {id(v) for v in member.variables}
+        for kept in list(vars(member).values()):
+            if not isinstance(kept, list) or len(kept) != len(weights):
+                continue
+            for weight, variable in zip(weights, kept, strict=True):
+                slot = scene.slot_of(weight)
+                if slot and id(variable) in own and (name := _state_name(slot, variable)):
+                    yield scene.host.port("optimizer_state", name, slot.layer), variable
+
+
+def _state_name(slot: Slot, variable: Any) -> str | None:
+    start, found, part = variable.name.partition(slot.variable.path.replace("/", "_") + "_")
+    return f"{slot.names[0]}[{part}]" if found and not start else None
+
+
+def _scalar(value: Any) -> Any:
+    return ops.cast(ops.convert_to_tensor(value), "float32")

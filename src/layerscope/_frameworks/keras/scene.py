@@ -1,0 +1,144 @@
+"""What the wrappers share: the models' parts, the channel, and the pass that is being traced."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras.backends import Backend
+from layerscope._frameworks.keras.dataflow import Survey
+from layerscope._frameworks.keras.host import Description, Host
+from layerscope._frameworks.keras.patches import Patches
+from layerscope._frameworks.keras.structure import Place, Slot, Structure, optimizers_in
+from layerscope._record.filters import LayerFilter
+from layerscope._record.receiver import Port
+from layerscope._record.session import Session
+
+
+@dataclass
+class Pass:
+    """One `train_step`, or in a hand-written loop one call of a model."""
+
+    survey: Survey = field(default_factory=Survey)
+    modes: dict[str, bool] = field(default_factory=dict)
+    # The identities of the variables that have been sent.
+    sent: set[int] = field(default_factory=set)
+    has_batch: bool = False
+    has_update: bool = False
+    # By identity: a metric's result, and the metric's name.
+    results: dict[int, tuple[Any, str]] = field(default_factory=dict)
+
+
+class _Position(threading.local):
+    """Other threads may call the same layers, to load data or for another replica."""
+
+    current: Pass | None = None
+    # Whether the layers that are called now stay out of the run.
+    hidden = False
+    in_update = False
+
+
+class Scene:
+    def __init__(
+        self, session: Session, models: Mapping[str, Any], given: Sequence[Any], backend: Backend
+    ) -> None:
+        self.session, self.backend = session, backend
+        self.host = Host(session, backend.threads())
+        self.channel = backend.open_channel(self.host)
+        self.patches, self.position = Patches(), _Position()
+        self.guard = session.boundary.guard
+        self.models, self.given = models, given
+        self.places: dict[int, Place] = {}
+        self.chosen: set[int] = set()
+        self.slots: list[Slot] = []
+        self.optimizers: list[Any] = []
+        # These are told of each part when it is first seen.
+        self.on_layer: list[Callable[[Any], None]] = []
+        self.on_optimizer: list[Callable[[Any], None]] = []
+        self._filter = LayerFilter(session.options)
+        self._slots_by_variable: dict[int, Slot] = {}
+        self._met: dict[int, Any] = {}
+        self._trainers: dict[str, int] = {}
+        self._fingerprint: object = None
+        self._description = Description([], {})
+
+    def is_on(self) -> bool:
+        return not self.backend.stands_aside() and self.session.boundary.open
+
+    def refresh(self) -> None:
+        """Catch up with layers that were built or added, and with new optimizers."""
+        structure = Structure(self.models)
+        fingerprint = list(structure.places), list(structure.slots)
+        if fingerprint != self._fingerprint:
+            self._fingerprint = fingerprint
+            self._adopt(structure)
+        for identity, place in structure.places.items():
+            self.places[identity].extent = place.extent
+        found = [*self.given, *optimizers_in(structure)]
+        self.optimizers = list({id(optimizer): optimizer for optimizer in found}.values())
+        self._introduce(self.optimizers, self.on_optimizer)
+        self.session.has_optimizer |= bool(self.optimizers)
+        self.session.counts_calls &= not self.optimizers
+
+    def slot_of(self, variable: Any) -> Slot | None:
+        """Find a chosen variable, given it or the backend's own."""
+        return self._slots_by_variable.get(id(variable))
+
+    def port(self, kind: str, slot: Slot) -> Port:
+        return self.host.port(kind, slot.names[0], slot.layer, aliases=slot.names[1:])
+
+    def send_variables(self, current: Pass, value_of: Callable[[Any], Any] | None = None) -> None:
+        value_of = value_of or self.backend.value_of
+        kinds = set(filter(self.session.may_want, ("weight", "buffer")))
+        pairs = []
+        for slot in self.slots:
+            due = slot.kind in kinds and id(slot.variable) not in current.sent
+            if due and (value := value_of(slot.variable)) is not None:
+                current.sent.add(id(slot.variable))
+                pairs.append((self.port(slot.kind, slot), value))
+        self.send(pairs)
+
+    def send(self, pairs: Sequence[tuple[Port, Any]]) -> None:
+        if pairs:
+            self.channel.send([port for port, _ in pairs], [tensor for _, tensor in pairs])
+
+    def note_trainer(self, number: int, slots: Iterable[Slot]) -> None:
+        self._trainers.update({slot.names[0]: number for slot in slots})
+
+    def account_of(self, current: Pass) -> Callable[[], None]:
+        """Return the action that writes down what a pass has shown of the models."""
+        states = {}
+        for slot in self.slots:
+            if slot.kind == "weight":
+                # Which optimizer has a weight shows only when it is applied.
+                number = self._trainers.get(slot.names[0], 0 if self.optimizers else None)
+                frozen, group = not slot.variable.trainable, None if number is None else 0
+                states[slot.names[0]] = {"frozen": frozen, "optimizer": number, "group": group}
+        if states != self._description.states:
+            self._description = Description(self._description.layers, states)
+        return partial(self.host.describe, self._description, current.modes, current.survey.outputs)
+
+    def _adopt(self, structure: Structure) -> None:
+        self.places = places = structure.places
+        self.chosen = {key for key in places if self._filter.chooses(places[key].candidate())}
+        self.slots = [
+            slot
+            for slot in structure.slots.values()
+            if any(id(owner.layer) in self.chosen for owner in slot.owners)
+        ]
+        self._slots_by_variable = {id(slot.variable): slot for slot in self.slots}
+        if not self.backend.stateless:
+            self._slots_by_variable |= {
+                id(internals.stored_value(slot.variable)): slot for slot in self.slots
+            }
+        self._description = Description([place.describe() for place in places.values()], {})
+        self._introduce([place.layer for place in places.values()], self.on_layer)
+
+    def _introduce(self, parts: Iterable[Any], listeners: Iterable[Callable[[Any], None]]) -> None:
+        for part in parts:
+            if id(part) not in self._met:
+                self._met[id(part)] = part
+                for listener in listeners:
+                    listener(part)

@@ -1,0 +1,108 @@
+"""Names the layers and variables of Keras models by their place, since Keras's names can repeat."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import keras
+
+from layerscope._frameworks.keras import internals
+from layerscope._record.filters import Candidate
+
+
+@dataclass(eq=False)
+class Place:
+    layer: Any
+    # Several if the layer is shared.
+    paths: list[str]
+    is_root: bool
+    extent: tuple[int, int, int]
+
+    @property
+    def path(self) -> str:
+        return self.paths[0]
+
+    def candidate(self) -> Candidate:
+        return Candidate(self.paths, [base.__name__ for base in type(self.layer).__mro__])
+
+    def describe(self) -> dict[str, Any]:
+        layer = self.layer
+        return {
+            "layer": self.path,
+            "type": type(layer).__name__,
+            "aliases": self.paths[1:],
+            "parameters": sum(prod(weight.shape) for weight in internals.own_weights(layer)),
+            "leaf": not internals.children(layer) or is_loop(layer),
+            "mode_matters": mode_matters(layer),
+        }
+
+
+@dataclass(eq=False)
+class Slot:
+    variable: Any
+    kind: str
+    # The path of the layer that its rows are given to.
+    layer: str
+    names: list[str] = field(default_factory=list)
+    owners: list[Place] = field(default_factory=list)
+
+
+class Structure:
+    """Both maps are by identity."""
+
+    def __init__(self, models: Mapping[str, Any]) -> None:
+        self.places: dict[int, Place] = {}
+        self.slots: dict[int, Slot] = {}
+        for prefix, model in models.items():
+            self._visit(model, prefix, ())
+
+    def _visit(self, layer: Any, path: str, around: tuple[int, ...]) -> None:
+        if id(layer) in around:
+            return
+        fresh = Place(layer, [], not around, internals.extent(layer))
+        place = self.places.setdefault(id(layer), fresh)
+        place.paths.append(path)
+        held = {"weight": internals.own_weights(layer), "buffer": internals.own_buffers(layer)}
+        taken: set[str] = set()
+        for kind, variables in held.items():
+            for variable in variables:
+                slot = self.slots.setdefault(id(variable), Slot(variable, kind, place.path))
+                slot.names.append(_join(path, variable.name, taken))
+                slot.owners.append(place)
+        taken = set()
+        for child in {id(child): child for child in internals.children(layer)}.values():
+            self._visit(child, _join(path, child.name, taken), (*around, id(layer)))
+
+
+def _join(path: str, name: str, taken: set[str]) -> str:
+    unique, repeats = name, 0
+    while unique in taken:
+        repeats += 1
+        unique = f"{name}_{repeats}"
+    taken.add(unique)
+    return f"{path}/{unique}" if path else unique
+
+
+def is_loop(layer: Any) -> bool:
+    """Tell whether it runs its children once for each time step."""
+    return isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed)
+
+
+def mode_matters(layer: Any) -> bool:
+    """Tell whether the layer computes something else without ``training=True``."""
+    if isinstance(layer, keras.layers.BatchNormalization):
+        return bool(layer.trainable)
+    return isinstance(layer, keras.layers.Dropout) and bool(layer.rate > 0)
+
+
+def optimizers_in(structure: Structure) -> list[Any]:
+    """Return the compiled optimizers, and those that a custom model keeps in attributes."""
+    found = {}
+    for place in structure.places.values():
+        for value in vars(place.layer).values() if isinstance(place.layer, keras.Model) else ():
+            members = value.values() if isinstance(value, dict) else value
+            for member in members if isinstance(value, dict | list | tuple) else [value]:
+                if isinstance(member, keras.optimizers.Optimizer):
+                    found[id(member)] = member
+    return list(found.values())

@@ -1,0 +1,63 @@
+"""Checks what was passed to ``watch`` as a Keras model and optimizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from layerscope._errors import UnsupportedError, UsageError
+from layerscope._frameworks.keras.backends import current_backend
+from layerscope._frameworks.keras.structure import Structure, optimizers_in
+from layerscope._frameworks.keras.watcher import KerasWatcher
+from layerscope._record.filters import LayerFilter
+from layerscope._record.options import Options
+from layerscope._record.session import Session
+
+
+class KerasSubject:
+    def __init__(self, models: Mapping[str, Any], optimizer: Any, options: Options) -> None:
+        self._models, self._backend = models, current_backend()
+        self._given = _as_optimizers(optimizer)
+        self._structure = Structure(models)
+        places = self._structure.places.values()
+        # Building a layer can add more of them, which a pattern may be meant for.
+        if all(place.layer.built for place in places if place.is_root):
+            LayerFilter(options).check([place.candidate() for place in places])
+        self.roots: Sequence[object] = list(models.values())
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "framework": "keras",
+            "framework_version": str(keras.__version__),
+            "backend": keras.backend.backend(),
+            "models": {name: type(model).__name__ for name, model in self._models.items()},
+            "optimizers": list(map(_describe, self._given or optimizers_in(self._structure))),
+        }
+
+    def watch(self, session: Session) -> KerasWatcher:
+        return KerasWatcher(session, self._models, self._given, self._backend)
+
+
+def _as_optimizers(given: Any) -> list[Any]:
+    if isinstance(given, Mapping):
+        given = list(given.values())
+    listed = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for item in listed:
+        if not isinstance(item, keras.optimizers.Optimizer):
+            raise UnsupportedError(
+                "The optimizer of a Keras model must be a keras.optimizers.Optimizer or a list of "
+                f"them, not {type(item).__name__}. Options, such as path, are given by keyword."
+            )
+    if len(set(map(id, listed))) < len(listed):
+        raise UsageError("The same optimizer is listed twice. List each once.")
+    return listed
+
+
+def _describe(optimizer: Any) -> dict[str, Any]:
+    worker = getattr(optimizer, "inner_optimizer", optimizer)
+    settings = {
+        name: value
+        for name, value in vars(worker).items()
+        if isinstance(value, int | float) and not name.startswith("_") and name != "built"
+    }
+    return {"type": type(worker).__name__, "groups": [settings]}
