@@ -1,5 +1,6 @@
 """The ``layerscope`` program. Commands import what they need when run, so --help is quick."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -13,6 +14,8 @@ from layerscope._cli.export import export
 from layerscope._cli.float import SETTINGS, show_float
 from layerscope._cli.output import reporting_errors
 from layerscope._cli.report import report
+from layerscope._cli.run import RUN_SETTINGS, run
+from layerscope._cli.script import Launch
 from layerscope._cli.show import show
 from layerscope._cli.ui import ui
 
@@ -24,6 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(context_settings=RUN_SETTINGS)(reporting_errors(run))
 for command in (demo, show, ui, report, diagnose, convert, export):
     app.command()(reporting_errors(command))
 app.command(cls=CompareCommand)(reporting_errors(compare))
@@ -47,4 +51,12 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="layerscope", windows_expand_args=False)
+    usual_hook = sys.excepthook
+    try:
+        app(prog_name="layerscope", windows_expand_args=False)
+    except Launch as request:
+        launch = request
+    else:
+        return
+    sys.excepthook = usual_hook
+    launch.run()

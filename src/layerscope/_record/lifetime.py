@@ -36,10 +36,21 @@ def close(session: Session, status: str = "finished") -> None:
 
 
 def close_watchers_of(models: Iterable[object]) -> None:
+    for session in watchers_of(models):
+        close(session)
+
+
+def watchers_of(models: Iterable[object]) -> list[Session]:
     identities = set(map(id, models))
-    for session, entry in list(_open.items()):
-        if not identities.isdisjoint(map(id, entry.models)):
-            close(session)
+    return [
+        session
+        for session, entry in list(_open.items())
+        if not identities.isdisjoint(map(id, entry.models))
+    ]
+
+
+def is_open(session: Session) -> bool:
+    return session in _open
 
 
 @contextmanager

@@ -57,6 +57,11 @@ def add_attempt(
     return True
 
 
+def replace_meta(folder: Folder, meta: dict[str, Any]) -> None:
+    """For a run whose first attempt ended before its first step."""
+    _write(folder, MANIFEST, read_manifest(folder) | {"meta": meta})
+
+
 def later_attempts(folder: Folder) -> set[int]:
     matches = (re.fullmatch(r"a(\d+)\.json", name) for name in folder.list("attempts"))
     return {int(match[1]) for match in matches if match}

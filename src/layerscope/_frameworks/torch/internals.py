@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -57,9 +58,21 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def is_initialised(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
 def has_forward(module: nn.Module) -> bool:
     """Containers such as ModuleList have none, and never run."""
     return "forward" in vars(module) or getattr(type(module), "forward", None) is not _NO_FORWARD
+
+
+def keywords_of_call(module: nn.Module) -> dict[str, Any]:
+    """A global pre-hook is not given the keyword arguments, but the frame that calls it has them."""
+    for frame, _ in walk_stack(None):
+        if frame.f_globals is vars(nn.modules.module) and frame.f_locals.get("self") is module:
+            return dict(frame.f_locals.get("kwargs", {}))
+    return {}
 
 
 _NO_FORWARD = nn.Module.forward

@@ -113,6 +113,11 @@ class LayerProbe:
     def detach(self) -> None:
         self._install(False, False)
 
+    def join_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Take part in a call that had begun before the hooks were placed."""
+        if self._before_hook is not None:
+            self._before(self.layer.module, args, kwargs)
+
     def _install(self, before: bool, after: bool) -> None:
         module, boundary = self.layer.module, self._pass.observer.session.boundary
         if before and self._before_hook is None:

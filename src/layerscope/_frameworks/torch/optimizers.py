@@ -62,6 +62,15 @@ class OptimizerProbe:
         """Whether it has had its turn in the run's current step."""
         return self._step == self._session.step
 
+    @property
+    def is_stepping(self) -> bool:
+        return self._depth > 0
+
+    @property
+    def is_evaluating_again(self) -> bool:
+        """Whether it is running its closure for a second time or more, as L-BFGS does."""
+        return self._in_closure and not self._gradients_due
+
     def abandon_step(self) -> None:
         self._depth, self._in_closure = 0, False
 

@@ -69,9 +69,16 @@ class Sentry:
             self._capture.clear()
         self._output_is_bad = self._has_updated = self._is_scaled = False
 
-    def detach(self) -> None:
+    def forget(self, optimizer: OptimizerProbe) -> None:
+        self._sentinels.pop(optimizer, None)
+        self._excused.discard(optimizer)
+
+    def unhook(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
+
+    def detach(self) -> None:
+        self.unhook()
         self._keep_if_forward_was_bad()
         self._capture = None
 

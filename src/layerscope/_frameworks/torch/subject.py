@@ -18,8 +18,14 @@ from layerscope._record.session import Session
 
 
 class TorchSubject:
-    def __init__(self, models: Mapping[str, nn.Module], optimizer: Any, options: Options) -> None:
-        self._models = models
+    def __init__(
+        self,
+        models: Mapping[str, nn.Module],
+        optimizer: Any,
+        options: Options,
+        watcher: type[TorchWatcher] = TorchWatcher,
+    ) -> None:
+        self._models, self._watcher = models, watcher
         self._optimizers = _as_optimizers(optimizer)
         structure = Structure(models)
         LayerFilter(options).check([layer.candidate() for layer in structure.layers.values()])
@@ -39,7 +45,7 @@ class TorchSubject:
         }
 
     def watch(self, session: Session) -> TorchWatcher:
-        return TorchWatcher(session, self._models, self._optimizers)
+        return self._watcher(session, self._models, self._optimizers)
 
 
 def _as_optimizers(given: Any) -> list[Optimizer]:

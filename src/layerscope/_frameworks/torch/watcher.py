@@ -38,12 +38,7 @@ class TorchWatcher:
         self._pass = Pass(
             self._observer, self._enter, lambda out: self._sentry.notice_non_finite_output(out)
         )
-        self._optimizers = [
-            OptimizerProbe(
-                optimizer, session, self._on_gradients, self._before_update, self._on_stepped
-            )
-            for optimizer in optimizers
-        ]
+        self._optimizers = [self._new_probe(optimizer) for optimizer in optimizers]
         self._inventory = Inventory(models, self._optimizers, self._pass)
         self._hooks: Hooks | None = None
         self._set_hooks(Hooks.ALL)
@@ -135,6 +130,14 @@ class TorchWatcher:
         self._sentry.detach()
         self._list_layers_that_never_ran()
         self._list_optimizers_that_never_stepped()
+
+    def _new_probe(self, optimizer: Optimizer) -> OptimizerProbe:
+        return OptimizerProbe(
+            optimizer, self._session, self._on_gradients, self._before_update, self._on_stepped
+        )
+
+    def _ends_step(self, optimizer: OptimizerProbe) -> bool:
+        return optimizer is self._optimizers[-1]
 
     def _enter(
         self, probe: LayerProbe, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -253,7 +256,7 @@ class TorchWatcher:
             self._take_lazy_parameters(plan)
         if optimizer.call == 0:
             self._note_learning_rates(optimizer)
-        if optimizer is self._optimizers[-1] and "grad" in plan.wanted:
+        if self._inventory.loose and "grad" in plan.wanted and self._ends_step(optimizer):
             for probe in self._inventory.loose:
                 probe.take_gradient(plan, 0, self._pass.gradients.unscale)
         if self._first_entry is None and not LAYER_KINDS.isdisjoint(plan.wanted):
@@ -264,7 +267,7 @@ class TorchWatcher:
         self._sentry.before_update(optimizer)
 
     def _on_stepped(self, optimizer: OptimizerProbe) -> None:
-        if optimizer is self._optimizers[-1]:
+        if self._ends_step(optimizer):
             if self._loss_scale is not None:
                 self._session.journal.scalar(self._session.step, "loss_scale", self._loss_scale)
             self._session.complete_step()

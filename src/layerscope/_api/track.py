@@ -1,0 +1,188 @@
+"""Records a function or a script, finding its models by itself."""
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar, overload
+
+from layerscope._api import places
+from layerscope._errors import LayerscopeError, NonFiniteError, UnsupportedError
+from layerscope._frameworks.patches import when_imported
+from layerscope._record import lifetime
+from layerscope._record.boundary import Boundary
+from layerscope._record.journal import Journal
+from layerscope._record.options import Options, parse_options
+from layerscope._record.session import Session
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+NOTHING_FOUND = (
+    "layerscope found nothing to record: no PyTorch module was trained in this process, and no "
+    "Keras model was given to fit or train_on_batch. For other loops, use layerscope.watch."
+)
+
+# Only the innermost looks for models.
+_running: list["Tracking"] = []
+
+
+@overload
+def track(function: Callable[Arguments, Result], /) -> Callable[Arguments, Result]: ...
+
+
+@overload
+def track(
+    *,
+    path: str | os.PathLike[str] | None = None,
+    config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]: ...
+
+
+def track(function: Any = None, /, *, path: Any = None, config: Any = None, **options: Any) -> Any:
+    """Decorate a training function, to record the PyTorch or Keras models that it trains.
+
+    Takes the options of ``watch``. The decorated function's ``path`` is that of its latest run.
+    """
+    chosen = parse_options(config, options if path is None else options | {"path": path})
+    if function is None:
+        return functools.partial(_decorate, options=chosen)
+    return _decorate(function, chosen)
+
+
+def _decorate(function: Any, options: Options) -> Any:
+    if not callable(function):
+        raise UnsupportedError(
+            f"track decorates a function, not {type(function).__name__}. Options are given by "
+            "keyword, as in @track(path='runs/a')."
+        )
+    lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in lazy):
+        raise UnsupportedError(
+            "track cannot follow a generator or a coroutine. Decorate the function that runs it."
+        )
+
+    @functools.wraps(function)
+    def tracked(*args: Any, **kwargs: Any) -> Any:
+        again = attributes["path"] is not None and not options.resume
+        tracking = Tracking(
+            places.beside(options) if again else options, lambda path: attributes.update(path=path)
+        )
+        tracking.start(sys._getframe())
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            tracking.stop(error)
+            raise
+        else:
+            tracking.stop(None)
+            if not (tracking.paths or tracking.others):
+                tracking.boundary.warn("nothing found", NOTHING_FOUND)
+        finally:
+            if not options.quiet:
+                tracking.say_where()
+        return result
+
+    attributes = vars(tracked)
+    attributes["path"] = None
+    return tracked
+
+
+class Tracking:
+    """One call of a tracked function, or one script."""
+
+    def __init__(self, options: Options, on_run: Callable[[str], object] = str) -> None:
+        places.check_free(options)
+        self.frame: FrameType | None = None
+        self.paths: list[str] = []
+        # The runs that the code recorded by itself.
+        self.others: list[str] = []
+        # Raised into the code, since an option did not fit the model that was found.
+        self.refusal: LayerscopeError | None = None
+        self.boundary = Boundary(
+            Journal(), lambda: self._sessions[-1].step if self._sessions else 0
+        )
+        self._options, self._on_run = options, on_run
+        self._sessions: list[Session] = []
+        self._vacant: Options | None = None
+        self._process = os.getpid()
+        self._undo = ExitStack()
+
+    def start(self, frame: FrameType | None) -> None:
+        self.frame = frame
+        _running.append(self)
+        self._undo.callback(_running.remove, self)
+        for framework in ("torch", "keras"):
+            action = self.boundary.guard(f"{framework} models", self._discover)
+            self._undo.callback(when_imported(framework, functools.partial(action, framework)))
+
+    def stop(self, error: BaseException | None) -> None:
+        self._undo.close()
+        self.frame = None
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        while self._sessions:
+            lifetime.close(self._sessions.pop(), "finished" if clean else "failed")
+        if _running:
+            _running[-1].others += self.paths + self.others
+
+    def say_where(self) -> None:
+        for path in self.paths:
+            print(f"layerscope: the run is at {path}", file=sys.stderr)
+        for path in dict.fromkeys(self.others):
+            print(
+                f"layerscope: the code has its own recorder, whose run is at {path}",
+                file=sys.stderr,
+            )
+
+    def guard(self, function: Callable[..., object]) -> Callable[..., None]:
+        def attempt(args: tuple[Any, ...], kwargs: dict[str, Any]) -> LayerscopeError | None:
+            try:
+                function(*args, **kwargs)
+            except LayerscopeError as error:
+                if self.paths or isinstance(error, NonFiniteError):
+                    raise
+                return error
+            return None
+
+        guarded = self.boundary.guard("a model", attempt)
+
+        def listener(*args: Any, **kwargs: Any) -> None:
+            active = _running[-1:] == [self] and os.getpid() == self._process
+            if active and (refusal := guarded(args, kwargs)):
+                self.refusal = refusal
+                raise refusal
+
+        return listener
+
+    def is_taken(self, layers: Iterable[object]) -> bool:
+        others = [x for x in lifetime.watchers_of(layers) if x not in self._sessions]
+        self.others += [session.writer.path for session in others]
+        return bool(others)
+
+    def begin(self, subject: Callable[[Options], Any], start_step: int | None = None) -> Session:
+        options, self._vacant = self._vacant, None
+        afresh = options is not None and not self._options.resume
+        if options is None:
+            options = places.beside(self._options) if self.paths else self._options
+        if start_step and self._options.start_step is None:
+            options = places.continued(options, options.path, start_step)
+        session = places.begin(subject(options), options, afresh=afresh)
+        self._sessions = [*filter(lifetime.is_open, self._sessions), session]
+        if session.writer.path not in self.paths:
+            self.paths.append(session.writer.path)
+        self._on_run(session.writer.path)
+        return session
+
+    def abandon(self, session: Session) -> None:
+        lifetime.close(session)
+        writer = session.writer
+        self._vacant = places.continued(self._options, writer.path, writer.start_step)
+
+    def _discover(self, framework: str) -> None:
+        home = importlib.import_module(f"layerscope._frameworks.{framework}.discovery")
+        home.discover(self, self._undo)

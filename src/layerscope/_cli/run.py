@@ -1,0 +1,59 @@
+"""``layerscope run``"""
+
+from typing import Annotated, Any
+
+import typer
+
+from layerscope._cli.options import StorageOptions, parse_storage_options
+from layerscope._cli.script import Launch, Script
+from layerscope._errors import UsageError
+
+# Everything after the script's name is the script's.
+RUN_SETTINGS = {"allow_interspersed_args": False}
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...")],
+    module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name.")] = False,
+    path: Annotated[
+        str | None, _option("RUN", "Default: a new folder under layerscope-runs/.")
+    ] = None,
+    config: Annotated[str | None, _option("FILE", "A YAML file of options.")] = None,
+    every: Annotated[str | None, _option("N", "Statistics on every Nth step.")] = None,
+    kinds: Annotated[str | None, _option("KIND,...", "Which kinds get statistics.")] = None,
+    include: Annotated[list[str] | None, _option("GLOB", "Only these layers.")] = None,
+    exclude: Annotated[list[str] | None, _option("GLOB", "Not these layers.")] = None,
+    include_types: Annotated[str | None, _option("CLASS,...", "Only these classes.")] = None,
+    budget: Annotated[str | None, _option("SHARE", "Share of step time to stay under.")] = None,
+    snapshot_every: Annotated[str | None, _option("N", "Whole tensors every Nth step.")] = None,
+    snapshot: Annotated[str | None, _option("KIND,...", "What a snapshot holds.")] = None,
+    store: Annotated[str | None, _option("zarr|icechunk", "Where snapshots go.")] = None,
+    on_non_finite: Annotated[str | None, _option("record|raise", "What a NaN does.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run at --path.")] = False,
+    start_step: Annotated[str | None, _option("N", "The number of the first step.")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="No findings while training.")] = False,
+    storage_options: StorageOptions = None,
+    option: Annotated[list[str] | None, _option("NAME=VALUE", "Any option of watch.")] = None,
+) -> None:
+    """Run a Python script, and record the PyTorch or Keras models that it trains."""
+    given = dict(locals(), storage_options=parse_storage_options(storage_options) or None)
+
+    from layerscope._api.track import Tracking
+    from layerscope._record.options import Options, parse_options
+
+    keywords = {
+        name: value
+        for name, value in given.items()
+        if name in Options.model_fields and value is not None and value is not False
+    }
+    for pair in option or ():
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise UsageError("--option takes NAME=VALUE, as in flush_seconds=10.")
+        keywords[name.replace("-", "_")] = value
+    script = Script(command[0], command[1:], module)
+    raise Launch(script, Tracking(parse_options(config, keywords)))

@@ -1,0 +1,134 @@
+"""Runs a script or a module in this process, as ``python`` itself would."""
+
+import atexit
+import builtins
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+import threading
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING
+
+import layerscope
+from layerscope._cli.output import BAD_INPUT, tell
+from layerscope._errors import NotFoundError
+
+if TYPE_CHECKING:
+    from layerscope._api.track import Tracking
+
+_OUR_CODE = os.path.dirname(layerscope.__file__) + os.sep
+
+
+class Script:
+    def __init__(self, name: str, arguments: list[str], is_module: bool) -> None:
+        self._name, self._arguments, self._is_module = name, arguments, is_module
+        self._is_file = not is_module and pkgutil.get_importer(name) is None
+        if is_module:
+            home = os.getcwd()
+        elif self._is_file:
+            home = os.path.dirname(os.path.realpath(name))
+        else:
+            home = os.path.abspath(name)
+        if not sys.flags.safe_path:
+            self._search_path = [home, *sys.path[1:]]
+        else:
+            self._search_path = sys.path[:] if is_module or self._is_file else [home, *sys.path]
+        self._check_exists()
+
+    def run(self) -> None:
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv = ["-m" if self._is_module else self._name, *self._arguments]
+        sys.path[:] = self._search_path
+        if not self._is_file:
+            # The interpreter's own way. The public functions put `__main__` back too early.
+            name = self._name if self._is_module else "__main__"
+            runpy._run_module_as_main(name, self._is_module)  # type: ignore[attr-defined]
+            return
+        file = os.path.join(os.getcwd(), self._name)
+        loader = SourceFileLoader("__main__", file)
+        vars(main).update(__file__=file, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
+
+    def _check_exists(self) -> None:
+        if not self._is_module:
+            if not os.path.exists(self._name):
+                raise NotFoundError(f"There is no script {self._name!r}. For a module, use -m.")
+            return
+        package = self._name.partition(".")[0]
+        usual, sys.path = sys.path, self._search_path
+        try:
+            if not (package and importlib.util.find_spec(package)):
+                raise NotFoundError(f"There is no module {self._name!r}. For a file, leave out -m.")
+        finally:
+            sys.path = usual
+
+
+class Launch(BaseException):
+    """Carries a script out of Typer, which would take its exceptions and Ctrl-C for its own."""
+
+    def __init__(self, script: Script, tracking: "Tracking") -> None:
+        self._script, self._tracking = script, tracking
+
+    def run(self) -> None:
+        tracking = self._tracking
+        atexit.register(self._finish, os.getpid())
+        tracking.start(sys._getframe())
+        try:
+            self._script.run()
+        except BaseException as error:
+            tracking.stop(error)
+            if error is tracking.refusal:
+                tell(f"error: {error}")
+                raise SystemExit(BAD_INPUT) from None
+            _hide_our_frames()
+            raise
+        # Python waits for the script's other threads, and one of them may be the training.
+        if all(t.daemon or t is threading.current_thread() for t in threading.enumerate()):
+            tracking.stop(None)
+
+    def _finish(self, process: int) -> None:
+        from layerscope._api.track import NOTHING_FOUND
+
+        tracking = self._tracking
+        if os.getpid() == process:
+            tracking.stop(None)
+            tracking.say_where()
+            if not (tracking.paths or tracking.others or tracking.refusal):
+                tell(NOTHING_FOUND)
+
+
+def _hide_our_frames() -> None:
+    """Leave the exception to the interpreter, which alone exits as it does after Ctrl-C."""
+    show = sys.excepthook
+
+    def show_without_them(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        sys.excepthook = show
+        while traceback and traceback.tb_frame.f_code is not Script.run.__code__:
+            traceback = traceback.tb_next
+        error.__traceback__ = traceback
+        pending, seen = [error], set()
+        while pending:
+            link = pending.pop()
+            seen.add(id(link))
+            link.__traceback__ = _without_ours(link.__traceback__)
+            pending += [x for x in (link.__cause__, link.__context__) if x and id(x) not in seen]
+        show(kind, error, error.__traceback__)
+
+    sys.excepthook = show_without_them
+
+
+def _without_ours(traceback: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while traceback:
+        if not traceback.tb_frame.f_code.co_filename.startswith(_OUR_CODE):
+            entries.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(entries):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback

@@ -1,0 +1,92 @@
+"""Changes to other people's modules and classes, made so that they can be undone."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Undo = Callable[[], None]
+
+
+def precede(owner: Any, name: str, listener: Callable[..., object]) -> Undo:
+    """Have ``listener`` hear the arguments of each call of a function, before the call."""
+    original, inherited = getattr(owner, name), name not in vars(owner)
+    listeners = [listener]
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        for hear in listeners:
+            hear(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    def undo() -> None:
+        # A patch that was wrapped in turn stays, doing nothing, until the one above it goes.
+        listeners.clear()
+        _spent[patched] = None if inherited else original
+        while (current := vars(owner).get(name)) in _spent:
+            if (below := _spent.pop(current)) is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, below)
+
+    setattr(owner, name, patched)
+    return undo
+
+
+_spent: dict[Any, Any] = {}
+
+
+def when_imported(name: str, action: Callable[[], object]) -> Undo:
+    """Act now if the module is loaded, or else as soon as someone has imported it."""
+    finder = _Finder(name, action)
+    if sys.modules.get(name) is None:
+        sys.meta_path.insert(0, finder)
+    else:
+        action()
+    return finder.remove
+
+
+class _Finder:
+    def __init__(self, name: str, action: Callable[[], object]) -> None:
+        self._name, self._action = name, action
+        self._searching = False
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec, self._on_loaded)  # type: ignore[assignment]
+        return spec
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def _on_loaded(self) -> None:
+        if self in sys.meta_path:
+            self.remove()
+            self._action()
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec, on_loaded: Callable[[], None]) -> None:
+        self._spec, self._on_loaded = spec, on_loaded
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._on_loaded()

@@ -1,0 +1,79 @@
+"""What the callbacks for PyTorch's trainers share: one run that follows the trainer's count."""
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from layerscope._api import places
+from layerscope._frameworks.torch.subject import TorchSubject
+from layerscope._frameworks.torch.unattended import TrainerWatcher
+from layerscope._record import lifetime
+from layerscope._record.options import parse_options
+from layerscope._record.recorder import Recorder
+from layerscope._record.session import Session
+
+
+class TrainerRecording:
+    def __init__(
+        self,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._options = parse_options(config, options if path is None else options | {"path": path})
+        self._latest_path: str | None = None
+        self._session: Session | None = None
+        # What ``start_step`` adds to the trainer's count.
+        self._offset = 0
+
+    @property
+    def path(self) -> str | None:
+        """Where the latest run is stored. Before the first, the path that was given, if any."""
+        return self._latest_path or self._options.path
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None}
+
+    def _begin(self, model: nn.Module, optimizers: Sequence[Optimizer], count: int) -> None:
+        self._end("failed")
+        options = self._options
+        if self._latest_path is None and options.start_step is not None:
+            self._offset = options.start_step - count
+        if count:
+            options = places.continued(options, self.path, count + self._offset)
+        elif self._latest_path is None:
+            options = options.model_copy(update={"start_step": self._offset})
+        else:
+            # The trainer counts from 0 again, and continuing would hide the earlier training.
+            options, self._offset = places.beside(options), 0
+        subject = TorchSubject({"": model}, list(optimizers), options, TrainerWatcher)
+        self._session = places.begin(subject, options)
+        self._latest_path = self._session.writer.path
+
+    def _keep_count(self, count: int) -> None:
+        if session := self._session:
+            skip_to = cast(TrainerWatcher, session.watcher).skip_to
+            session.boundary.guard("a skipped step", skip_to)(count + self._offset)
+
+    def _log(self, count: int, metrics: Mapping[str, Any]) -> None:
+        """Record metrics with the latest step that the trainer has counted."""
+        if session := self._session:
+            step = max(count + self._offset - 1, session.writer.start_step)
+            renamed = {
+                f"logged_{name}" if name in ("loss", "step") else str(name): value
+                for name, value in metrics.items()
+                if isinstance(value, numbers.Real)
+                or (isinstance(value, Tensor) and value.numel() == 1)
+            }
+            Recorder(session).log(step, **renamed)
+
+    def _end(self, status: str) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            lifetime.close(session, status)
