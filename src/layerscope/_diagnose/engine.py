@@ -18,6 +18,7 @@ from layerscope._diagnose.rules import (
     updates,
 )
 from layerscope._diagnose.trace import MOST_CELLS, Trace
+from layerscope._diagnose.wording import reworded
 from layerscope._store.reader import RunReader
 
 # A long run is sampled. Each look narrows an onset down about a hundredfold.
@@ -61,6 +62,7 @@ def diagnose_run(
             if not trace.look_closer(onsets):
                 break
             findings = _apply_rules(trace)
+    findings = [reworded(finding, trace.meta.get("framework")) for finding in findings]
     findings += _blind_spots(trace, reader)
     stride = int(np.median(np.diff(trace.recorded_steps))) if len(trace.recorded_steps) > 1 else 1
     return rank([*findings, *others], stride)

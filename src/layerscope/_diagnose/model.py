@@ -88,7 +88,8 @@ class Model:
     def is_matrix(self, parameter: str) -> bool:
         """Unlike a bias or a gain, a matrix has a scale that a change can be held against."""
         shape = self._catalog.tensors.get(("weight", parameter), {}).get("shape") or ()
-        return sum(side > 1 for side in shape) > 1 or (len(shape) == 2 and "weight" in parameter)
+        named_so = "weight" in parameter or parameter.endswith("kernel")
+        return sum(side > 1 for side in shape) > 1 or (len(shape) == 2 and named_so)
 
     def state(self, parameter: str, step: int) -> dict[str, Any]:
         changes = self._catalog.parameter_states.get(parameter, [])

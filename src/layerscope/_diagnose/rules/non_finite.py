@@ -8,6 +8,7 @@ import numpy as np
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.model import Model
 from layerscope._diagnose.trace import Trace
+from layerscope._diagnose.wording import REPLAY
 
 Row = dict[str, Any]
 
@@ -25,7 +26,6 @@ _SINGULAR = (
     "std",
     "reciprocal",
 )
-_REPLAY = "run.incident.replay(model, loss_fn) names the operation and its source line."
 
 
 class _Origin(NamedTuple):
@@ -128,15 +128,15 @@ def _find_origin(
     if loss_is_finite is False:
         message = "The model's output is finite, but the loss computed from it is not."
         advice = "Check the targets, and the loss for log(0) or a division by an empty count. "
-        return _Origin("loss", "", message, advice + _REPLAY)
-    if forward and forward.row and forward.row["nans"]:
+        return _Origin("loss", "", message, advice + REPLAY)
+    if forward and forward.row and (forward.row["nans"] or _is_rectified(model, forward.row)):
         return forward  # Masked out of the loss, it still spoils the gradients: 0 times NaN is NaN.
     if origin := _backward_origin(model, rows, first):
         return origin
     return (
         _optimizer_origin(bad)
         or forward
-        or _Origin("unknown", None, "A tensor is not finite.", _REPLAY)
+        or _Origin("unknown", None, "A tensor is not finite.", REPLAY)
     )
 
 
@@ -157,9 +157,10 @@ def _forward_origin(
             continue
         # Infinities that the next layer absorbs, or that stand among zeros alone, are a mask.
         absorbed = following is not None and not _is_bad(following)
-        if not row["nans"] and (row["zeros"] + row["infs"] == row["count"] > row["infs"]):
+        may_be_mask = not (row["nans"] or _is_rectified(model, row))
+        if may_be_mask and (row["zeros"] + row["infs"] == row["count"] > row["infs"]):
             continue
-        if not row["nans"] and absorbed and not (is_batch and has_history):
+        if may_be_mask and absorbed and not (is_batch and has_history):
             continue
         if is_batch:
             message = (
@@ -169,6 +170,12 @@ def _forward_origin(
             return _Origin("input", "", message, advice, row)
         return _blame_forward(model, rows, bad, row)
     return None
+
+
+def _is_rectified(model: Model, row: Row) -> bool:
+    """A layer with a ReLU built in overflows among zeros too, but to plus infinity."""
+    is_fused = row["kind"] == "activation" and model.has_parameters(row["layer"])
+    return is_fused and model.made_by(row["name"], row["layer"]) == "relu"
 
 
 def _first_input(rows: list[Row], outputs: list[Row]) -> Row | None:
@@ -203,7 +210,7 @@ def _blame_forward(model: Model, rows: list[Row], bad: list[Row], output: Row) -
             "Look there for a division by zero, the root or log of a negative, or an overflow. "
         )
     return _Origin(
-        "forward", maker, f"{message} Later layers only carry it.", advice + _REPLAY, output
+        "forward", maker, f"{message} Later layers only carry it.", advice + REPLAY, output
     )
 
 
@@ -214,7 +221,7 @@ def _backward_origin(model: Model, rows: list[Row], first: dict[str, Row]) -> _O
         if all(model.is_root(r["layer"]) for r in sound) and not model.flow(row["name"], "feeds"):
             message = f"The loss is finite, but in its gradient at the output {_values(row)}."
             return _Origin(
-                "loss", "", message, advice.replace("there", "in the loss") + _REPLAY, row
+                "loss", "", message, advice.replace("there", "in the loss") + REPLAY, row
             )
         message = (
             f"The forward pass is finite. In the gradient that it sends back to {row['name']!r}, "
@@ -222,7 +229,7 @@ def _backward_origin(model: Model, rows: list[Row], first: dict[str, Row]) -> _O
         if row["dtype"] == "float16" and not row["nans"]:
             advice = "The gradient overflows float16: use a GradScaler, or bfloat16. "
         layer = _consumer(model, row, sound)
-        return _Origin("backward", layer, f"{message}{_values(row)}.", advice + _REPLAY, row)
+        return _Origin("backward", layer, f"{message}{_values(row)}.", advice + REPLAY, row)
     if row := first.get("grad"):
         spoiled = {r["layer"] for r in rows if r["kind"] == "grad" and _is_bad(r)}
         layer = max(spoiled, key=model.place)
@@ -231,11 +238,11 @@ def _backward_origin(model: Model, rows: list[Row], first: dict[str, Row]) -> _O
         if everywhere and any(r["kind"] == "activation_grad" for r in rows):
             message = "Every activation's gradient is finite, but no parameter's is."
             advice = "Check penalties on the weights, and clipping, which spreads one NaN to all. "
-            return _Origin("backward", None, message, advice + _REPLAY, row)
+            return _Origin("backward", None, message, advice + REPLAY, row)
         message = (
             f"The forward pass is finite, but in the gradient of {row['name']!r} {_values(row)}."
         )
-        return _Origin("backward", layer, message, advice + _REPLAY, row)
+        return _Origin("backward", layer, message, advice + REPLAY, row)
     return None
 
 

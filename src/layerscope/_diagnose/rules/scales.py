@@ -12,7 +12,7 @@ from layerscope._diagnose.trace import Trace
 # Initialisers assume inputs of about unit size.
 _LARGE_INPUT = 20.0
 _TINY_INPUT = 5e-3
-_RECURRENT = ("RNN", "GRU", "LSTM", "SimpleRNN")
+_RECURRENT = ("RNN", "GRU", "LSTM", "SimpleRNN", "Bidirectional", "ConvLSTM")
 
 
 def activation_growth(trace: Trace) -> Iterator[Finding]:

@@ -1,0 +1,75 @@
+"""The callback for Keras's ``fit``."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from layerscope._api import places
+from layerscope._errors import MissingPackageError
+from layerscope._record import lifetime
+from layerscope._record.options import parse_options
+from layerscope._record.recorder import Recorder
+from layerscope._record.session import Phase, Session
+
+try:
+    from keras.callbacks import Callback
+except ModuleNotFoundError as error:
+    raise MissingPackageError(
+        f"KerasCallback needs Keras 3 and its backend ({error}): pip install 'layerscope[keras]'"
+    ) from error
+
+from layerscope._frameworks.keras.subject import KerasSubject
+
+# An interval that never comes round. It still prepares for snapshots, and takes the last one.
+_NEVER = 2**60
+
+
+class KerasCallback(Callback):  # type: ignore[misc]
+    """Records each ``fit`` that it is passed to, in one run. Takes the options of ``watch``.
+
+    ``every`` and ``snapshot_every`` may also be ``"epoch"``, for each epoch's first step.
+    """
+
+    def __init__(
+        self,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        in_steps = {"every": 1, "snapshot_every": _NEVER}
+        given = {**config, **options} if isinstance(config, Mapping) else options
+        self._by_epoch = [name for name in in_steps if str(given.get(name)) == "epoch"]
+        options |= {name: in_steps[name] for name in self._by_epoch}
+        self._options = parse_options(config, options if path is None else options | {"path": path})
+        self._session: Session | None = None
+
+    @property
+    def path(self) -> str | None:
+        """Where the run is stored. Before the first ``fit``, the path that was given, if any."""
+        return self._options.path
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self._session:  # A `fit` that raised never reported its end.
+            lifetime.close(self._session, "failed")
+        subject = KerasSubject({"": self.model}, None, self._options)
+        self._session = session = places.begin(subject, self._options)
+        self._recorder = Recorder(session)
+        later = {"path": session.writer.path, "resume": True, "start_step": None}
+        self._options = self._options.model_copy(update=later)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        session = self._session
+        if not (session and self._by_epoch and session.boundary.open):
+            return
+        session.boundary.guard("the latest steps", session.watcher.catch_up)()
+        if "every" in self._by_epoch:
+            session.only_step = session.step + (session.phase is not Phase.IDLE)
+        if "snapshot_every" in self._by_epoch and session.upcoming_step > 0:
+            self._recorder.snapshot()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._session:
+            self._recorder.close()
+            self._session = None

@@ -1,0 +1,24 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from layerscope import _diagnose
+from layerscope._diagnose.wording import PHRASES
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_the_cases(backend):
+    """A process has one backend, so each gets a child."""
+    cases = Path(__file__).with_name("keras_cases.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", cases]
+    environment = os.environ | {"KERAS_BACKEND": backend}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_phrase_that_is_reworded_is_still_in_a_rule():
+    rules = "".join(path.read_text() for path in Path(_diagnose.__path__[0]).glob("rules/*.py"))
+    assert [row[0] for row in PHRASES[1:] if row[0] not in rules] == []
