@@ -1,0 +1,189 @@
+"""Carries tensors from a JAX program to the host, in program order."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope._errors import NonFiniteError
+from layerscope._frameworks.jax import primitives
+from layerscope._frameworks.jax.internals import ask_host, tell_host
+from layerscope._record.receiver import Port, Receiver
+from layerscope._summary.formats import CODES
+from layerscope._summary.packing import Packed, pack, update_positions, watched_units
+
+# What a step has a use for, as an accelerator is told before it does any work.
+_NOTHING, _SUMMARIES, _WHOLE = range(3)
+
+
+def is_numeric(value: Any) -> bool:
+    """Tell an array of numbers from a random key, a placeholder or anything else."""
+    return isinstance(value, jax.Array | np.ndarray) and any(
+        jnp.issubdtype(value.dtype, kind) for kind in (jnp.number, jnp.bool_)
+    )
+
+
+class JaxChannel:
+    """A `Channel`. What an action raises as `NonFiniteError` comes out of the next `catch_up`."""
+
+    def __init__(self, receiver: Receiver) -> None:
+        self.packs = (
+            jax.default_backend() != "cpu" or os.environ.get("LAYERSCOPE_DEVICE_PATH") == "1"
+        )
+        self._receiver, self._session = receiver, receiver.session
+        self._lock = threading.RLock()
+        self._error: NonFiniteError | None = None
+
+    def send(self, ports: Sequence[Port], tensors: Sequence[Any], unscale: Any = None) -> None:
+        if pairs := [pair for pair in zip(ports, tensors, strict=True) if is_numeric(pair[1])]:
+            ports, tensors = zip(*pairs, strict=True)
+            self._emit(partial(self._carry, ports), _factor(unscale), *tensors)
+
+    def intercept(self, port: Port, tensor: Any, unscale: Any = None) -> Any:
+        if not (is_numeric(tensor) and jnp.issubdtype(tensor.dtype, jnp.inexact)):
+            return tensor
+        return primitives.on_gradient(
+            lambda gradient, factor: self.send([port], [gradient], factor), tensor, _factor(unscale)
+        )
+
+    def send_updates(
+        self, ports: Sequence[Port], weights: Sequence[Any], change: Callable[[], Sequence[Any]]
+    ) -> None:
+        if not ports:
+            change()
+        elif self.packs:
+            self._emit(partial(self._carry_changes, ports), *weights, *change())
+        else:
+            # Apart, so that the new weights can overwrite the old.
+            self._emit(partial(self._tell_each, self._receiver.remember, ports), *weights)
+            self._emit(partial(self._tell_each, self._receiver.take_change, ports), *change())
+
+    def signal(self, action: Callable[..., None], *scalars: Any) -> None:
+        keeping = self._on_host("a step", lambda *arrays: action(*map(np.array, arrays)))
+        self._emit(partial(tell_host, keeping), *scalars)
+
+    def catch_up(self) -> None:
+        jax.effects_barrier()
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _emit(self, message: Callable[..., None], *tensors: Any) -> None:
+        if self._session.boundary.open:
+            primitives.emit(message, self._note_unseen, *tensors)
+
+    def _note_unseen(self, what: str, reason: str) -> None:
+        self._session.journal.unobserved(self._session.step, what, reason)
+
+    def _on_host(self, what: str, action: Callable[..., Any]) -> Callable[..., Any]:
+        guarded = self._session.boundary.guard(what, action)
+
+        def run(*arrays: NDArray[Any]) -> Any:
+            with self._lock:
+                try:
+                    return guarded(*arrays)
+                except NonFiniteError as error:
+                    # Raised into XLA, it would lose its type and spoil every later call.
+                    self._error = self._error or error
+                    return None
+
+        return run
+
+    def _carry(self, ports: Sequence[Port], unscale: Any, *tensors: Any) -> None:
+        def whole() -> None:
+            tell_host(self._taker(ports, lambda _, array: array), unscale, *map(_plain, tensors))
+
+        if self.packs:
+            self._as_needed(ports, lambda: self._tell_packed(ports, tensors, unscale), whole)
+        else:
+            whole()
+
+    def _carry_changes(self, ports: Sequence[Port], *tensors: Any) -> None:
+        before, after = tensors[: len(ports)], tensors[len(ports) :]
+
+        def summaries() -> None:
+            changes = [_sample(new) - _sample(old) for old, new in zip(before, after, strict=True)]
+            self._tell_packed(ports, before, _factor(None), changes)
+
+        def whole() -> None:
+            self._tell_each(self._receiver.remember, ports, *before)
+            self._tell_each(self._receiver.take_change, ports, *after)
+
+        self._as_needed(ports, summaries, whole)
+
+    def _as_needed(
+        self, ports: Sequence[Port], summaries: Callable[[], None], whole: Callable[[], None]
+    ) -> None:
+        def need() -> int:
+            kinds = {port.series.kind for port in ports if self._receiver.wants(port)}
+            if kinds & self._session.plan.taps.keys():
+                return _WHOLE
+            return _SUMMARIES if kinds else _NOTHING
+
+        branches = [lambda: None, summaries, whole]
+        answer = ask_host(self._on_host("statistics", need))
+        if isinstance(answer, jax.core.Tracer):
+            jax.lax.switch(answer, branches)
+        else:
+            branches[answer]()
+
+    def _tell_packed(
+        self,
+        ports: Sequence[Port],
+        tensors: Sequence[Any],
+        unscale: Any,
+        changes: Sequence[Any] | None = None,
+    ) -> None:
+        forms, vectors = [], []
+        for port, tensor, values in zip(ports, tensors, changes or tensors, strict=True):
+            is_float = jnp.issubdtype(tensor.dtype, jnp.inexact)
+            axis = port.unit_axis if is_float and not changes else None
+            name = tensor.dtype.name if tensor.dtype.name in CODES else "float32"
+            units = len(watched_units(tensor.shape, axis))
+            forms.append((name, tensor.shape, units, tensor.size if changes else 0))
+            values = _wide(jnp.abs(values) if jnp.iscomplexobj(values) else values)
+            vectors.append(pack(jnp, values, axis) if values.size else _plain(tensor))
+
+        def label(index: int, vector: NDArray[Any]) -> Any:
+            return Packed(vector, *forms[index]) if vector.size else vector
+
+        tell_host(self._taker(ports, label), unscale, *vectors)
+
+    def _taker(self, ports: Sequence[Port], label: Callable[[int, Any], Any]) -> Callable[..., Any]:
+        def take(unscale: NDArray[Any], *arrays: NDArray[Any]) -> None:
+            factor = float(unscale.flat[0])
+            for index, port in enumerate(ports):
+                self._receiver.take(port, label(index, arrays[index]), factor)
+
+        return self._on_host(f"the kind {ports[0].series.kind!r}", take)
+
+    def _tell_each(self, action: Callable[..., Any], ports: Sequence[Port], *tensors: Any) -> None:
+        def take(*arrays: NDArray[Any]) -> None:
+            for port, array in zip(ports, arrays, strict=True):
+                action(port, array)
+
+        tell_host(self._on_host("updates", take), *map(_plain, tensors))
+
+
+def _factor(unscale: Any) -> Any:
+    return np.float32(1) if unscale is None else unscale
+
+
+def _wide(tensor: Any) -> Any:
+    is_wide = tensor.dtype.name in ("float64", "complex64", "complex128")
+    return jnp.asarray(tensor, None if is_wide else jnp.float32)
+
+
+def _plain(tensor: Any) -> Any:
+    """XLA packs formats of under a byte in a way that NumPy cannot read."""
+    return tensor if tensor.dtype.name in CODES else _wide(tensor)
+
+
+def _sample(weight: Any) -> Any:
+    return _wide(jnp.take(jnp.ravel(weight), update_positions(weight.size)))

@@ -1,0 +1,177 @@
+"""Every use of JAX's private API: an ordered call to the host, and what a tracer knows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import callback, core, effects, ffi, mesh, sharding_impls
+from jax._src.interpreters import ad, mlir, partial_eval
+from jax._src.lib.mlir.dialects import hlo
+
+_HostAction = Callable[..., int | None]
+
+
+class _Recording(effects.Effect):
+    """Has a token of its own, so that the user's ordered callbacks never wait for ours."""
+
+
+RECORDING = _Recording()
+for _allowed in (
+    effects.ordered_effects,
+    effects.shardable_ordered_effects,
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.remat_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.partial_eval_kept_effects,
+):
+    _allowed.add_type(_Recording)
+
+
+class TrainingPrimitive(core.Primitive):
+    """Is replaced by its parameter ``in_training`` under differentiation.
+
+    A JVP rule would not do, since JAX skips it for what has no tangent, such as the batch.
+    """
+
+    multiple_results = True
+
+    def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+        if not isinstance(trace, ad.JVPTrace | ad.LinearizeTrace):
+            return super().bind_with_trace(trace, args, avals, params)
+        with core.set_current_trace(trace):
+            return params["in_training"](*args)
+
+
+def is_tracing() -> bool:
+    return core.trace_ctx.trace is not core.eval_trace
+
+
+def has_tangent(value: Any) -> bool:
+    differentiated = isinstance(value, ad.JVPTracer | ad.LinearizeTracer)
+    return differentiated and not isinstance(value.tangent, ad.Zero)
+
+
+def staged(value: Any) -> Any:
+    """Return the tracer that stands for a value in the program being compiled, if any."""
+    while not isinstance(value, partial_eval.DynamicJaxprTracer):
+        if not isinstance(value, core.Tracer):
+            return None
+        value = getattr(value, "primal" if hasattr(value, "primal") else "val", None)
+    return value
+
+
+def origin(tracer: Any) -> tuple[Any, Sequence[Any]]:
+    """Return the equation that made a `staged` tracer, or None, and that equation's operands."""
+    return tracer.parent, tracer.parent.in_tracers if tracer.parent else ()
+
+
+def keep_out_of_recomputation(primitive: core.Primitive) -> None:
+    """Under `jax.checkpoint`, have it run in the forward pass alone."""
+
+    def split(saveable: Any, unknown: Any, recomputed: Any, equation: Any) -> Any:
+        if not any(unknown):
+            return equation, None, [], [], []
+        saved = [v for v, there in zip(equation.invars, recomputed, strict=True) if not there]
+        return None, equation, [], [], saved
+
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = split
+
+
+def lower_message(
+    ctx: Any, *operands: Any, message: Callable[..., None], unseen: Callable[[str, str], None]
+) -> Any:
+    """Trace a message only now, when its tensors have the shapes that `vmap` gave them."""
+    place = ctx.module_context.axis_context
+    if isinstance(place, sharding_impls.SPMDAxisContext):
+        if place.manual_axes != frozenset(place.mesh.axis_names):
+            reason = "JAX cannot call the host where only some of a mesh's axes are manual"
+            unseen("the tensors inside a shard_map", reason)
+            ctx.set_tokens_out(ctx.tokens_in)
+            return []
+        if place.mesh.size > 1:
+            reason = "under pmap and shard_map, the first device's tensors are recorded"
+            unseen("what the other devices hold", reason)
+
+    def send(*tensors: Any) -> list[Any]:
+        message(*tensors)
+        return []
+
+    # Without their shardings, which would forbid the reshaping that a summary needs.
+    plain = ctx.replace(avals_in=[core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
+    with mesh.use_abstract_mesh(mesh.empty_abstract_mesh):
+        mlir.lower_fun(send)(plain, *operands)
+    ctx.set_tokens_out(plain.tokens_out)
+    return []
+
+
+def tell_host(action: _HostAction, *tensors: Any) -> None:
+    """Call ``action`` with NumPy arrays, which last only until it returns."""
+    _host_p.bind(*tensors, action=action, answers=False)
+
+
+def ask_host(action: _HostAction) -> Any:
+    """Return the small whole number that ``action`` returns, with 0 for None."""
+    return _host_p.bind(action=action, answers=True)[0]
+
+
+def _run(action: _HostAction, answers: bool, is_first: bool, arrays: Sequence[Any]) -> list[Any]:
+    answer = action(*map(np.asarray, arrays)) if is_first else 0
+    return [np.int32(answer or 0)] * answers
+
+
+def _call_now(*tensors: Any, action: _HostAction, answers: bool) -> list[Any]:
+    jax.effects_barrier()
+    return _run(action, answers, True, tensors)
+
+
+def _lower_call(ctx: Any, *operands: Any, action: _HostAction, answers: bool) -> Any:
+    module, avals = ctx.module_context, list(ctx.avals_in)
+    on_each_device = isinstance(module.axis_context, sharding_impls.SPMDAxisContext)
+    if on_each_device:
+        operands = (hlo.partition_id(), *operands)
+        avals.insert(0, core.ShapedArray((), np.dtype(np.uint32)))
+
+    def arrive(*arrays: Any) -> list[Any]:
+        is_first = not (on_each_device and np.asarray(arrays[0]))
+        return _run(action, answers, is_first, arrays[on_each_device:])
+
+    def arrive_in_place(context: Any, token: Any, *buffers: Any) -> None:
+        arrive(*buffers[:-1])  # The last is the token going out.
+
+    sharding = callback._callback_op_sharding(module.axis_context, None, ctx.avals_out)
+    token, results = ctx.tokens_in.get(RECORDING), []
+    if answers or list(module.platforms) != ["cpu"]:
+        results, token, _ = callback.emit_python_callback(
+            ctx.replace(avals_in=avals),
+            arrive,
+            token,
+            list(operands),
+            avals,
+            ctx.avals_out,
+            has_side_effect=True,
+            sharding=sharding,
+        )
+    else:
+        # Unlike the usual callback, this one does not copy its operands.
+        module.add_host_callback(arrive_in_place)
+        build = ffi.build_ffi_lowering_function(
+            "xla_buffer_python_cpu_callback", has_side_effect=True
+        )
+        typed = ctx.replace(avals_in=[core.abstract_token, *avals], avals_out=[core.abstract_token])
+        call = build(typed, token, *operands, index=np.uint64(len(module.host_callbacks) - 1))
+        if sharding is not None:
+            mlir.set_sharding(module, call, sharding)
+        [token] = call.results
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({RECORDING: token})))
+    return results
+
+
+_host_p = core.Primitive("layerscope_host")
+_host_p.multiple_results = True
+_host_p.def_impl(_call_now)
+_host_p.def_effectful_abstract_eval(
+    lambda *_, action, answers: ([core.ShapedArray((), np.dtype(np.int32))] * answers, {RECORDING})
+)
+mlir.register_lowering(_host_p, _lower_call, cacheable=False)
