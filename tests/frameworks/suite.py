@@ -28,6 +28,16 @@ import layerscope
 # For each: its module, the variant to pass to it, and the environment of its process.
 DRIVERS = {
     "torch": ("torch_loop", None, {}),
+    "keras-tensorflow": ("keras_fit", {"jit_compile": False}, {"KERAS_BACKEND": "tensorflow"}),
+    "keras-tensorflow-xla": (
+        "keras_fit",
+        {"jit_compile": True, "steps_per_execution": 4},
+        {"KERAS_BACKEND": "tensorflow"},
+    ),
+    "keras-jax": ("keras_fit", {}, {"KERAS_BACKEND": "jax"}),
+    "keras-torch": ("keras_fit", {}, {"KERAS_BACKEND": "torch"}),
+    "tape-eager": ("tensorflow_tape", "eager", {"KERAS_BACKEND": "tensorflow"}),
+    "tape-function": ("tensorflow_tape", "function", {"KERAS_BACKEND": "tensorflow"}),
 }
 FRAMEWORKS = {"torch", "keras", "tensorflow", "jax"}
 RATE, BATCH = 0.05, 32

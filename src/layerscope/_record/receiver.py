@@ -102,13 +102,18 @@ class Receiver:
         plan = self.session.plan
         return port.series.kind in plan.wanted or (port.always and plan.recorded)
 
-    def take(self, port: Port, value: Value, unscale: float = 1.0) -> bool:
-        """Record a tensor times ``unscale``. Return False if it was found not to be finite."""
+    def take(
+        self, port: Port, value: Value, unscale: float = 1.0, shape: Sequence[int] | None = None
+    ) -> bool:
+        """Record a tensor times ``unscale``. Return False if it was found not to be finite.
+
+        With ``shape``, the value is those rows of such a tensor that may not be zero.
+        """
         if not self.wants(port):
             return True
         plan, series, sheet = self.session.plan, port.series, self.session.sheet
         call = self._count_call(port, plan.step)
-        self._announce(port.source or port, value)
+        self._announce(port.source or port, value, shape)
         if not isinstance(value, Packed):
             self._tap(plan, series, call, value, unscale)
         if series.kind not in plan.measured and not (port.always and plan.recorded):
@@ -117,6 +122,8 @@ class Receiver:
             return sheet.add_packed(plan.step, series, call, value, unscale, port.histories[call])
         array, axis = readable(value), port.unit_axis
         where = plan.step, series, call, array.ctypes.data, CODES[array.dtype.name], array.size
+        if shape is not None:
+            return sheet.add(*where, unscale, implied_zeros=prod(shape) - array.size)
         if axis is None or array.ndim < 2 or array.dtype.kind in "biu":
             return sheet.add(*where, unscale)
         stride = prod(array.shape[axis % array.ndim + 1 :])
@@ -173,9 +180,9 @@ class Receiver:
         port.awaiting.append(port.calls - 1)
         return port.calls - 1
 
-    def _announce(self, port: Port, value: Value) -> None:
+    def _announce(self, port: Port, value: Value, shape: Sequence[int] | None = None) -> None:
         if not port.announced:
             port.announced = True
             dtype = value.dtype if isinstance(value, Packed) else value.dtype.name
-            journal = self.session.journal
-            journal.tensor(self.session.step, port.series, list(value.shape), dtype, port.aliases)
+            journal, whole = self.session.journal, list(shape or value.shape)
+            journal.tensor(self.session.step, port.series, whole, dtype, port.aliases)

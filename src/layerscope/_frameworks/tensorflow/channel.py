@@ -29,6 +29,8 @@ _KERAS_NOTES = ("_keras_logits", "_keras_mask")
 # A layer may run several times in a step.
 _ROOM_FOR_REPEATS = 4
 
+Pairs = list[tuple[Port, Any]]
+
 
 def is_first_replica() -> bool:
     """Tell whether this is the one replica of the process that reports."""
@@ -165,7 +167,7 @@ class TensorFlowChannel:
 
     def _send(self, ports: Sequence[Port], given: Sequence[Any], unscale: Any, packs: bool) -> None:
         with internals.untaped():
-            pairs = self._readable(ports, given)
+            pairs = self._readable(ports, given, packs)
             factor = [] if unscale is None else [tf.cast(unscale, tf.float32)]
             if pairs and not packs:
                 self._post_whole(pairs, factor, packs)
@@ -175,7 +177,7 @@ class TensorFlowChannel:
                 summarise = partial(self._post_packed, group, factor)
                 self._choose(kind, summarise, partial(self._post_whole, group, factor, packs))
 
-    def _readable(self, ports: Sequence[Port], given: Sequence[Any]) -> list[tuple[Port, Any]]:
+    def _readable(self, ports: Sequence[Port], given: Sequence[Any], packs: bool) -> Pairs:
         if eager := tf.executing_eagerly():
             self.catch_up()
         pairs = []
@@ -183,9 +185,11 @@ class TensorFlowChannel:
             if value is None or (eager and not self._receiver.wants(port)):
                 continue
             dtype = tf.as_dtype(value.dtype)
-            if tensors.is_numeric(dtype):
+            if isinstance(value, tf.IndexedSlices) and port.series.kind == "grad" and not packs:
+                pairs.append((port, tensors.coalesced(value)))
+            elif tensors.is_numeric(dtype):
                 tensor = tensors.dense(value)
-                unranked = tensor.shape.rank is None and self._packs()
+                unranked = tensor.shape.rank is None and packs
                 pairs.append((port, tf.reshape(tensor, [-1]) if unranked else tensor))
             else:
                 what = f"the {port.series.kind} {port.series.name!r}"
@@ -207,22 +211,35 @@ class TensorFlowChannel:
         if may_tap:
             _when(tapped, whole)
 
-    def _post_whole(self, pairs: list[tuple[Port, Any]], factor: list[Any], packs: bool) -> None:
+    def _post_whole(self, pairs: Pairs, factor: list[Any], packs: bool) -> None:
         ports, values = zip(*pairs, strict=True)
-        # The reader outlives the trace, and must not keep its tensors.
-        count = len(ports)
+        sliced = [isinstance(value, tuple) for value in values]
+        flat, count = tf.nest.flatten(values), len(ports) + 2 * sum(sliced)
 
         def read(*arrays: NDArray[Any]) -> None:
-            unscale = float(arrays[count]) if len(arrays) > count else 1.0
-            for port, array in zip(ports, arrays, strict=False):
-                self._take(port, array, unscale)
+            unscale, rest = float(arrays[count]) if len(arrays) > count else 1.0, iter(arrays)
+            for port, is_sliced in zip(ports, sliced, strict=True):
+                if is_sliced:
+                    self._take_rows(port, next(rest), next(rest), next(rest), unscale)
+                else:
+                    self._take(port, next(rest), unscale)
 
         if packs:
             self._ring.expect((ports, "whole"), values, self._schedule.steps_per_call)
-        self._post(read, [*values, *factor], packs)
+        self._post(read, [*flat, *factor], packs)
+
+    def _take_rows(
+        self, port: Port, rows: NDArray[Any], places: NDArray[Any], shape: Any, unscale: float
+    ) -> None:
+        if port.series.kind in self._session.plan.taps:
+            whole = np.zeros(shape, rows.dtype)
+            whole[places] = rows
+            self._take(port, whole, unscale)
+        else:
+            self._take(port, rows, unscale, tuple(shape.tolist()))
 
     def _post_packed(
-        self, pairs: list[tuple[Port, Any]], factor: list[Any], weights: Sequence[Any] = ()
+        self, pairs: Pairs, factor: list[Any], weights: Sequence[Any] = ()
     ) -> None:
         """With ``weights``, the tensors are samples of their updates."""
         ports, forms = tuple(port for port, _ in pairs), []

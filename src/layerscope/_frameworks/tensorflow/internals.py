@@ -1,12 +1,14 @@
 """Every use of TensorFlow's private API. tests/frameworks/test_tensorflow*.py exercise each."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
 from tensorflow.python.ops import control_flow_util, resource_variable_ops, script_ops
 from tensorflow.python.saved_model import save_context
 
@@ -61,7 +63,7 @@ def lone_variable(initial: Callable[[], Any], shape: Sequence[int | None]) -> An
 def call_host(function: Callable[..., list[Any]], tensors: Sequence[Any]) -> Any:
     """Add an operation that hands eager tensors to a function, which must return ``[]``.
 
-    ``tf.numpy_function`` copies its arguments, and ``tf.py_function`` costs twice as much a call.
+    Unlike ``tf.py_function``, it keeps nothing for a backward pass, and costs a third less.
     """
     graph = tf.compat.v1.get_default_graph()
     # The registry's own reference is weak.
@@ -76,6 +78,58 @@ def before_each_call(provide: Callable[[], Any], spec: Any, key: object) -> Any:
     graph = function_in_trace()
     with graph.as_default():
         return graph.capture_call_time_value(provide, spec, key=key)
+
+
+def left_unconverted(function: Any) -> Any:
+    """Keep AutoGraph from rewriting a function, without turning it off for what that calls."""
+    function.autograph_info__ = None
+    return function
+
+
+def converted(function: Any) -> Any:
+    """Have AutoGraph treat a function as if the user's code had called it."""
+    if tf.executing_eagerly() or isinstance(function, tf.types.experimental.PolymorphicFunction):
+        return function
+    autograph = tf.__internal__.autograph
+    status = autograph.control_status_ctx()
+    return left_unconverted(autograph.tf_convert(function, status, convert_by_default=False))
+
+
+@contextmanager
+def seeing_operations(see: Callable[..., None]) -> Iterator[None]:
+    """Call ``see`` with the type, inputs, attributes and outputs of this thread's operations."""
+
+    def callback(*arguments: Any, **_: Any) -> None:
+        see(*arguments[:4])
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def attributes(module: Any) -> dict[str, Any]:
+    ignored = module._TF_MODULE_IGNORED_PROPERTIES
+    return {name: value for name, value in vars(module).items() if name not in ignored}
+
+
+def twin_of(function: Any) -> Any:
+    """Return the same ``tf.function``, with traces of its own."""
+    return function._clone(function.python_function)
+
+
+def functions_among(objects: Iterable[Any]) -> list[Any]:
+    # Not `isinstance`, which would wake lazy modules and trip over dead proxies.
+    return [found for found in objects if type(found) is polymorphic_function.Function]
+
+
+def changed_by(trace: Any) -> list[Any]:
+    """Return the captured tensors that a concrete function does more with than read."""
+    graph = trace.graph
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    first = len(graph.inputs) - len(graph.internal_captures) - len(graph.deferred_internal_captures)
+    return [t for index, t in enumerate(graph.external_captures, first) if index not in read_only]
 
 
 def traces_of(function: Any) -> Iterator[Any]:

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
-from layerscope._frameworks.tensorflow import internals
 from layerscope._summary import packing
 from layerscope._summary.layout import PACKED_FIELDS, UPDATE_SAMPLE
 from layerscope._summary.schema import SAMPLE, WHOLE
@@ -50,11 +48,11 @@ def dense(tensor: Any) -> Any:
     return tf.convert_to_tensor(tensor)
 
 
-def to_array(tensor: Any) -> NDArray[Any]:
-    if isinstance(tensor, np.ndarray) or not tf.is_tensor(tensor):
-        return np.asarray(tensor)
-    with internals.untaped():
-        return internals.view(dense(tensor))
+def coalesced(slices: Any) -> tuple[Any, Any, Any]:
+    """Return the rows with each index once, their indices, and the whole tensor's shape."""
+    places, segments = tf.unique(slices.indices)
+    rows = tf.math.unsorted_segment_sum(slices.values, segments, tf.size(places))
+    return rows, places, tf.convert_to_tensor(slices.dense_shape)
 
 
 def widened(tensor: Any) -> Any:

@@ -1,0 +1,94 @@
+"""What a hand-written loop needs beside the probes on its layers and optimizers."""
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from layerscope._frameworks.tensorflow import internals
+
+if TYPE_CHECKING:
+    from layerscope._frameworks.keras.scene import Scene
+
+
+def attach(scene: "Scene") -> Callable[[], None]:
+    """Return what undoes it."""
+    scene.guard("functions that were traced earlier", _retrace)(scene)
+    return _read_tapes(scene)
+
+
+def _retrace(scene: "Scene") -> None:
+    """A training step that was traced before now has none of the probes in it."""
+    variables = [scene.backend.value_of(slot.variable) for slot in scene.slots]
+    handles = {id(part.handle) for v in variables for part in getattr(v, "values", [v])}
+    for function in internals.functions_among(gc.get_objects()):
+        traces = [
+            trace
+            for trace in internals.traces_of(function)
+            if not handles.isdisjoint(map(id, trace.graph.external_captures))
+            and _trains(trace, handles)
+        ]
+        if not any(map(_draws_from_a_seed, traces)):
+            if traces:
+                internals.forget_traces(function)
+            continue
+        what = f"the tf.function {function.name!r}"
+        reason = "it was traced before watch, and tracing it again would restart its random numbers"
+        scene.session.journal.unobserved(scene.session.step, what, reason)
+        advice = "Call watch before its first call, or make the function anew."
+        scene.session.boundary.warn(what, f"layerscope cannot see into {what}: {reason}. {advice}")
+
+
+def _trains(trace: Any, handles: set[int]) -> bool:
+    """Other functions keep their traces, which are what a SavedModel is made of."""
+    taped = any("gradient_tape/" in operation.name for operation in trace.graph.get_operations())
+    return taped or not handles.isdisjoint(map(id, internals.changed_by(trace)))
+
+
+def _draws_from_a_seed(trace: Any) -> bool:
+    graph = trace.graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    return any(
+        "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i) for node in nodes
+    )
+
+
+def _read_tapes(scene: "Scene") -> Callable[[], None]:
+    """With no optimizer to receive them, the gradients are those that a tape returns."""
+    original, attached = tf.GradientTape.gradient, [scene.guard("gradients", _send_gradients)]
+
+    @internals.left_unconverted
+    @functools.wraps(original)
+    def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(tape, target, sources, *args, **kwargs)
+        for send in attached:
+            send(scene, sources, found)
+        return found
+
+    def undo() -> None:
+        attached.clear()
+        gradient.is_undone = True
+        # Recorders may close in any order.
+        while getattr(tf.GradientTape.gradient, "is_undone", False):
+            tf.GradientTape.gradient = tf.GradientTape.gradient.__wrapped__
+
+    gradient.is_undone = False
+    if scene.optimizers:
+        return lambda: None
+    tf.GradientTape.gradient = gradient
+    return undo
+
+
+def _send_gradients(scene: "Scene", sources: Any, gradients: Any) -> None:
+    # Under a strategy, a tape knows only its own replica's share.
+    if scene.optimizers or tf.distribute.has_strategy() or not scene.session.may_want("grad"):
+        return
+    pairs = zip(map(scene.slot_of, tf.nest.flatten(sources)), tf.nest.flatten(gradients), strict=True)
+    found = [(scene.port("grad", slot), grad) for slot, grad in pairs if slot and grad is not None]
+    if found:
+        scene.send(found)
+        scene.host.has_updated = True
+        reason = "no optimizer was given to watch"
+        scene.session.journal.unobserved(scene.session.step, "the updates", reason)
