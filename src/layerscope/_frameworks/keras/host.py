@@ -47,11 +47,11 @@ class Host(Receiver):
             return port.step != self.session.plan.step and super().wants(port)
         return not (self._deferring and kind in ("grad", "update")) and super().wants(port)
 
-    def take(self, port: Port, value: Value, unscale: float = 1.0) -> bool:
+    def take(self, port: Port, value: Value, unscale: float = 1.0, shape: Any = None) -> bool:
         kind = port.series.kind
         if self._loss_scale and (kind in _SCALED_KINDS or (self._skipped and kind == "grad")):
             unscale = 1 / self._loss_scale
-        return super().take(port, value, unscale)
+        return super().take(port, value, unscale, shape)
 
     def take_change(self, update: Port, weight: NDArray[Any]) -> bool:
         return self._deferring or super().take_change(update, weight)
