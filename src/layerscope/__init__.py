@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from layerscope._api.diagnose import diagnose
     from layerscope._api.files import load, save
     from layerscope._api.run import Run, open_run
+    from layerscope._api.tap import tap
     from layerscope._api.track import track
     from layerscope._api.warm_start import warm_start
     from layerscope._api.watch import watch
@@ -36,6 +37,7 @@ __all__ = [
     "load",
     "open_run",
     "save",
+    "tap",
     "track",
     "warm_start",
     "watch",
@@ -54,6 +56,7 @@ _HOMES = {
     "load": "_api.files",
     "open_run": "_api.run",
     "save": "_api.files",
+    "tap": "_api.tap",
     "track": "_api.track",
     "warm_start": "_api.warm_start",
     "watch": "_api.watch",

@@ -28,6 +28,9 @@ import layerscope
 # For each: its module, the variant to pass to it, and the environment of its process.
 DRIVERS = {
     "torch": ("torch_loop", None, {}),
+    "jax-linen": ("jax_loop", "linen", {}),
+    "jax-nnx": ("jax_loop", "nnx", {}),
+    "jax-tap-device": ("jax_loop", "tap", {"LAYERSCOPE_DEVICE_PATH": "1"}),
     "keras-tensorflow": ("keras_fit", {"jit_compile": False}, {"KERAS_BACKEND": "tensorflow"}),
     "keras-tensorflow-xla": (
         "keras_fit",

@@ -25,6 +25,7 @@ class Recorder:
         self._guard = session.boundary.guard
         self._catch_up = self._guard("the latest steps", session.watcher.catch_up)
         self._tags: dict[str, Any] = {}
+        self._last_logged: dict[str, int] = {}
 
     @property
     def path(self) -> str:
@@ -128,6 +129,13 @@ class Recorder:
         number = self._session.step if step is None else operator.index(step)
         if not 0 <= number < 2**62:
             raise ValueError(f"steps count from 0, so there is no step {number}")
+        if self._session.scans:
+            unlogged = number - self._last_logged.get(name, self._session.writer.start_step - 1)
+            self._last_logged[name] = number
+            if getattr(value, "ndim", 0) == 1 and 1 < len(value) <= unlogged:
+                for earlier, item in enumerate(value.tolist(), number + 1 - len(value)):
+                    self._log(earlier, name, item)
+                return
         value = as_number(value)
         self._session.journal.scalar(number, storable(name), value, "user")
         if name == "loss" and number == self._session.step and not math.isfinite(value):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from layerscope._errors import NonFiniteError
 from layerscope._record.boundary import Boundary
 from layerscope._record.budget import Budget
 from layerscope._record.flusher import STORAGE_TOPIC, Flusher
@@ -81,6 +82,8 @@ class Session:
         self.has_optimizer = True
         # What the user trains with: the one given to `watch`, unless the framework needs a wrapper.
         self.optimizer: Any = None
+        # Whether one call may run many steps, so that `log` takes a vector with a value for each.
+        self.scans = False
         # Whether a NaN or infinity has been logged as this step's loss.
         self.loss_is_bad = False
         self.sheet = Sheet()
@@ -230,8 +233,16 @@ class Session:
         self.plan = Plan(self.step) if paused or self._started is None else self._started
 
     def close(self, status: str) -> None:
+        try:
+            self.boundary.guard("the last step", self.watcher.catch_up)()
+        except NonFiniteError:
+            status = "failed"
+            raise
+        finally:
+            self._finish(status)
+
+    def _finish(self, status: str) -> None:
         guard = self.boundary.guard
-        guard("the last step", self.watcher.catch_up)()
         began = self.phase is not Phase.IDLE or self.step > self.writer.start_step
         # A pass that no optimizer followed is no step: its number is still the next to train.
         if self.phase is Phase.COMPLETE or (self.phase is Phase.OPEN and not self.has_optimizer):

@@ -8,6 +8,7 @@ import numpy as np
 from jax._src import callback, core, effects, ffi, mesh, sharding_impls
 from jax._src.interpreters import ad, mlir, partial_eval
 from jax._src.lib.mlir.dialects import hlo
+from jax._src.nn import functions
 
 _HostAction = Callable[..., int | None]
 
@@ -65,6 +66,17 @@ def staged(value: Any) -> Any:
 def origin(tracer: Any) -> tuple[Any, Sequence[Any]]:
     """Return the equation that made a `staged` tracer, or None, and that equation's operands."""
     return tracer.parent, tracer.parent.in_tracers if tracer.parent else ()
+
+
+def operation_name(equation: Any) -> str:
+    """Name the function of `jax.nn` that an equation is part of, or else its own operation."""
+    traceback = equation.source_info.traceback
+    for code in reversed(traceback.raw_frames()[0] if traceback else ()):
+        if code.co_filename == functions.__file__ and code.co_name in vars(jax.nn):
+            return str(code.co_name)
+    if called := equation.params.get("call_jaxpr"):
+        return str(getattr(called, "jaxpr", called).debug_info.func_name)
+    return str(equation.params.get("name") or equation.primitive.name)
 
 
 def keep_out_of_recomputation(primitive: core.Primitive) -> None:

@@ -1,0 +1,79 @@
+"""The layers and weights that are known so far, and which of them the options choose."""
+
+from collections import Counter
+from collections.abc import Iterable
+from math import prod
+from typing import Any
+
+from layerscope._frameworks.jax.trees import Entry, Layout, Leaf, Path
+from layerscope._record.filters import Candidate, LayerFilter
+from layerscope._record.receiver import Port, Receiver
+
+_ONCE_A_STEP = ("weight", "buffer")
+
+
+class StepReceiver(Receiver):
+    """Whatever arrives is training work, and so opens a step."""
+
+    has_seen_weights = False
+
+    def wants(self, port: Port) -> bool:
+        session = self.session
+        session.open_step()
+        self.has_seen_weights |= port.series.kind == "weight"
+        # Both the model and the optimizer send the weights, since either may be without them.
+        repeated = port.series.kind in _ONCE_A_STEP and port.step == session.step
+        return not repeated and super().wants(port)
+
+
+class Inventory:
+    def __init__(self, layout: Layout, receiver: StepReceiver) -> None:
+        self.layout, self.receiver = layout, receiver
+        self.filter = LayerFilter(receiver.session.options)
+        self._types: dict[str, type | None] = {"": None}
+        self._sizes: Counter[str] = Counter()
+        for entry in layout.entries.values():
+            self.add(entry.layer)
+            self._sizes[entry.layer] += prod(entry.shape) * (entry.kind == "weight")
+
+    def add(self, layer: str, kind: type | None = None) -> None:
+        self._types[layer] = kind or self._types.get(layer)
+        while (layer := layer.rpartition("/")[0]) not in self._types:
+            self._types[layer] = None
+
+    def candidates(self) -> list[Candidate]:
+        return [candidate(layer, kind) for layer, kind in self._types.items()]
+
+    def chooses(self, layer: str) -> bool:
+        return self.filter.chooses(candidate(layer, self._types.get(layer)))
+
+    def port(self, kind: str, entry: Entry) -> Port:
+        return self.receiver.port(kind, entry.name, entry.layer)
+
+    def select(
+        self, kind: str | None, prefix: Path, leaves: Iterable[Leaf]
+    ) -> tuple[list[Port], list[Any]]:
+        """Return the ports and values of the chosen leaves; without ``kind``, as what each is."""
+        entries = ((self.layout.entry(prefix, leaf), leaf) for leaf in leaves)
+        chosen = [(entry, leaf) for entry, leaf in entries if self.chooses(entry.layer)]
+        ports = [self.port(kind or leaf.kind, entry) for entry, leaf in chosen]
+        return ports, [leaf.value for _, leaf in chosen]
+
+    def publish(self, step: int) -> None:
+        parents = {layer.rpartition("/")[0] for layer in self._types if layer}
+        records = [
+            {
+                "layer": layer,
+                "type": kind.__name__ if kind else "",
+                "aliases": [],
+                "parameters": self._sizes[layer],
+                "leaf": layer not in parents,
+                "mode_matters": False,
+            }
+            for layer, kind in self._types.items()
+        ]
+        self.receiver.census.layers(step, records)
+
+
+def candidate(layer: str, kind: type | None) -> Candidate:
+    return Candidate([layer], [base.__name__ for base in kind.__mro__] if kind else [""])
