@@ -44,6 +44,7 @@ def patched_state():
 
     return (
         torch.autograd.backward,
+        torch.autograd.grad,
         Optimizer.__init__,
         torch.amp.GradScaler.step,
         len(module._global_forward_pre_hooks),

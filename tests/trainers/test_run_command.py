@@ -26,9 +26,11 @@ if __name__ == "__main__":
 """
 
 TRAINING = """
-import torch
+import os, torch
 
 if __name__ == "__main__":
+    os.mkdir("elsewhere")
+    os.chdir("elsewhere")
     model = torch.nn.Sequential(torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for x in torch.utils.data.DataLoader(torch.ones(6, 4), batch_size=2, num_workers=1):
@@ -74,7 +76,7 @@ def test_a_script_fails_as_under_python(tmp_path, code):
 
 def test_training_is_recorded_up_to_a_failure(tmp_path, path):
     (tmp_path / "train.py").write_text(TRAINING)
-    found = run(tmp_path, "--path", path, "--quiet", "--option", "every=2", "train.py")
+    found = run(tmp_path, "--path", "run", "--quiet", "--option", "every=2", "train.py")
     recorded = layerscope.open_run(path)
     assert found.returncode == 1 and recorded.meta["status"] == "failed"
     assert list(scalar(recorded, "loss").values()) == list(map(float, found.stdout.split()))

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.optim import LBFGS, SGD, Adam
+from torch.utils.checkpoint import checkpoint
 from trainers.loops import assert_norms, batch, mlp, norm, scalar, steps_of
 
 import layerscope
@@ -60,6 +61,20 @@ def test_a_model_made_earlier_and_called_by_keyword(path):
     assert_norms(record(job, path)[0], "input", "[input]", {0: norm(batch(0)[0])})
 
 
+def test_a_model_inside_a_reentrant_checkpoint(path):
+    def job():
+        model, x = mlp(), batch(0)[0].requires_grad_()
+        optimizer = SGD(model.parameters(), 0.1)
+        loss = checkpoint(model, x, use_reentrant=True).sum()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    run, loss = record(job, path)
+    assert scalar(run, "loss") == {0: loss}
+    assert steps_of(run, "activation", "0") == steps_of(run, "activation_grad", "0") == [0]
+
+
 def test_forward_called_directly(path):
     def job():
         model = mlp()
@@ -96,17 +111,22 @@ def test_the_loss_is_unscaled_and_summed_and_skips_count(path, fused):
     assert run.steps().skipped.tolist() == [True, False, False]
 
 
-def test_updates_by_hand(path):
+@pytest.mark.parametrize("returned", [False, True])
+def test_updates_by_hand(path, returned):
     def job():
         model, losses, gradients = mlp(), {}, {}
         for step in range(3):
             x, y = batch(step)
             loss = mse_loss(model(x), y)
-            loss.backward()
-            losses[step], gradients[step] = loss.item(), norm(model[0].weight.grad)
+            if returned:
+                slopes = torch.autograd.grad(loss, model.parameters())
+            else:
+                loss.backward()
+                slopes = [parameter.grad for parameter in model.parameters()]
+            losses[step], gradients[step] = loss.item(), norm(slopes[0])
             with torch.no_grad():
-                for parameter in model.parameters():
-                    parameter -= 0.5 * parameter.grad
+                for parameter, slope in zip(model.parameters(), slopes, strict=True):
+                    parameter -= 0.5 * slope
                     parameter.grad = None
                 model(x)
         return losses, gradients
@@ -191,7 +211,7 @@ def test_models_one_after_another_are_not_kept_alive(path):
     for prefix, norms in zip(["", "model_2.", "model_3."], gradients, strict=True):
         assert_norms(run, "grad", f"{prefix}0.weight", norms)
         assert steps_of(run, "activation", f"{prefix}0") == list(norms)
-    assert freed
+    assert freed and not run.meta["unobserved"]
 
 
 @pytest.mark.parametrize("made_early", [False, True])

@@ -1,9 +1,12 @@
+import warnings
+
 import keras
 import numpy as np
 import pytest
 from trainers.loops import scalar, steps_of
 
 import layerscope
+from layerscope.callbacks import KerasCallback
 
 X, Y = np.linspace(-1, 1, 32, dtype="float32").reshape(8, 4), np.ones((8, 1), "float32")
 
@@ -27,3 +30,15 @@ def test_each_model_gets_a_run(path):
     assert list(scalar(first, "loss").values()) == pytest.approx(losses)
     assert scalar(second, "loss") == pytest.approx({0: last})
     assert not {"fit", "train_on_batch"} & set(vars(keras.Model))
+
+
+def test_a_callback_is_left_to_do_the_recording(tmp_path, capsys):
+    @layerscope.track(path=tmp_path / "tracked")
+    def job():
+        callback = KerasCallback(path=tmp_path / "own", quiet=True)
+        compiled().fit(X, Y, verbose=0, callbacks=[callback])
+
+    with warnings.catch_warnings(action="error", category=layerscope.LayerscopeWarning):
+        job()
+    assert not (tmp_path / "tracked").exists()
+    assert str(tmp_path / "own") in capsys.readouterr().err

@@ -32,12 +32,16 @@ def begin(subject: Subject, options: Options, *, afresh: bool = False) -> Sessio
     return session
 
 
-def check_free(options: Options) -> None:
-    """Refuse a path in use now, rather than once the training has begun."""
-    if options.path is not None and not options.resume:
-        folder = open_folder(options.path, options.storage_options)
-        if manifest.holds_run(folder):
-            raise manifest.taken(folder)
+def choose(options: Options) -> Options:
+    """Fix the place of a run that will begin later, perhaps in another working directory.
+
+    A path in use is refused now, rather than once the training has begun.
+    """
+    path = new_path() if options.path is None else options.path
+    folder = open_folder(path, options.storage_options)
+    if manifest.holds_run(folder) and not options.resume:
+        raise manifest.taken(folder)
+    return options if folder.remote else options.model_copy(update={"path": folder.path})
 
 
 def beside(options: Options) -> Options:

@@ -81,7 +81,7 @@ def _decorate(function: Any, options: Options) -> Any:
             raise
         else:
             tracking.stop(None)
-            if not (tracking.paths or tracking.others):
+            if not tracking.all_paths:
                 tracking.boundary.warn("nothing found", NOTHING_FOUND)
         finally:
             if not options.quiet:
@@ -97,17 +97,16 @@ class Tracking:
     """One call of a tracked function, or one script."""
 
     def __init__(self, options: Options, on_run: Callable[[str], object] = str) -> None:
-        places.check_free(options)
         self.frame: FrameType | None = None
         self.paths: list[str] = []
-        # The runs that the code recorded by itself.
-        self.others: list[str] = []
+        # These, and the runs that the code recorded by itself.
+        self.all_paths: dict[str, None] = {}
         # Raised into the code, since an option did not fit the model that was found.
         self.refusal: LayerscopeError | None = None
         self.boundary = Boundary(
             Journal(), lambda: self._sessions[-1].step if self._sessions else 0
         )
-        self._options, self._on_run = options, on_run
+        self._options, self._on_run = places.choose(options), on_run
         self._sessions: list[Session] = []
         self._vacant: Options | None = None
         self._process = os.getpid()
@@ -117,6 +116,8 @@ class Tracking:
         self.frame = frame
         _running.append(self)
         self._undo.callback(_running.remove, self)
+        lifetime.listeners.append(self._note_run)
+        self._undo.callback(lifetime.listeners.remove, self._note_run)
         for framework in ("torch", "keras"):
             action = self.boundary.guard(f"{framework} models", self._discover)
             self._undo.callback(when_imported(framework, functools.partial(action, framework)))
@@ -127,17 +128,11 @@ class Tracking:
         clean = error is None or (isinstance(error, SystemExit) and not error.code)
         while self._sessions:
             lifetime.close(self._sessions.pop(), "finished" if clean else "failed")
-        if _running:
-            _running[-1].others += self.paths + self.others
 
     def say_where(self) -> None:
-        for path in self.paths:
-            print(f"layerscope: the run is at {path}", file=sys.stderr)
-        for path in dict.fromkeys(self.others):
-            print(
-                f"layerscope: the code has its own recorder, whose run is at {path}",
-                file=sys.stderr,
-            )
+        for path in self.all_paths:
+            whose = "the run" if path in self.paths else "the code has its own recorder, whose run"
+            print(f"layerscope: {whose} is at {path}", file=sys.stderr)
 
     def guard(self, function: Callable[..., object]) -> Callable[..., None]:
         def attempt(args: tuple[Any, ...], kwargs: dict[str, Any]) -> LayerscopeError | None:
@@ -161,7 +156,8 @@ class Tracking:
 
     def is_taken(self, layers: Iterable[object]) -> bool:
         others = [x for x in lifetime.watchers_of(layers) if x not in self._sessions]
-        self.others += [session.writer.path for session in others]
+        for session in others:
+            self._note_run(session)
         return bool(others)
 
     def begin(self, subject: Callable[[Options], Any], start_step: int | None = None) -> Session:
@@ -182,6 +178,9 @@ class Tracking:
         lifetime.close(session)
         writer = session.writer
         self._vacant = places.continued(self._options, writer.path, writer.start_step)
+
+    def _note_run(self, session: Session) -> None:
+        self.all_paths[session.writer.path] = None
 
     def _discover(self, framework: str) -> None:
         home = importlib.import_module(f"layerscope._frameworks.{framework}.discovery")

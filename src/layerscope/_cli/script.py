@@ -97,7 +97,7 @@ class Launch(BaseException):
         if os.getpid() == process:
             tracking.stop(None)
             tracking.say_where()
-            if not (tracking.paths or tracking.others or tracking.refusal):
+            if not (tracking.all_paths or tracking.refusal):
                 tell(NOTHING_FOUND)
 
 

@@ -4,7 +4,7 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ class _Entry(NamedTuple):
 
 
 _open: dict[Session, _Entry] = {}
+# Each is told of every recording that begins.
+listeners: list[Callable[[Session], object]] = []
 
 
 def register(session: Session, models: Iterable[object]) -> None:
@@ -28,6 +30,8 @@ def register(session: Session, models: Iterable[object]) -> None:
         # A multiprocessing child leaves without running `atexit`.
         multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
     _open[session] = _Entry(list(models), _last_failure())
+    for listener in listeners:
+        listener(session)
 
 
 def close(session: Session, status: str = "finished") -> None:

@@ -97,13 +97,19 @@ class _Finder:
         return self._session is not None and self._session.boundary.open
 
     def _consider(self, module: nn.Module) -> None:
-        watcher, parameters = self._watcher, list(module.parameters())
+        watcher = self._watcher
+        # A reentrant checkpoint's first pass has gradients off, and yet is training.
+        differentiable = torch.is_grad_enabled() or internals.in_custom_function()
+        is_idle = not watcher and id(module) in self._idle
+        if is_idle and not differentiable:
+            return
+        parameters = list(module.parameters())
         # A loss has no parameters, and a slice of a model has none of its own.
         if all(watcher and watcher.holds(parameter) for parameter in parameters):
             self.settled[id(module)] = module
             return
-        learns = torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
-        if not (learns or watcher) and id(module) in self._idle:
+        learns = differentiable and any(p.requires_grad for p in parameters)
+        if is_idle and not learns:
             return
         if self._models_found >= _MOST_MODELS and self._session:
             reason = f"only the first {_MOST_MODELS} models are recorded"

@@ -4,7 +4,7 @@ A step is a round in which each optimizer steps at most once. It waits for those
 stepped in every round, as the two of a GAN do.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from layerscope._frameworks.torch.layers import Hooks, LayerProbe
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
+from layerscope._frameworks.torch.returned import ReturnedGradients
 from layerscope._frameworks.torch.unattended import UnattendedWatcher, parameters_of
 from layerscope._record.plan import Plan
 from layerscope._record.session import Phase, Session
@@ -32,6 +33,7 @@ class GrowingWatcher(UnattendedWatcher):
         # While a step is half done, the optimizers that it waits for.
         self._awaited: list[OptimizerProbe] = []
         self._called_roots: set[int] = set()
+        self._returned = ReturnedGradients(session, self._on_gradients_wanted)
 
     def holds(self, part: object) -> bool:
         structure = self._inventory.structure
@@ -54,10 +56,11 @@ class GrowingWatcher(UnattendedWatcher):
             del self.models[name]
         self.models.update(added)
         known = set(inventory.parameters.values())
-        self._survey()
+        kept = {id(parameter) for model in self.models.values() for parameter in model.parameters()}
         for probe in list(self._optimizers):
-            if not any(map(self.holds, parameters_of(probe.optimizer).values())):
+            if kept.isdisjoint(parameters_of(probe.optimizer)):
                 self._drop(probe)
+        self._survey()
         if session.phase is Phase.OPEN:
             fresh = [probe for probe in inventory.parameters.values() if probe not in known]
             ParameterProbe.take_values(fresh, session.plan, session.sheet)
@@ -96,7 +99,20 @@ class GrowingWatcher(UnattendedWatcher):
     def end_step(self, plan: Plan) -> None:
         self._regular = {p for p in self._regular if p.has_begun or p in self._newcomers}
         self._newcomers, self._awaited = set(), []
+        self._returned.release()
         super().end_step(plan)
+
+    def detach(self) -> None:
+        self._returned.detach()
+        super().detach()
+
+    def _on_gradients_wanted(self, loss: Any, inputs: Any) -> list[ParameterProbe]:
+        # An iterator, such as `model.parameters()`, cannot be looked into without using it up.
+        listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if self._optimizers or not (isinstance(inputs, Iterator) or any(map(self.holds, listed))):
+            return []
+        self._on_backward(loss, None)
+        return self._inventory.loose
 
     def _enter(
         self, probe: LayerProbe, args: tuple[Any, ...], kwargs: dict[str, Any]

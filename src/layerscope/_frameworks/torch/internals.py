@@ -68,7 +68,7 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def keywords_of_call(module: nn.Module) -> dict[str, Any]:
-    """A global pre-hook is not given the keyword arguments, but the frame that calls it has them."""
+    """A global pre-hook gets no keyword arguments, but the frame that calls it has them."""
     for frame, _ in walk_stack(None):
         if frame.f_globals is vars(nn.modules.module) and frame.f_locals.get("self") is module:
             return dict(frame.f_locals.get("kwargs", {}))

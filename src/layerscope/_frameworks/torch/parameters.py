@@ -117,6 +117,9 @@ class ParameterProbe:
         grad = self.parameter.grad
         return grad is None or self._observer.observe(plan, self._gradient, call, grad, scale)
 
+    def take_returned_gradient(self, plan: Plan, gradient: Tensor) -> None:
+        self._observer.observe(plan, self._gradient, 0, gradient)
+
     def take_update(self, plan: Plan, call: int) -> bool:
         if self._remembered_in != plan.step:
             return True
