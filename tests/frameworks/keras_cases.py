@@ -213,6 +213,33 @@ def test_a_dead_relu_layer_in_a_nested_functional_model_is_named(tmp_path):
     assert (finding.kind, finding.layer) == ("dead_units", "block/relu")
 
 
+class Careless(keras.Model):
+    """Rectifies with a function, keeps its dropout from training, and has a layer in a loop."""
+
+    def __init__(self):
+        super().__init__()
+        off = keras.initializers.Constant(-20)
+        self.dead = layers.Dense(16, bias_initializer=off, name="dead")
+        self.drop, self.out = layers.Dropout(0.5), layers.Dense(2)
+        self.again = layers.Dense(5, name="again")
+        self.again.build((8, 5))
+
+    def call(self, x):
+        x = ops.fori_loop(0, 2, lambda _, values: self.again(values), x)
+        return self.out(self.drop(ops.relu(self.dead(x))))
+
+
+def test_faults_in_a_subclassed_model_are_named_in_the_terms_of_keras(tmp_path):
+    model = Careless()
+    model.compile(optimizers.SGD(0.05), "mse")
+    with layerscope.watch(model, path=tmp_path, quiet=True):
+        model.fit(X, Y, epochs=4, **QUIETLY)
+    assert "again/kernel" in names(layerscope.open_run(tmp_path), "grad")
+    found = {f.kind: f for top in layerscope.diagnose(tmp_path) for f in (top, *top.consequences)}
+    assert found["dead_units"].layer == "dead"
+    assert "training=True" in found["wrong_mode"].advice
+
+
 class Pair(keras.Model):
     """Trains two parts, each with its own optimizer, and is never called itself."""
 

@@ -17,6 +17,8 @@ _ALL_DEAD = 0.95
 _SUDDENLY_DEAD = 0.4
 # Below this input, a smooth rectifier is as good as off, though its output is not zero.
 _FAR_OFF = -6.0
+# No tensor has this name.
+_UNSEEN = "/"
 # A squashing function's mean slope, as a share of its steepest.
 _FLAT = 0.15
 _DRIFTED_FLAT = 0.03
@@ -43,10 +45,16 @@ def _rectified(trace: Trace) -> Iterator[tuple[Grid, int]]:
             yield back, back.index[name]
 
 
+def _is_fused(trace: Trace, layer: str) -> bool:
+    return trace.meta.get("framework") != "torch" and trace.model.has_parameters(layer)
+
+
 def _death(trace: Trace, grid: Grid, row: int) -> tuple[int, float, float] | None:
     """Return the step at which a rectifier's units died, their share, and the share before."""
     forth, idle = trace.grid("activation"), grid.idle_share[row]
     source = trace.model.feeder(grid.layers[row]) if grid is forth else grid.names[row]
+    if grid is forth and _is_fused(trace, grid.layers[row]):
+        source = _UNSEEN  # What the rectifier is given never leaves the layer.
     mean, std = (forth.aligned(values, [source])[0] for values in (forth.mean, forth.std))
     if grid is not forth:
         # No gradient at all says nothing about this layer, unless its input is negative too.

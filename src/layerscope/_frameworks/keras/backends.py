@@ -1,7 +1,7 @@
 """What differs between the backends of Keras. Each loads only its own framework."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -12,6 +12,9 @@ from layerscope._frameworks.keras import internals
 from layerscope._record.metrics import numeric_array
 from layerscope._record.receiver import Channel, Receiver
 
+if TYPE_CHECKING:
+    from layerscope._frameworks.keras.scene import Scene
+
 
 class Backend:
     # Whether `train_step` is handed the variables' values, and returns the new ones.
@@ -19,6 +22,10 @@ class Backend:
 
     def open_channel(self, receiver: Receiver) -> Channel:
         raise NotImplementedError
+
+    def attach(self, scene: "Scene") -> Callable[[], None]:
+        """Add what the backend's hand-written loops need, and return what undoes it."""
+        return lambda: None
 
     def is_training(self, keywords: Mapping[str, Any]) -> bool:
         """Tell whether a model's call in a hand-written loop is one that it learns from."""
@@ -28,8 +35,12 @@ class Backend:
         """Tell whether what is running now has to be left alone."""
         return False
 
-    def is_dense(self, tensor: Any) -> bool:
+    def can_read(self, tensor: Any) -> bool:
         return True
+
+    def enclosure(self) -> object:
+        """Return the loop or branch in trace, if a gradient could not be sent out of it."""
+        return None
 
     def value_of(self, variable: Any) -> Any:
         """Return its value at this point of a step, or None if that cannot be known."""
@@ -54,11 +65,10 @@ class Backend:
 
 class _TensorFlow(Backend):
     def __init__(self) -> None:
-        import tensorflow
-
         from layerscope._frameworks.tensorflow import channel, internals
 
-        self._tf, self._is_taped = tensorflow, internals.is_taped
+        self._is_taped = internals.is_taped
+        self._control_flow_graph = internals.control_flow_graph
         self._is_first_replica = channel.is_first_replica
 
     def open_channel(self, receiver: Receiver) -> Channel:
@@ -67,11 +77,19 @@ class _TensorFlow(Backend):
         self._channel = TensorFlowChannel(receiver)
         return self._channel
 
+    def attach(self, scene: "Scene") -> Callable[[], None]:
+        from layerscope._frameworks.tensorflow import loops
+
+        return loops.attach(scene)
+
     def is_training(self, keywords: Mapping[str, Any]) -> bool:
         return self._is_taped()
 
     def stands_aside(self) -> bool:
         return not self._is_first_replica()
+
+    def enclosure(self) -> object:
+        return self._control_flow_graph()
 
     def expect_steps(self, steps: int) -> None:
         self._channel.expect_steps(steps)
@@ -81,9 +99,6 @@ class _TensorFlow(Backend):
 
     def completes_step(self) -> None:
         self._channel.completes_step()
-
-    def is_dense(self, tensor: Any) -> bool:
-        return isinstance(tensor, self._tf.Tensor)
 
 
 class _Jax(Backend):
@@ -99,7 +114,7 @@ class _Jax(Backend):
 
         return JaxChannel(receiver)
 
-    def is_dense(self, tensor: Any) -> bool:
+    def can_read(self, tensor: Any) -> bool:
         return isinstance(tensor, self._array | np.ndarray)
 
 

@@ -16,6 +16,7 @@ class Survey:
         self.outputs: dict[str, dict[str, Any]] = {}
         # By identity: a tensor, kept so that no other takes its identity, and its names.
         self._known: dict[int, tuple[Any, list[str]]] = {}
+        self._made_by: dict[int, tuple[Any, str]] = {}
         self._latest: list[str] = []
 
     def add_batch(self, tensors: Iterable[Any]) -> None:
@@ -36,10 +37,17 @@ class Survey:
                 if known is not None and is_leaf:
                     _note(flow["ops"], _operation(place.layer, fused=False))
 
+    def add_function(self, function: str, argument: Any, result: Any) -> None:
+        self._made_by[id(result)] = result, _as_in_torch(function)
+        for name in self._known.get(id(argument), (None, []))[1]:
+            _note(self.outputs[name]["ops"], _as_in_torch(function))
+
     def add_output(self, place: Place, name: str, tensor: Any, passed_on: Any) -> None:
         names = [*self._known.get(id(tensor), (None, []))[1], name]
         is_childs = len(names) > 1 and internals.children(place.layer)
         operation = self.outputs[names[-2]]["op"] if is_childs else _operation(place.layer)
+        if not (is_childs or _is_stock(place.layer)):
+            operation = self._made_by.get(id(tensor), (None, operation))[1]
         uses = list(dict.fromkeys(map(_as_in_torch, internals.functional_uses(place.layer))))
         self.outputs.setdefault(name, {"op": operation, "ops": uses, "feeds": [], "into": []})
         self._latest = names if is_childs else [name]
@@ -48,12 +56,16 @@ class Survey:
 
 def _operation(layer: Any, fused: bool = True) -> str:
     """Name the last thing that a layer does, or without ``fused`` the first."""
-    is_stock = type(layer).call.__module__.startswith("keras.") and not internals.children(layer)
-    if is_stock and (fused or isinstance(layer, keras.layers.Activation)):
+    if _is_stock(layer) and (fused or isinstance(layer, keras.layers.Activation)):
         function = getattr(vars(layer).get("activation"), "__name__", "linear")
         if function != "linear":
             return _as_in_torch(function)
     return _as_in_torch(type(layer).__name__)
+
+
+def _is_stock(layer: Any) -> bool:
+    """Tell whether it is one of Keras's own layers, and has none inside it."""
+    return type(layer).call.__module__.startswith("keras.") and not internals.children(layer)
 
 
 def _as_in_torch(name: str) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+from keras.src import backend
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
@@ -58,6 +59,13 @@ def functional_uses(layer: Any) -> list[str]:
     """Name the `keras.ops` that a functional model applies to the layer's output."""
     users = [node.operation for node in layer._outbound_nodes]
     return [type(user).__name__ for user in users if not isinstance(user, keras.Layer)]
+
+
+def nonlinearities() -> list[tuple[Any, str]]:
+    """Return the backend's functions, by module and name, that `keras.ops` calls for these."""
+    home = getattr(backend, "ops", backend)
+    names = "relu", "gelu", "silu", "sigmoid", "tanh"
+    return [(home.numpy, "tanh"), *((home.nn, name) for name in names)]
 
 
 def trained_by(optimizer: Any) -> list[Any]:

@@ -25,10 +25,19 @@ class LayerProbes:
         self._end = scene.guard("the model's layout", self._end_pass)
         self._before = scene.guard("inputs", self._take_arguments)
         self._after = scene.guard("activations", self._take_outputs)
+        for module, name in internals.nonlinearities():
+            scene.patches.wrap(module, name, partial(self._around_function, name))
 
     def attach(self, layer: Any) -> None:
         for method in ("call", "quantized_call"):
             self._scene.patches.wrap(layer, method, partial(self._around, layer))
+
+    def _around_function(self, name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Notice a function of `keras.ops` that is applied outside any layer of its own."""
+        result = function(*args, **kwargs)
+        if self._scene.is_on() and args and (current := self._scene.position.current) is not None:
+            current.survey.add_function(name, args[0], result)
+        return result
 
     def _around(self, layer: Any, call: Function, /, *args: Any, **kwargs: Any) -> Any:
         scene, position = self._scene, self._scene.position
@@ -40,7 +49,7 @@ class LayerProbes:
             if not scene.backend.is_training(kwargs):
                 position.hidden = True
                 return call(*args, **kwargs)
-            current = position.current = Pass()
+            current = position.current = Pass(scene.backend.enclosure())
             self._begin(current)
             outputs = self._observe(current, layer, call, args, kwargs)
             self._end(current)
@@ -52,6 +61,9 @@ class LayerProbes:
         self, current: Pass, layer: Any, call: Function, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         position = self._scene.position
+        if self._scene.backend.enclosure() not in (None, current.enclosure):
+            self._miss(current, layer)
+            return call(*args, **kwargs)
         args, kwargs = self._before(current, layer, args, kwargs) or (args, kwargs)
         # A row for each time step would cost more than the step, and say little.
         position.hidden = is_loop(layer)
@@ -61,6 +73,13 @@ class LayerProbes:
             position.hidden = False
         observed = self._after(current, layer, outputs)
         return outputs if observed is None else observed
+
+    def _miss(self, current: Pass, layer: Any) -> None:
+        session, current.has_missed_layers = self._scene.session, True
+        if place := self._scene.places.get(id(layer)):
+            self.have_run.add(place.path)
+            reason = "the layer is called in a loop or branch of the graph"
+            session.journal.unobserved(session.step, f"the activations of {place.path!r}", reason)
 
     def _begin_pass(self, current: Pass) -> None:
         scene = self._scene
@@ -134,9 +153,9 @@ class LayerProbes:
         scene = self._scene
         if not keras.ops.is_tensor(value):
             return False
-        if scene.backend.is_dense(value) and _dtype(value) != "string":
+        if scene.backend.can_read(value):
             return True
-        reason = "it is a sparse, ragged or string tensor"
+        reason = "it is sparse"
         scene.session.journal.unobserved(scene.session.step, f"the tensor {name!r}", reason)
         return False
 
@@ -155,12 +174,8 @@ class LayerProbes:
         return passed_on
 
 
-def _dtype(tensor: Any) -> str:
-    return str(getattr(tensor.dtype, "name", tensor.dtype))
-
-
 def _is_float(tensor: Any) -> bool:
-    return "float" in _dtype(tensor)
+    return "float" in str(tensor.dtype)
 
 
 def _unit_axis(layer: Any, tensor: Any) -> int:

@@ -31,6 +31,7 @@ class KerasWatcher:
         scene.refresh()
         self._models = [model for model in models.values() if isinstance(model, keras.Model)]
         self._fits = [FitProbe(scene, model) for model in self._models]
+        self._detach_backend = backend.attach(scene)
 
     def start_step(self, plan: Plan) -> None:
         """The step sends its own weights."""
@@ -68,6 +69,7 @@ class KerasWatcher:
         session.complete_step()
 
     def detach(self) -> None:
+        self._detach_backend()
         self._scene.patches.undo()
         for fit in self._fits:
             fit.remake()

@@ -7,10 +7,13 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager import context, record
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
 from tensorflow.python.ops import control_flow_util, resource_variable_ops, script_ops
 from tensorflow.python.saved_model import save_context
+
+# Whose function decides which of a ``tf.function``'s traces may serve a call.
+TRACE_CONTEXT = function_context, "make_function_context"
 
 
 def untaped() -> AbstractContextManager[None]:
@@ -36,6 +39,12 @@ def is_under_xla() -> bool:
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
 
 
+def control_flow_graph() -> Any:
+    """Return the graph of the loop or branch that is being traced, or None."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    return graph if getattr(graph, "is_control_flow_graph", False) else None
+
+
 def function_in_trace() -> Any:
     """Return the graph of the innermost ``tf.function`` that is being traced, or None."""
     if not tf.inside_function() or tf.executing_eagerly():
@@ -52,11 +61,12 @@ def view(tensor: Any) -> NDArray[Any]:
     return array
 
 
-def lone_variable(initial: Callable[[], Any], shape: Sequence[int | None]) -> Any:
+def lone_variable(dtype: Any, shape: Sequence[int | None]) -> Any:
     """Make a variable that neither a strategy nor a ``tf.function`` gets to know of."""
     with tf.init_scope():
+        zeros = tf.zeros([length or 0 for length in shape], dtype)
         return resource_variable_ops.ResourceVariable(
-            initial(), trainable=False, shape=shape, name="layerscope"
+            zeros, trainable=False, shape=shape, name="layerscope"
         )
 
 
@@ -77,7 +87,46 @@ def before_each_call(provide: Callable[[], Any], spec: Any, key: object) -> Any:
     """Return a tensor that ``provide`` gives anew, in Python, before each run of this graph."""
     graph = function_in_trace()
     with graph.as_default():
-        return graph.capture_call_time_value(provide, spec, key=key)
+        placeholder = graph.capture_call_time_value(provide, spec, key=key)
+
+    # TensorFlow's own would hand the job to a caller's loop condition, which cannot do it.
+    def value() -> list[Any]:
+        return [provide() if tf.executing_eagerly() else before_each_call(provide, spec, key)]
+
+    value.output_spec = spec  # type: ignore[attr-defined]
+    graph.function_captures.add_or_replace(key, value, placeholder, spec, is_by_ref=True)
+    return placeholder
+
+
+def is_bare_backward() -> bool:
+    """Tell whether this is the gradient of a whole function, for a tape outside it.
+
+    Such a graph runs only what its results depend on, and cannot use `before_each_call`.
+    """
+    graph = function_in_trace()
+    return graph is not None and graph.name.startswith("__backward_")
+
+
+@contextmanager
+def kept_in_order() -> Iterator[list[Any]]:
+    """Order the operations inside after those of the last such block, and list them at the end."""
+    graph, made = tf.compat.v1.get_default_graph(), list[Any]()
+    start = len(graph.get_operations())
+    with tf.control_dependencies(getattr(graph, "_layerscope_latest", [])):
+        yield made
+    made += [operation for operation in graph.get_operations()[start:] if operation._is_stateful]
+    if made:
+        graph._layerscope_latest = made
+
+
+def keyed(make_context: Callable[..., Any], key: Callable[[], object]) -> Callable[..., Any]:
+    """Wrap `function_context.make_function_context`, to keep traces apart by one more thing."""
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        found, extra = make_context(*args, **kwargs), key()
+        return found if extra is None else found._replace(context=(found.context, extra))
+
+    return make
 
 
 def left_unconverted(function: Any) -> Any:
@@ -112,11 +161,6 @@ def seeing_operations(see: Callable[..., None]) -> Iterator[None]:
 def attributes(module: Any) -> dict[str, Any]:
     ignored = module._TF_MODULE_IGNORED_PROPERTIES
     return {name: value for name, value in vars(module).items() if name not in ignored}
-
-
-def twin_of(function: Any) -> Any:
-    """Return the same ``tf.function``, with traces of its own."""
-    return function._clone(function.python_function)
 
 
 def functions_among(objects: Iterable[Any]) -> list[Any]:
