@@ -340,3 +340,22 @@ def test_a_scripted_module_is_one_layer():
     assert_passes(compare_models(target, model, x, backward=True))
     model[3].bias.data.zero_()
     assert not compare_models(target, model, x)
+
+
+@pytest.mark.parametrize("narrow_reference", [False, True])
+def test_a_long_bf16_sum_of_gradients_is_no_fault(narrow_reference):
+    model = nn.Sequential(nn.Embedding(4, 8), nn.LayerNorm(8), nn.Linear(8, 4))
+    narrow, ids = copy.deepcopy(model).bfloat16(), torch.randint(4, (64, 512))
+    models = (model, narrow) if narrow_reference else (narrow, model)
+    options = {"backward": True, "loss_fn": lambda y: (y - 1).square().mean()}
+    assert_passes(compare_models(*models, ids.numpy(), **options))
+
+    def norm(m, x):
+        bias = 2 * m.bias - m.bias.detach()
+        return F.layer_norm(x, (8,), m.weight, bias)
+
+    wrong = Apply(norm)
+    wrong.weight, wrong.bias = models[0][1].weight, models[0][1].bias
+    models[0][1] = wrong
+    if not narrow_reference:
+        assert compare_models(*models, ids, **options).first_divergence.name == "1.bias (grad)"

@@ -5,9 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from layerscope._compare.names import Rename
+from layerscope._compare.ports.bench import compare_runners
+from layerscope._compare.ports.runner import Runner
 from layerscope._compare.result import Comparison
 from layerscope._compare.tolerance import parse_tolerance
 from layerscope._errors import UnsupportedError, UsageError
+from layerscope._frameworks.identify import framework_of
 
 
 def compare_models(
@@ -22,28 +25,48 @@ def compare_models(
 ) -> Comparison:
     """Run both models, and name the first layer that adds error which rounding does not explain.
 
+    Each is a PyTorch, Keras 3 or Flax NNX model, or a bound Linen module.
+
     ``inputs`` is a tensor, a tuple of positional arguments or a mapping of keywords. With
     ``backward``, gradients are compared too: of ``loss_fn(output)``, or else of a fixed random
     projection of the output. Both models are left as they were.
     """
-    # A framework that is not loaded cannot have made the model.
-    torch = sys.modules.get("torch")
-    for side, model in (("target", target), ("reference", reference)):
-        if not (torch and isinstance(model, torch.nn.Module)):
-            raise UnsupportedError(
-                f"The {side} must be a torch.nn.Module, not {type(model).__name__}. "
-                "For tensors, files and runs, use compare."
-            )
+    frameworks = _framework(target, "target"), _framework(reference, "reference")
     if loss_fn is not None and not (backward and callable(loss_fn)):
         raise UsageError("loss_fn must be a function of the output, and needs backward=True.")
-    from layerscope._frameworks.torch.compare import compare_modules
+    options: dict[str, Any] = {"backward": backward, "loss_fn": loss_fn, "rename": rename}
+    options["tolerance"] = parse_tolerance(tolerance)
+    if frameworks == ("torch", "torch"):
+        from layerscope._frameworks.torch.compare import compare_modules
 
-    return compare_modules(
-        target,
-        reference,
-        inputs,
-        backward=backward,
-        loss_fn=loss_fn,
-        rename=rename,
-        tolerance=parse_tolerance(tolerance),
-    )
+        return compare_modules(target, reference, inputs, **options)
+    ours = _runner(frameworks[0], target, "target")
+    return compare_runners(ours, _runner(frameworks[1], reference, "reference"), inputs, **options)
+
+
+def _framework(model: Any, side: str) -> str:
+    # A framework that is not loaded cannot have made the model.
+    for flavour in ("linen", "nnx"):
+        if isinstance(model, getattr(sys.modules.get(f"flax.{flavour}"), "Module", ())):
+            return flavour
+    framework = framework_of(model)
+    if framework not in ("torch", "keras"):
+        raise UnsupportedError(
+            f"The {side} must be a PyTorch, Keras 3 or Flax model, not {type(model).__name__}. "
+            "For tensors, files and runs, use compare."
+        )
+    return framework
+
+
+def _runner(framework: str, model: Any, side: str) -> Runner:
+    if framework == "torch":
+        from layerscope._frameworks.torch.compare_runner import TorchRunner
+
+        return TorchRunner(model, side)
+    if framework == "keras":
+        from layerscope._frameworks.keras.compare_runner import KerasRunner
+
+        return KerasRunner(model, side)
+    from layerscope._frameworks.jax.compare_runner import LinenRunner, NnxRunner
+
+    return LinenRunner(model, side) if framework == "linen" else NnxRunner(model, side)

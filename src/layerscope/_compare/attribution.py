@@ -22,6 +22,13 @@ _WIDEST_MARGIN = 16.0
 _SHORT_SUM = 512
 # Attention masks use anything from -10,000 down to mean "never".
 MASKED = -9000.0
+# Values from here down are masks, which are exact in every format.
+LOWEST = -1e9
+DISTURBED_RUNS = 2
+# Narrow formats mostly add up in fp32. Wide ones add up in themselves, in any order.
+_ROOM_FOR_SUMS = 4
+_NARROW_SUM_WEIGHT = 32
+_MOST_NARROW_TERMS = 131_072
 
 
 class Precision(NamedTuple):
@@ -52,6 +59,24 @@ class Verdict(NamedTuple):
     reason: str
     # The error as a multiple of rounding noise.
     excess: float = math.nan
+
+
+def precision_of(dtype_name: str) -> Precision:
+    import ml_dtypes
+
+    limits = ml_dtypes.finfo(np.dtype(dtype_name))
+    eps = float(limits.eps)
+    unit = eps / 2 * (_ROOM_FOR_SUMS if limits.bits >= 32 else 1)
+    return Precision(dtype_name, unit, float(limits.tiny) * eps, float(limits.max))
+
+
+def is_narrow(precision: Precision) -> bool:
+    return precision.name not in ("float32", "float64")
+
+
+def narrow_terms(positions: int) -> int:
+    """Weights' gradients may be added up in a narrow format itself, with no room for sums."""
+    return min(positions * _NARROW_SUM_WEIGHT, _MOST_NARROW_TERMS)
 
 
 def without_masks(target: Array, reference: Array, floor: float) -> Array:

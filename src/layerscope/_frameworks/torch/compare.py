@@ -5,29 +5,22 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from layerscope._compare import attribution
-from layerscope._compare.attribution import Evidence, Verdict
+from layerscope._compare import attribution, places
+from layerscope._compare.attribution import DISTURBED_RUNS, Evidence, Verdict
 from layerscope._compare.names import Rename
-from layerscope._compare.result import ArrayPair, Comparison, Divergence
-from layerscope._compare.tensors import Row, compare_sources
+from layerscope._compare.places import GRADIENTS, Judge, Key
+from layerscope._compare.result import ArrayPair, Comparison
+from layerscope._compare.tensors import Row
 from layerscope._compare.tolerance import Tolerance
-from layerscope._errors import UsageError
-from layerscope._files.source import MappingSource
 from layerscope._frameworks.torch import compare_noise, internals
 from layerscope._frameworks.torch.arrays import to_array
 from layerscope._frameworks.torch.compare_pairs import pair
-from layerscope._frameworks.torch.compare_pass import Key, Loss, Sighting, Trial
-from layerscope._frameworks.torch.compare_state import cast, off_the_record
+from layerscope._frameworks.torch.compare_pass import Loss, Sighting, Trial
+from layerscope._frameworks.torch.compare_state import cast, check_loaded, off_the_record
 from layerscope._frameworks.torch.structure import Layer, Structure
-
-_DISTURBED_RUNS = 2
-_MOST_LISTED = 5
-_FIRST_COLUMNS = ("name", "layer", "kind", "call", "status", "passed", "reason", "excess")
-_GRADIENTS = ("grad", "input_grad", "activation_grad")
 
 
 def compare_modules(
@@ -40,9 +33,8 @@ def compare_modules(
     rename: Rename,
     tolerance: Tolerance,
 ) -> Comparison:
-    for side, model in (("target", target), ("reference", reference)):
-        if any(nn.parameter.is_lazy(t) or t.is_meta for t in _state(model)):
-            raise UsageError(f"Some of the {side}'s weights have no values. Run or load it first.")
+    check_loaded(target, "target")
+    check_loaded(reference, "reference")
     with off_the_record():
         ours, theirs = Structure({"": target}), Structure({"": reference})
         layers, parameters, notes = pair(ours, theirs, rename, backward)
@@ -59,13 +51,14 @@ def compare_modules(
 
 class _Bench:
     def __init__(self, target: Trial, reference: Trial, tolerance: Tolerance) -> None:
-        self._target, self._reference, self._tolerance = target, reference, tolerance
+        self._target, self._reference = target, reference
         self._theirs = reference.run()
         self._ours = target.run(self._theirs)
         weights = chain(*(trial.structure.roots[0].parameters() for trial in (target, reference)))
         dtypes = {*self._ours.dtypes, *self._theirs.dtypes, *(weight.dtype for weight in weights)}
         self._dtype = compare_noise.coarsest(dtypes)
         self._precision = compare_noise.precision_of(self._dtype)
+        self._judge = Judge(tolerance, self._precision, self._explain)
 
     def compare(self, notes: list[str]) -> Comparison:
         rows: list[Row] = []
@@ -76,34 +69,21 @@ class _Bench:
                 continue
             if key.kind in ("input", "activation_grad") and _only_handed_on(ours, theirs):
                 continue
-            row = self._row(key, _label(key, sighting), ours, theirs)
+            row = self._row(key, key.label(sighting.name), ours, theirs)
             row |= {"layer": sighting.maker.path, "kind": key.kind, "call": key.call}
             if not row["passed"]:
                 self._blame(row, key, sighting)
             if ours is not None and theirs is not None and ours.shape == theirs.shape:
                 shown[row["name"]] = ours, theirs
             rows.append(row)
-        table = pd.DataFrame(rows, columns=list(dict.fromkeys(chain(_FIRST_COLUMNS, *rows))))
-        failed = next((row for row in rows if not row["passed"]), None)
-        first = (
-            Divergence(failed["name"], failed["layer"], None, failed["reason"]) if failed else None
-        )
-        if any(row["passed"] and row["reference_nans"] for row in rows):
-            notes.append("the reference itself makes NaN, which leaves those values unchecked")
         target, reference = (t.structure.roots[0] for t in (self._target, self._reference))
-        return Comparison(
-            table,
-            first,
-            [*notes, *self._unpaired_notes()],
-            target=type(target).__name__,
-            reference=type(reference).__name__,
-            arrays=_array_source(shown),
-        )
+        notes += self._unpaired_notes()
+        return places.conclude(rows, notes, (target, reference), _array_source(shown))
 
     def _places(self) -> list[tuple[Key, Sighting]]:
         """List what both runs saw, and every output of the models themselves, in order."""
         ours, theirs = self._ours.sightings, self._theirs.sightings
-        places = {
+        seen = {
             key: sighting
             for key, sighting in (theirs | ours).items()
             if (key in ours and key in theirs) or key[:3] == ("", 0, "activation")
@@ -112,13 +92,13 @@ class _Bench:
         given = (("", 0, "input"), ("", 0, "activation_grad"))
         end = 0, max((sighting.order[1] for sighting in ours.values()), default=0) + 1
         return sorted(
-            (place for place in places.items() if place[0][:3] not in given),
+            (place for place in seen.items() if place[0][:3] not in given),
             key=lambda place: place[1].order if place[0] in ours else end,
         )
 
     def _values(self, key: Key) -> tuple[Tensor | None, Tensor | None]:
         ours, theirs = self._ours.values.get(key), self._theirs.values.get(key)
-        if key.kind in _GRADIENTS:
+        if key.kind in GRADIENTS:
             if ours is None and theirs is not None:
                 ours = torch.zeros_like(theirs)
             elif theirs is None and ours is not None:
@@ -127,24 +107,9 @@ class _Bench:
 
     def _row(self, key: Key, name: str, ours: Tensor | None, theirs: Tensor | None) -> Row:
         if ours is None or theirs is None:
-            status, side = ("missing", "target") if ours is None else ("extra", "reference")
-            reason = f"the {side} has no such output"
-            return {"name": name, "passed": False, "status": status, "reason": reason, "worst": []}
-        target, reference = _array(ours), _array(theirs)
-        floats = target.dtype.kind == reference.dtype.kind == "f"
-        if floats and target.shape == reference.shape:
-            floor = attribution.MASKED if key.kind == "input" else -self._precision.largest / 2
-            target = attribution.without_masks(target, reference, floor)
-        sources = MappingSource({name: target}), MappingSource({name: reference})
-        row = dict(compare_sources(*sources, self._tolerance).table.iloc[0])
-        row |= {"target_dtype": _name(ours), "reference_dtype": _name(theirs)}
-        if row["status"] == "identical":
-            return row | {"excess": 0.0}
-        if row["status"] == "misshapen" or self._tolerance:
-            return row
-        verdict = self._explain(key, target, reference)
-        row["status"] = "non-finite" if row["non_finite_mismatches"] else "different"
-        return row | verdict._asdict() | ({"status": "close"} if verdict.passed else {})
+            return places.absent_output(name, in_target=ours is None)
+        row = self._judge.row(key, name, _array(ours), _array(theirs))
+        return row | {"target_dtype": _name(ours), "reference_dtype": _name(theirs)}
 
     def _explain(self, key: Key, target: Any, reference: Any) -> Verdict:
         def sample(values: dict[Key, Tensor]) -> Any:
@@ -161,7 +126,18 @@ class _Bench:
         )
         floats = reference.dtype.kind == "f"
         explain = attribution.explain if floats else attribution.explain_integers
-        return explain(evidence, self._precision)
+        verdict = explain(evidence, self._precision)
+        if verdict.passed or key.kind != "grad" or self._dtype.itemsize >= 4:
+            return verdict
+        # A long sum in a narrow format stalls, once each term is too small to move it.
+        ours, theirs = (run.get(key) for run in self._with_wide_sums)
+        if ours is None or theirs is None:
+            return verdict
+        again = explain(
+            evidence._replace(target=_array(ours) - _array(theirs) + reference), self._precision
+        )
+        cause = f"once PyTorch's sum over the batch is done in float32, not {self._precision.name}"
+        return again._replace(reason=f"{again.reason}, {cause}") if again.passed else verdict
 
     def _terms(self, key: Key) -> int:
         layer, values = self._theirs.sightings[key].maker, self._theirs.values
@@ -181,12 +157,18 @@ class _Bench:
     @cached_property
     def _disturbed(self) -> list[dict[Key, Tensor]]:
         unit = self._precision.unit
-        return [self._replay(compare_noise.Disturbance(unit, n)) for n in range(_DISTURBED_RUNS)]
+        return [self._replay(compare_noise.Disturbance(unit, n)) for n in range(DISTURBED_RUNS)]
 
     @cached_property
     def _stepwise(self) -> dict[Key, Tensor]:
         with compare_noise.EveryStepRounded(self._dtype):
             return self._replay(compare_noise.rounder(self._dtype))
+
+    @cached_property
+    def _with_wide_sums(self) -> list[dict[Key, Tensor]]:
+        with compare_noise.WideSums():
+            trials = self._target, self._reference
+            return [trial.run(self._theirs, only=self._ours.sightings).values for trial in trials]
 
     def _blame(self, row: Row, key: Key, sighting: Sighting) -> None:
         """Name the layer at fault, which may be one that only one of the models has."""
@@ -204,7 +186,7 @@ class _Bench:
             hint = "; it is in training mode in only one of the models"
         elif other is not None and other.maker.type != sighting.maker.type:
             hint = f"; the reference has {other.maker.type} here"
-        direction = "the backward pass of " if key.kind in _GRADIENTS else ""
+        direction = "the backward pass of " if key.kind in GRADIENTS else ""
         row["reason"] = f"in {direction}{subject}: {row['reason']}{hint}"
 
     def _unpaired_notes(self) -> list[str]:
@@ -212,18 +194,13 @@ class _Bench:
         for side, trial in (("target", self._target), ("reference", self._reference)):
             layers = trial.structure.layers.values()
             paths = [
-                repr(layer.path)
+                layer.path
                 for layer in layers
                 if layer.path not in trial.layers
                 and layer.leaf
                 and internals.has_forward(layer.module)
             ]
-            if paths:
-                more = f" and {len(paths) - _MOST_LISTED} more" * (len(paths) > _MOST_LISTED)
-                notes.append(
-                    f"only the {side} has {', '.join(paths[:_MOST_LISTED])}{more}; such layers are "
-                    "judged with their parent, unless rename pairs them"
-                )
+            notes += places.unpaired_note(side, paths)
         return notes
 
 
@@ -236,22 +213,12 @@ def _only_handed_on(ours: Tensor | None, theirs: Tensor | None) -> bool:
     return ours.equal(expected) and expected.isfinite().equal(theirs.isfinite().to(ours.device))
 
 
-def _state(model: nn.Module) -> list[Tensor]:
-    return [*model.parameters(), *model.buffers()]
-
-
 def _has_weights(layer: Layer) -> bool:
-    return bool(_state(layer.module))
+    return bool([*layer.module.parameters(), *layer.module.buffers()])
 
 
 def _describe(layer: Layer) -> str:
-    where = f"{layer.path!r} ({layer.type})" if layer.path else "the model"
-    return where if layer.leaf else f"the own code of {where}"
-
-
-def _label(key: Key, sighting: Sighting) -> str:
-    details = [key.kind] * (key.kind != "activation") + [f"call {key.call}"] * (key.call > 0)
-    return f"{sighting.name} ({', '.join(details)})".lstrip() if details else sighting.name
+    return places.describe(layer.path, layer.type, layer.leaf)
 
 
 def _name(tensor: Tensor) -> str:

@@ -8,19 +8,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from layerscope._compare.attribution import Precision
+from layerscope._compare import attribution
+from layerscope._compare.attribution import LOWEST, Precision
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.compare_state import cast, is_dense
 from layerscope._frameworks.torch.memory import dtype_name
 
-# Narrow formats mostly add up in fp32. Wide ones add up in themselves, in any order.
-_ROOM_FOR_SUMS = 4
 # A prime, so that the pattern does not line up with any tensor's rows.
 _PATTERN = 100_003
-_NARROW_SUM_WEIGHT = 32
-_MOST_NARROW_TERMS = 131_072
-_LOWEST = -1e9
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
+_BATCH_SUMS = (
+    *("native_layer_norm_backward", "native_batch_norm_backward", "native_group_norm_backward"),
+    *("convolution_backward", "embedding_dense_backward"),
+)
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -29,10 +29,7 @@ def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 
 
 def precision_of(dtype: torch.dtype) -> Precision:
-    limits = torch.finfo(dtype)
-    unit = limits.eps / 2 * (_ROOM_FOR_SUMS if dtype.itemsize >= 4 else 1)
-    name = dtype_name(torch.empty(0, dtype=dtype))
-    return Precision(name, unit, limits.tiny * limits.eps, limits.max)
+    return attribution.precision_of(dtype_name(torch.empty(0, dtype=dtype)))
 
 
 def longest_sum(module: nn.Module, output: Tensor | None, weight: bool, dtype: torch.dtype) -> int:
@@ -41,8 +38,7 @@ def longest_sum(module: nn.Module, output: Tensor | None, weight: bool, dtype: t
     if output is not None and output.ndim > 1 and output.numel():
         positions = output.numel() // output.shape[1 if output.ndim > 3 else -1]
     if dtype.itemsize < 4:
-        # Only the gradients of weights are added up in the narrow format, with no room for sums.
-        return min(positions * _NARROW_SUM_WEIGHT, _MOST_NARROW_TERMS) if weight else 1
+        return attribution.narrow_terms(positions) if weight else 1
     pools = isinstance(module, nn.GroupNorm) or (module.training and hasattr(module, "running_var"))
     if weight or pools:
         return positions
@@ -70,8 +66,8 @@ class Disturbance:
         factors = (1 + size * self._pattern.double().roll(start)[:count]).to(tensor)
         disturbed = factors.repeat(count // _PATTERN + 1)[:count].view(tensor.shape).mul_(tensor)
         # Masks are exact in every format.
-        if count and (tensor.max() == 1 or tensor.min() <= _LOWEST):
-            return torch.where((tensor == 1) | (tensor <= _LOWEST), tensor, disturbed)
+        if count and (tensor.max() == 1 or tensor.min() <= LOWEST):
+            return torch.where((tensor == 1) | (tensor <= LOWEST), tensor, disturbed)
         return disturbed
 
 
@@ -92,6 +88,20 @@ class EveryStepRounded(internals.DispatchMode):
         if isinstance(value, Tensor) and value.is_floating_point() and is_dense(value):
             return value.to(self._dtype).to(value.dtype)
         return value
+
+
+class WideSums(internals.DispatchMode):
+    """Runs in fp32 those of PyTorch's kernels that add up a weight's gradient over the batch."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ in _BATCH_SUMS:
+            # Autograd rounds the results to the narrow format again.
+            args = [a.float() if _is_narrow(a) else a for a in args]
+        return func(*args, **(kwargs or {}))
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4
 
 
 class SameDropout(TorchFunctionMode):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from layerscope._compare.places import Key
 from layerscope._errors import UsageError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.ambience import autocast_state
@@ -31,18 +32,6 @@ from layerscope._frameworks.torch.structure import Layer, Structure, join
 
 Alter = Callable[[Tensor], Tensor]
 Loss = Callable[[Any], Tensor]
-
-
-class Key(NamedTuple):
-    """A place in the reference. ``leaf`` is a suffix such as ``[0]``, or a parameter's own name."""
-
-    layer: str
-    call: int
-    kind: str
-    leaf: str = ""
-
-    def gradient(self) -> "Key":
-        return self._replace(kind=f"{self.kind}_grad")
 
 
 class Sighting(NamedTuple):

@@ -7,15 +7,22 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from layerscope._errors import UnsupportedError
+from layerscope._compare.ports.passes import widened
+from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.ambience import RandomState
 from layerscope._record import lifetime
 
 _DEEPEST = 8
+
+
+def check_loaded(model: nn.Module, side: str) -> None:
+    if any(nn.parameter.is_lazy(t) or t.is_meta for t in (*model.parameters(), *model.buffers())):
+        raise UsageError(f"Some of the {side}'s weights have no values. Run or load it first.")
 
 
 @contextmanager
@@ -87,6 +94,7 @@ def copy_inputs(inputs: Any, model: nn.Module) -> tuple[tuple[Any, ...], dict[st
     """Return arguments of the model's own, on its device and in its dtype."""
     weights = (t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point())
     like = next((weight for weight in weights if weight.itemsize > 1), None)
+    inputs = _as_tensors(inputs)
     if isinstance(inputs, Mapping):
         arguments = (), dict(inputs)
     else:
@@ -105,6 +113,18 @@ def copy_inputs(inputs: Any, model: nn.Module) -> tuple[tuple[Any, ...], dict[st
             f"Each run needs its own copy of the inputs, and they cannot be copied ({error}). "
             "Pass tensors, or containers of them."
         ) from error
+
+
+def _as_tensors(value: Any) -> Any:
+    """Convert NumPy's and other frameworks' arrays, also in plain containers."""
+    if type(value) is dict:
+        return {key: _as_tensors(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_as_tensors, value))
+    if isinstance(value, Tensor | np.generic) or not hasattr(value, "__array__"):
+        return value
+    array = widened(np.array(value))
+    return torch.from_numpy(array) if array.dtype.kind in "biufc" else value
 
 
 def _held_tensors(value: Any, seen: set[int], depth: int) -> Iterator[Tensor]:

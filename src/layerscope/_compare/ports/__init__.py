@@ -1,0 +1,1 @@
+"""Compares models of any two frameworks, through one record of a pass."""
