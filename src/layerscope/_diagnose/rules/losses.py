@@ -98,7 +98,18 @@ def _is_new_task(trace: Trace, index: int, level: float, height: float) -> bool:
     # A loss that is weighted anew stays up, and its noise grows with it.
     lifted = len(excess) >= 15 and excess[:20].min() > 0 and height < 3 * abs(level)
     lifted = lifted and np.median(excess[10:20]) > 0.15 * height
-    return bool(gradual or lifted) and not _were_weights_jolted(trace, int(trace.loss.steps[index]))
+    step = int(trace.loss.steps[index])
+    lifted = lifted or (height < 3 * abs(level) and _pulls_harder(trace, step))
+    return bool(gradual or lifted) and not _were_weights_jolted(trace, step)
+
+
+def _pulls_harder(trace: Trace, step: int) -> bool:
+    """A loss that is weighted anew has a larger gradient for good, even once it is learned away."""
+    back = trace.grid("activation_grad")
+    pull = across(back.norm[[trace.model.is_root(layer) for layer in back.layers]], 1)
+    now = int(np.searchsorted(trace.steps, step))
+    before, after = pull[max(now - 10, 0) : now], pull[now + 5 : now + 25]
+    return len(after) >= 10 and typical(after) > 1.4 * typical(before)
 
 
 def _were_weights_jolted(trace: Trace, step: int) -> bool:
