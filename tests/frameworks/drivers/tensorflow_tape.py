@@ -44,6 +44,8 @@ def save(model, path):
 
 
 def train(variant, network, x, y, steps, rate, path=None, saved=None):
+    # Reading a layer's output stops it from being fused with its activation, which rounds otherwise.
+    tf.config.optimizer.set_experimental_options({"remapping": False})
     model, optimizer = Network(network), keras.optimizers.SGD(rate)
 
     def train_step(inputs, targets):

@@ -41,8 +41,6 @@ def is_first_replica() -> bool:
 
 class TensorFlowChannel:
     def __init__(self, receiver: Receiver) -> None:
-        # What an action raised inside a graph, which TensorFlow turns into an error of its own.
-        self.failure: NonFiniteError | None = None
         self._receiver, self._session = receiver, receiver.session
         self._guard = guard = receiver.session.boundary.guard
         accelerated = any(d.device_type != "CPU" for d in tf.config.list_logical_devices())
@@ -53,6 +51,7 @@ class TensorFlowChannel:
         self._try_send = guard("tensors", self._send)
         self._take = guard("tensors", receiver.take)
         self._is_draining = False
+        self._alarm: NonFiniteError | None = None
 
     def expect_steps(self, steps: int) -> None:
         """Say, before tracing, how many steps one call of the graph may take."""
@@ -100,6 +99,12 @@ class TensorFlowChannel:
             self._guard("a step", self._signal)(self._guard("a step", action), scalars)
 
     def catch_up(self) -> None:
+        self._drain()
+        alarm, self._alarm = self._alarm, None
+        if alarm:
+            raise alarm
+
+    def _drain(self) -> None:
         with self._lock:
             if not self._ring.in_use or self._is_draining:
                 return
@@ -107,9 +112,16 @@ class TensorFlowChannel:
             try:
                 with internals.eagerly(), internals.untaped():
                     for reader, arrays in self._ring.drain(self._note_overflow):
-                        reader(*arrays)
+                        self._hold_alarm(reader, *arrays)
             finally:
                 self._is_draining = False
+
+    def _hold_alarm(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Raised inside a graph, it would become TensorFlow's error; in the ring, lose the rest."""
+        try:
+            function(*arguments)
+        except NonFiniteError as error:
+            self._alarm = self._alarm or error
 
     def _is_live(self) -> bool:
         # Outside a function, a graph is one in which Keras works out shapes.
@@ -141,11 +153,7 @@ class TensorFlowChannel:
             return []
 
         def arrive(_: Any, *arrived: Any) -> list[Any]:
-            try:
-                self._deliver(reader, arrived)
-            except NonFiniteError as error:
-                self.failure = error
-                raise
+            self._hold_alarm(self._deliver, reader, arrived)
             return []
 
         return [internals.call_host(arrive, [self._ring.cursor.handle, *values])]
@@ -153,7 +161,7 @@ class TensorFlowChannel:
     def _deliver(self, reader: Callable[..., None], values: Sequence[Any]) -> None:
         def deliver() -> None:
             with self._lock:
-                self.catch_up()
+                self._drain()
                 reader(*map(internals.view, values))
 
         self._guard("tensors", deliver)()
@@ -161,7 +169,10 @@ class TensorFlowChannel:
     def _signal(self, action: Callable[..., None], scalars: Sequence[Any]) -> None:
         packs = self._packs()
         with internals.untaped():
-            if packs and not tf.executing_eagerly():
+            # Attaching gets an alarm raised, even in a loop that never calls the recorder.
+            if not tf.executing_eagerly() and (
+                packs or self._session.options.on_non_finite == "raise"
+            ):
                 self._schedule.attach()
             self._post(action, [tf.convert_to_tensor(value) for value in scalars], packs, True)
 
@@ -201,6 +212,9 @@ class TensorFlowChannel:
         if tf.executing_eagerly():
             (whole if kind in self._session.plan.taps else packed)()
             return
+        if internals.is_bare_backward():
+            packed()
+            return
         self._schedule.attach()
         may_tap, skips = self._session.may_tap(kind), self._schedule.skips_steps
         if not (may_tap or skips):
@@ -238,9 +252,7 @@ class TensorFlowChannel:
         else:
             self._take(port, rows, unscale, tuple(shape.tolist()))
 
-    def _post_packed(
-        self, pairs: Pairs, factor: list[Any], weights: Sequence[Any] = ()
-    ) -> None:
+    def _post_packed(self, pairs: Pairs, factor: list[Any], weights: Sequence[Any] = ()) -> None:
         """With ``weights``, the tensors are samples of their updates."""
         ports, forms = tuple(port for port, _ in pairs), []
         for (port, tensor), weight in zip(pairs, weights or [None] * len(pairs), strict=True):
@@ -277,9 +289,16 @@ class TensorFlowChannel:
 
         @unconverted
         def backward(gradient: Any) -> Any:
-            if not internals.is_saving():
-                self._try_send([port], [gradient], unscale, packs or self._packs())
-            return gradient
+            if internals.is_saving():
+                return gradient
+            send = partial(self._try_send, [port], [gradient], unscale, packs or self._packs())
+            if not internals.is_bare_backward():
+                send()
+                return gradient
+            with internals.kept_in_order() as sent:
+                send()
+            with tf.control_dependencies(sent):
+                return tf.identity(gradient)
 
         same = tf.custom_gradient(lambda value: (tf.identity(value), backward))(tensor)
         if not tf.executing_eagerly() and tensor.op.type in ("Softmax", "Sigmoid"):

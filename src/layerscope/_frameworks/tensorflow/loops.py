@@ -3,6 +3,7 @@
 import functools
 import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -16,7 +17,15 @@ if TYPE_CHECKING:
 def attach(scene: "Scene") -> Callable[[], None]:
     """Return what undoes it."""
     scene.guard("functions that were traced earlier", _retrace)(scene)
-    return _read_tapes(scene)
+    # One function may serve training and validation. Only its traces under a tape get probes.
+    mark = object()
+    apart = functools.partial(internals.keyed, key=lambda: mark if internals.is_taped() else None)
+    patches = ExitStack()
+    patches.callback(_patch(scene, *internals.TRACE_CONTEXT, apart))
+    if not scene.optimizers:
+        reading = functools.partial(_reading_gradients, scene)
+        patches.callback(_patch(scene, tf.GradientTape, "gradient", reading))
+    return patches.close
 
 
 def _retrace(scene: "Scene") -> None:
@@ -55,37 +64,46 @@ def _draws_from_a_seed(trace: Any) -> bool:
     )
 
 
-def _read_tapes(scene: "Scene") -> Callable[[], None]:
-    """With no optimizer to receive them, the gradients are those that a tape returns."""
-    original, attached = tf.GradientTape.gradient, [scene.guard("gradients", _send_gradients)]
+def _patch(
+    scene: "Scene", owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]]
+) -> Callable[[], None]:
+    original = getattr(owner, name)
+    wrapped = wrap(original)
 
     @internals.left_unconverted
-    @functools.wraps(original)
-    def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-        found = original(tape, target, sources, *args, **kwargs)
-        for send in attached:
-            send(scene, sources, found)
-        return found
+    @functools.wraps(original, updated=())
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return (wrapped if scene.session.boundary.open else original)(*args, **kwargs)
 
     def undo() -> None:
-        attached.clear()
-        gradient.is_undone = True
+        patched.is_undone = True
         # Recorders may close in any order.
-        while getattr(tf.GradientTape.gradient, "is_undone", False):
-            tf.GradientTape.gradient = tf.GradientTape.gradient.__wrapped__
+        while getattr(getattr(owner, name), "is_undone", False):
+            setattr(owner, name, getattr(owner, name).__wrapped__)
 
-    gradient.is_undone = False
-    if scene.optimizers:
-        return lambda: None
-    tf.GradientTape.gradient = gradient
+    setattr(owner, name, patched)
     return undo
+
+
+def _reading_gradients(scene: "Scene", original: Callable[..., Any]) -> Callable[..., Any]:
+    """With no optimizer to receive them, the gradients are those that a tape returns."""
+    send = scene.guard("gradients", _send_gradients)
+
+    def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(tape, target, sources, *args, **kwargs)
+        send(scene, sources, found)
+        return found
+
+    return gradient
 
 
 def _send_gradients(scene: "Scene", sources: Any, gradients: Any) -> None:
     # Under a strategy, a tape knows only its own replica's share.
     if scene.optimizers or tf.distribute.has_strategy() or not scene.session.may_want("grad"):
         return
-    pairs = zip(map(scene.slot_of, tf.nest.flatten(sources)), tf.nest.flatten(gradients), strict=True)
+    pairs = zip(
+        map(scene.slot_of, tf.nest.flatten(sources)), tf.nest.flatten(gradients), strict=True
+    )
     found = [(scene.port("grad", slot), grad) for slot, grad in pairs if slot and grad is not None]
     if found:
         scene.send(found)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from layerscope._frameworks.tensorflow import internals
+from layerscope._frameworks.tensorflow.cell import Cell
 
 _WIDTH = 64
 _HEADER = 3
@@ -29,7 +30,7 @@ class _Form(NamedTuple):
 class Ring:
     def __init__(self) -> None:
         # The rows in use. Every message, by any route, names it, which keeps them in order.
-        self.cursor = internals.lone_variable(lambda: tf.zeros((), tf.int64), ())
+        self.cursor = Cell(tf.int64, ())
         self._rows: Any = None
         self._capacity = self._least = _FEWEST_ROWS
         self._readers: list[tuple[Callable[..., None], list[_Form]]] = []
@@ -51,29 +52,30 @@ class Ring:
     def write(self, reader: Callable[..., None], tensors: Sequence[Any], vital: bool) -> None:
         """Append a message. The last quarter is kept for vital ones, which count the steps."""
         if self._rows is None:
-            self._rows = internals.lone_variable(self._blank, (None, _WIDTH))
+            self._rows = Cell(tf.float32, (None, _WIDTH))
+            self._clear()
         number = len(self._readers)
         self._readers.append((reader, [_Form(t.dtype, tuple(t.shape)) for t in tensors]))
         words = tf.concat([tf.zeros(0), *(part for t in tensors for part in _encode(t))], 0)
         length = tf.size(words, tf.int64) + _HEADER
         count = (length + _WIDTH - 1) // _WIDTH
-        start, room = self.cursor.read_value(), tf.shape(self._rows, tf.int64)[0] - 1
+        start, room = self.cursor.read(), self._rows.length() - 1
         fits = start + count <= (room if vital else room - room // 4)
         # One that does not fit leaves its header, to say so.
         taken = tf.where(fits, count, tf.ones_like(count))
         header = tf.stack([float(number), tf.cast(taken, tf.float32), tf.cast(fits, tf.float32)])
         rows = tf.concat([header, words, tf.zeros([count * _WIDTH - length])], 0)
         places = tf.minimum(start + tf.range(count), room)
-        self._rows.scatter_nd_update(places[:, None], tf.reshape(rows, [-1, _WIDTH]))
+        self._rows.set_rows(places, tf.reshape(rows, [-1, _WIDTH]))
         self.cursor.assign(start + taken)
 
     def drain(self, on_loss: Callable[[bool], None]) -> Iterator[tuple[Any, list[NDArray[Any]]]]:
         """Yield each message's reader and arrays. ``on_loss`` is told if vital ones were lost."""
-        used = int(self.cursor.numpy())
+        used = int(self.cursor.read())
         if not used:
             return
         kept, place = min(used, self._capacity - 1), 0
-        rows = internals.view(self._rows.read_value()[:kept]).copy()
+        rows = internals.view(self._rows.read()[:kept]).copy()
         self.cursor.assign(0)
         if used > self._capacity // 2:
             self._least = 2 * self._capacity
@@ -94,10 +96,11 @@ class Ring:
         needed = max(self._least, 2 * sum(self._needs.values()))
         if self._rows is not None and needed > self._capacity:
             self._capacity = needed
-            self._rows.assign(self._blank())
+            self._clear()
 
-    def _blank(self) -> Any:
-        return tf.zeros((self._capacity, _WIDTH))
+    def _clear(self) -> None:
+        with tf.init_scope():
+            self._rows.assign(tf.zeros((self._capacity, _WIDTH)))
 
 
 def _fits_a_word(dtype: Any) -> bool:

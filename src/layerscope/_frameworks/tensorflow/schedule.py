@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from layerscope._frameworks.tensorflow import internals
+from layerscope._frameworks.tensorflow.cell import Cell
 from layerscope._record.session import Phase, Session
 from layerscope._summary.schema import KINDS
 
@@ -20,7 +21,7 @@ class Schedule:
         self.steps_per_call = 1
         self._session, self._before_call = session, before_call
         # The session's clock since the call began: two for each step, and one once it is complete.
-        self._clock = internals.lone_variable(lambda: tf.zeros((), tf.int64), ())
+        self._clock = Cell(tf.int64, ())
         self._is_wound = False
         self._try_table = session.boundary.guard("the coming steps", self._table)
 
@@ -31,11 +32,11 @@ class Schedule:
 
     def open_step(self) -> None:
         if self._is_needed():
-            self._clock.assign((self._clock + 1) // 2 * 2)
+            self._clock.assign((self._clock.read() + 1) // 2 * 2)
 
     def complete_step(self) -> None:
         if self._is_needed():
-            self._clock.assign(self._clock // 2 * 2 + 1)
+            self._clock.assign(self._clock.read() // 2 * 2 + 1)
             self._is_wound = True
 
     def attach(self) -> Any:
@@ -45,7 +46,8 @@ class Schedule:
     def wants(self, kind: str) -> tuple[Any, Any]:
         """Return whether the running step is recorded, and whether it taps this kind."""
         table = self.attach()
-        row = tf.gather(table, tf.minimum(self._clock // 2, tf.shape(table, tf.int64)[0] - 1))
+        last = tf.shape(table, tf.int64)[0] - 1
+        row = tf.gather(table, tf.minimum(self._clock.read() // 2, last))
         return row[0], row[1 + KINDS.index(kind)]
 
     def _is_needed(self) -> bool:

@@ -57,7 +57,6 @@ class _Modules:
     def __init__(self) -> None:
         self.cast = Cast(self._run)
         self._diversions: dict[LayerStandIn, Diversion] = {}
-        self._twins: dict[LayerStandIn, Any] = {}
         self._flows: dict[LayerStandIn, dict[str, Any] | None] = {}
         self._trail: Trail | None = None
 
@@ -82,29 +81,25 @@ class _Modules:
 
     def _run(self, layer: LayerStandIn, args: Any, kwargs: Any) -> Any:
         call = self._diversions[layer].original(layer.module)
-        if isinstance(call, tf.types.experimental.PolymorphicFunction):
-            run = partial(self._run_twin, layer, call, args, kwargs)
-        else:
-            run = partial(internals.converted(call), *args, **kwargs)
+        if isinstance(call, tf.types.experimental.PolymorphicFunction) and layer not in self._flows:
+            self._scene.guard("a module's parts", self._build)(call, args, kwargs)
+        run = partial(internals.converted(call), *args, **kwargs)
         outputs = run() if layer in self._flows else self._follow(layer, run)
         current, place = self._scene.position.current, self._scene.places.get(id(layer))
         if (flow := self._flows[layer]) and current and place:
             current.survey.outputs.setdefault(place.path, flow)
         return outputs
 
-    def _run_twin(self, layer: LayerStandIn, function: Any, args: Any, kwargs: Any) -> Any:
-        """A module's own traces serve validation and saving too, so they must have no probes."""
-        if layer not in self._twins:
-            self._twins[layer] = internals.twin_of(function)
-        twin, position = self._twins[layer], self._scene.position
-        traces, outputs = twin.experimental_get_tracing_count(), twin(*args, **kwargs)
-        if twin.experimental_get_tracing_count() > traces:
-            position.hidden = True
-            self._scene.guard("a module's trace", partial(function.get_concrete_function, **kwargs))(
-                *args
-            )
-            position.hidden = False
-        return outputs
+    def _build(self, function: Any, args: Any, kwargs: Any) -> None:
+        """Meet the parts that a module makes in its first trace, in time to put probes in it."""
+        scene = self._scene
+        scene.position.hidden = True
+        try:
+            with internals.untaped():
+                function.get_concrete_function(*args, **kwargs)
+        finally:
+            scene.position.hidden = False
+        scene.refresh()
 
     def _follow(self, layer: LayerStandIn, run: Callable[[], Any]) -> Any:
         """Make a module's first call, and note what makes its output and what uses it."""
