@@ -44,7 +44,7 @@ def save(model, path):
 
 
 def train(variant, network, x, y, steps, rate, path=None, saved=None):
-    # Reading a layer's output stops it from being fused with its activation, which rounds otherwise.
+    # An output that is read cannot be fused with the tanh after it, and fusing changes rounding.
     tf.config.optimizer.set_experimental_options({"remapping": False})
     model, optimizer = Network(network), keras.optimizers.SGD(rate)
 

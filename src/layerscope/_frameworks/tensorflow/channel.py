@@ -5,7 +5,6 @@ summarises it and leaves the summary in a ring, which the host reads before the 
 """
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -15,9 +14,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from layerscope._errors import NonFiniteError
 from layerscope._frameworks.tensorflow import internals, tensors
-from layerscope._frameworks.tensorflow.ring import Ring
+from layerscope._frameworks.tensorflow.courier import Courier
 from layerscope._frameworks.tensorflow.schedule import Schedule
 from layerscope._record.receiver import Port, Receiver
 from layerscope._summary.packing import Packed, watched_units
@@ -45,13 +43,11 @@ class TensorFlowChannel:
         self._guard = guard = receiver.session.boundary.guard
         accelerated = any(d.device_type != "CPU" for d in tf.config.list_logical_devices())
         self._always_packs = accelerated or os.environ.get("LAYERSCOPE_DEVICE_PATH") == "1"
-        self._lock = threading.RLock()
-        self._ring = Ring()
+        self._courier = Courier(self._session.boundary)
+        self._ring, self._post = self._courier.ring, self._courier.post
         self._schedule = Schedule(self._session, guard("the latest steps", self._prepare_call))
         self._try_send = guard("tensors", self._send)
         self._take = guard("tensors", receiver.take)
-        self._is_draining = False
-        self._alarm: NonFiniteError | None = None
 
     def expect_steps(self, steps: int) -> None:
         """Say, before tracing, how many steps one call of the graph may take."""
@@ -99,29 +95,7 @@ class TensorFlowChannel:
             self._guard("a step", self._signal)(self._guard("a step", action), scalars)
 
     def catch_up(self) -> None:
-        self._drain()
-        alarm, self._alarm = self._alarm, None
-        if alarm:
-            raise alarm
-
-    def _drain(self) -> None:
-        with self._lock:
-            if not self._ring.in_use or self._is_draining:
-                return
-            self._is_draining = True
-            try:
-                with internals.eagerly(), internals.untaped():
-                    for reader, arrays in self._ring.drain(self._note_overflow):
-                        self._hold_alarm(reader, *arrays)
-            finally:
-                self._is_draining = False
-
-    def _hold_alarm(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Raised inside a graph, it would become TensorFlow's error; in the ring, lose the rest."""
-        try:
-            function(*arguments)
-        except NonFiniteError as error:
-            self._alarm = self._alarm or error
+        self._courier.catch_up()
 
     def _is_live(self) -> bool:
         # Outside a function, a graph is one in which Keras works out shapes.
@@ -135,36 +109,6 @@ class TensorFlowChannel:
     def _prepare_call(self) -> None:
         self.catch_up()
         self._ring.make_room()
-
-    def _note_overflow(self, steps_lost: bool) -> None:
-        what = "some steps, so later ones are numbered too low" if steps_lost else "some tensors"
-        reason = "one call of a compiled function sent more than its buffer holds; it now grows"
-        self._session.boundary.lose(what, OverflowError(reason))
-
-    def _post(
-        self, reader: Callable[..., None], values: Sequence[Any], packs: bool, vital: bool = False
-    ) -> list[Any]:
-        """Have the host call ``reader`` with these arrays. Return the operations that do so."""
-        if tf.executing_eagerly():
-            self._deliver(reader, values)
-            return []
-        if packs:
-            self._ring.write(reader, values, vital)
-            return []
-
-        def arrive(_: Any, *arrived: Any) -> list[Any]:
-            self._hold_alarm(self._deliver, reader, arrived)
-            return []
-
-        return [internals.call_host(arrive, [self._ring.cursor.handle, *values])]
-
-    def _deliver(self, reader: Callable[..., None], values: Sequence[Any]) -> None:
-        def deliver() -> None:
-            with self._lock:
-                self._drain()
-                reader(*map(internals.view, values))
-
-        self._guard("tensors", deliver)()
 
     def _signal(self, action: Callable[..., None], scalars: Sequence[Any]) -> None:
         packs = self._packs()
