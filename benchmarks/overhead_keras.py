@@ -8,7 +8,6 @@ charged for its threads and for closing. A second bare copy is the control.
 import argparse
 import os
 import pydoc_data.topics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,9 +19,10 @@ import numpy as np
 from keras import layers, ops
 
 import layerscope
-from benchmarks.overhead import FLUSH_PERIOD, check_complete, interval, rotated, run_round
+from benchmarks._race import conclude, race, report
+from benchmarks.overhead import FLUSH_PERIOD
 
-TARGET, CONTROL_TOLERANCE = 1.15, 0.03
+TARGET = 1.15
 WIDTH, DEPTH, HEADS, CONTEXT, BATCH = 384, 4, 6, 128, 8
 TEXT = np.frombuffer("".join(pydoc_data.topics.topics.values()).encode(), np.uint8).astype("i4")
 
@@ -96,38 +96,6 @@ class Contender:
         return time.perf_counter() - clock.started
 
 
-def race(contenders, seconds, steps):
-    """Take turns for about so long. Return each one's time in each round, in a row."""
-    times = {contender.name: [] for contender in contenders}
-    deadline, turn, stray = time.perf_counter() + seconds, 0, 0.0
-    while time.perf_counter() < deadline or turn % len(contenders):
-        order = rotated(contenders[:: -1 if turn // len(contenders) % 2 else 1], turn)
-        _, figures, strayed = run_round(order, steps)
-        turn, stray = turn + 1, stray + strayed
-        for contender, (taken, _) in figures.items():
-            times[contender.name].append(taken)
-    rows = {name: np.array([taken]) for name, taken in times.items()}
-    for contender in contenders:
-        if contender.recorder:
-            start = time.perf_counter()
-            contender.recorder.close()
-            rows[contender.name] += (time.perf_counter() - start + stray) / turn
-            check_complete(contender.path, 1 + turn * steps)
-    return rows
-
-
-def report(rows, steps):
-    ratios = {name: row.sum() / rows["bare"].sum() for name, row in rows.items()}
-    for name, row in rows.items():
-        low, high = interval(row, rows["bare"])
-        print(
-            f"  {name:12}{1e3 * row.mean() / steps:8.1f} ms/step{ratios[name]:8.3f}x"
-            f"  95%: {low:.3f}-{high:.3f}  {row.size} rounds",
-            flush=True,
-        )
-    return ratios
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jit-compile", action="store_true", help="compile the step with XLA")
@@ -143,10 +111,7 @@ def main():
         if not options.no_tensorboard:
             pair = [contenders[0], Contender("tensorboard", folder, options.jit_compile)]
             report(race(pair, options.seconds / 10, options.steps), options.steps)
-    steady, met = abs(ratios["control"] - 1) <= CONTROL_TOLERANCE, ratios["layerscope"] <= TARGET
-    verdict = ("met" if met else "MISSED") + ("" if steady else ", but the control is off")
-    print(f"  layerscope {ratios['layerscope']:.3f}x, target {TARGET}x: {verdict}")
-    sys.exit(not (steady and met))
+    conclude(ratios, TARGET)
 
 
 if __name__ == "__main__":

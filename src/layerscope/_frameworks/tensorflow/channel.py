@@ -183,7 +183,7 @@ class TensorFlowChannel:
                     self._take(port, next(rest), unscale)
 
         if packs:
-            self._ring.expect((ports, "whole"), values, self._schedule.steps_per_call)
+            self._ring.expect((ports, "whole"), values, self._schedule.taps_in_a_call(ports[0]))
         self._post(read, [*flat, *factor], packs)
 
     def _take_rows(

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from layerscope._frameworks.tensorflow import internals
 from layerscope._frameworks.tensorflow.cell import Cell
+from layerscope._record.receiver import Port
 from layerscope._record.session import Phase, Session
 from layerscope._summary.schema import KINDS
 
@@ -49,6 +50,10 @@ class Schedule:
         last = tf.shape(table, tf.int64)[0] - 1
         row = tf.gather(table, tf.minimum(self._clock.read() // 2, last))
         return row[0], row[1 + KINDS.index(kind)]
+
+    def taps_in_a_call(self, port: Port) -> int:
+        plans = map(self._session.plan_for, range(self.steps_per_call))
+        return max(sum(port.series.kind in plan.taps for plan in plans), 1)
 
     def _is_needed(self) -> bool:
         return self.skips_steps or any(map(self._session.may_tap, KINDS))
