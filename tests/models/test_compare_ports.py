@@ -124,7 +124,6 @@ def failures(result):
 )
 def test_a_faithful_port_passes(target, reference):
     result = compare_models(target(), reference(), X, backward=True)
-    print(result.table[["name", "excess"]].round(1).values.tolist())
     assert result.passed, result
     assert (result.table.kind == "grad").sum() == 10
 
@@ -181,6 +180,17 @@ def test_embeddings_and_recurrent_layers_line_up():
     port.set_weights([table, into.T, across.T, one + other])
     result = compare_models(port, model, RANDOM.integers(N, size=(N, N)), backward=True)
     assert result.passed, result
+
+
+def test_keras_masks_reach_nested_layers():
+    def pooled(mask_zero):
+        pool = keras.layers.GlobalAveragePooling1D(name="pool")
+        embed = keras.layers.Embedding(N, N, mask_zero=mask_zero, weights=HEAD, name="embed")
+        block = keras.Sequential([pool], name="block")
+        return keras.Sequential([keras.Input((N,), dtype="int32"), embed, block])
+
+    result = compare_models(pooled(False), pooled(True), np.array([[1, 2, 0, 0]]))
+    assert failures(result) == ["block/pool"], result
 
 
 def test_the_models_are_left_as_found():
