@@ -161,6 +161,25 @@ def test_a_traced_step_with_seeded_noise_is_left_alone_and_named(watch):
     assert "noisy" in str(finish(rec).meta["unobserved"])
 
 
+class Late(tf.Module):
+    w = None
+
+    def __call__(self, x):
+        if self.w is None:
+            self.w = tf.Variable(tf.ones(x.shape[-1]))
+        return x * self.w
+
+
+@pytest.mark.parametrize("how", ["eager", "graph"])
+def test_variables_that_are_made_in_the_first_call(watch, how):
+    model, optimizer = Late(), keras.optimizers.SGD(0.1)
+    rec = watch(model, optimizer)
+    grads = COMPILERS[how](stepper(model, optimizer))(tf.constant(X))
+    run = finish(rec)
+    assert column(run, "weight", "w") == [2]
+    assert column(run, "grad", "w") == norms(grads)
+
+
 class Lazy(tf.Module):
     inner = None
 

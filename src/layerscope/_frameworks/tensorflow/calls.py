@@ -10,7 +10,7 @@ from layerscope._frameworks.tensorflow import internals
 class Diversion:
     """Takes the place of one class's ``__call__``, for as long as any instance is watched."""
 
-    def __init__(self, kind: type) -> None:
+    def __init__(self, kind: Any) -> None:
         self._kind, self._own = kind, vars(kind).get("__call__")
         # By identity: tells what to call instead at this moment, if anything.
         self.choosers: dict[int, Callable[[], Callable[..., Any] | None]] = {}
@@ -44,7 +44,7 @@ class Diversion:
         if self._own is None:
             delattr(self._kind, "__call__")
         else:
-            self._kind.__call__ = self._own  # type: ignore[method-assign]
+            self._kind.__call__ = self._own
 
     def _substitute(self, instance: Any) -> Callable[..., Any] | None:
         chooser = self.choosers.get(id(instance))
@@ -55,7 +55,7 @@ class Diversion:
 
 
 def divert(instance: Any, chooser: Callable[[], Callable[..., Any] | None]) -> Diversion:
-    kind = type(instance)
+    kind: Any = type(instance)
     diversion = vars(kind).get("__call__")
     if not isinstance(diversion, Diversion):
         diversion = kind.__call__ = Diversion(kind)

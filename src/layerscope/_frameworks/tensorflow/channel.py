@@ -33,7 +33,9 @@ Pairs = list[tuple[Port, Any]]
 def is_first_replica() -> bool:
     """Tell whether this is the one replica of the process that reports."""
     replica = tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
-    number = replica and tf.get_static_value(replica.replica_id_in_sync_group)
+    if replica is None:
+        return True
+    number = tf.get_static_value(replica.replica_id_in_sync_group)
     return not number or number % len(replica.strategy.extended.worker_devices) == 0
 
 

@@ -39,12 +39,6 @@ def is_under_xla() -> bool:
     return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
 
 
-def control_flow_graph() -> Any:
-    """Return the graph of the loop or branch that is being traced, or None."""
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    return graph if getattr(graph, "is_control_flow_graph", False) else None
-
-
 def function_in_trace() -> Any:
     """Return the graph of the innermost ``tf.function`` that is being traced, or None."""
     if not tf.inside_function() or tf.executing_eagerly():

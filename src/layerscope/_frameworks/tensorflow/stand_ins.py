@@ -81,9 +81,9 @@ class Cast:
         return found
 
 
-def _named_like(kind: type) -> type[LayerStandIn]:
+def _named_like(kind: type) -> Any:
     """``include_types`` and the run's list of layers go by the names of classes."""
-    made = LayerStandIn
+    made: Any = LayerStandIn
     for base in reversed(kind.__mro__):
         if issubclass(base, tf.Module):
             made = type(base.__name__, (made,), {})

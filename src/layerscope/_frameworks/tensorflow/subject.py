@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from layerscope._errors import UnsupportedError
+from layerscope._frameworks.keras.internals import extent
 from layerscope._frameworks.keras.scene import Scene
 from layerscope._frameworks.keras.subject import KerasSubject
 from layerscope._frameworks.keras.watcher import KerasWatcher
@@ -114,4 +115,14 @@ class _Modules:
             finally:
                 self._trail = None
         self._flows[layer] = trail.flow_of(outputs)
+        self._scene.guard("a module's parts", self._meet_new_parts)(layer)
         return outputs
+
+    def _meet_new_parts(self, layer: LayerStandIn) -> None:
+        """A module may make its variables in its first call."""
+        scene = self._scene
+        place = scene.places.get(id(layer))
+        if place and place.extent != extent(layer):
+            scene.refresh()
+        if scene.position.current:
+            scene.send_variables(scene.position.current)
