@@ -234,7 +234,7 @@ def test_faults_in_a_subclassed_model_are_named_in_the_terms_of_keras(tmp_path):
     model.compile(optimizers.SGD(0.05), "mse")
     with layerscope.watch(model, path=tmp_path, quiet=True):
         model.fit(X, Y, epochs=4, **QUIETLY)
-    assert "again/kernel" in names(layerscope.open_run(tmp_path), "grad")
+    assert list(layerscope.open_run(tmp_path).stats("activation", "again", 0)["call"]) == [0, 1]
     found = {f.kind: f for top in layerscope.diagnose(tmp_path) for f in (top, *top.consequences)}
     assert found["dead_units"].layer == "dead"
     assert "training=True" in found["wrong_mode"].advice

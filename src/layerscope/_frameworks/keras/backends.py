@@ -38,10 +38,6 @@ class Backend:
     def can_read(self, tensor: Any) -> bool:
         return True
 
-    def enclosure(self) -> object:
-        """Return the loop or branch in trace, if a gradient could not be sent out of it."""
-        return None
-
     def value_of(self, variable: Any) -> Any:
         """Return its value at this point of a step, or None if that cannot be known."""
         scoped = internals.scoped_value(variable)
@@ -68,7 +64,6 @@ class _TensorFlow(Backend):
         from layerscope._frameworks.tensorflow import channel, internals
 
         self._is_taped = internals.is_taped
-        self._control_flow_graph = internals.control_flow_graph
         self._is_first_replica = channel.is_first_replica
 
     def open_channel(self, receiver: Receiver) -> Channel:
@@ -87,9 +82,6 @@ class _TensorFlow(Backend):
 
     def stands_aside(self) -> bool:
         return not self._is_first_replica()
-
-    def enclosure(self) -> object:
-        return self._control_flow_graph()
 
     def expect_steps(self, steps: int) -> None:
         self._channel.expect_steps(steps)

@@ -72,7 +72,7 @@ class FitProbe:
         scene, position = self._scene, self._scene.position
         if not scene.is_on() or position.current is not None:
             return step(*args, **kwargs)
-        current = position.current = Pass(scene.backend.enclosure())
+        current = position.current = Pass()
         try:
             self._begin(current, args)
             result = step(*args, **kwargs)

@@ -49,7 +49,7 @@ class LayerProbes:
             if not scene.backend.is_training(kwargs):
                 position.hidden = True
                 return call(*args, **kwargs)
-            current = position.current = Pass(scene.backend.enclosure())
+            current = position.current = Pass()
             self._begin(current)
             outputs = self._observe(current, layer, call, args, kwargs)
             self._end(current)
@@ -61,9 +61,6 @@ class LayerProbes:
         self, current: Pass, layer: Any, call: Function, args: Any, kwargs: dict[str, Any]
     ) -> Any:
         position = self._scene.position
-        if self._scene.backend.enclosure() not in (None, current.enclosure):
-            self._miss(current, layer)
-            return call(*args, **kwargs)
         args, kwargs = self._before(current, layer, args, kwargs) or (args, kwargs)
         # A row for each time step would cost more than the step, and say little.
         position.hidden = is_loop(layer)
@@ -73,13 +70,6 @@ class LayerProbes:
             position.hidden = False
         observed = self._after(current, layer, outputs)
         return outputs if observed is None else observed
-
-    def _miss(self, current: Pass, layer: Any) -> None:
-        session, current.has_missed_layers = self._scene.session, True
-        if place := self._scene.places.get(id(layer)):
-            self.have_run.add(place.path)
-            reason = "the layer is called in a loop or branch of the graph"
-            session.journal.unobserved(session.step, f"the activations of {place.path!r}", reason)
 
     def _begin_pass(self, current: Pass) -> None:
         scene = self._scene

@@ -128,9 +128,6 @@ class OptimizerProbe:
     def _begin_update(self, variables: Sequence[Any]) -> dict[int, Port]:
         """Return the ports for the updates, by their variable's index."""
         scene, session = self._scene, self._scene.session
-        if (current := scene.position.current) and current.has_missed_layers:
-            scene.refresh()  # They may have been built unseen.
-            scene.send_variables(current)
         workers = [member for member in family(self._optimizer) if len(list(family(member))) == 1]
         for worker in workers:  # Only now is it known who they all are.
             if hasattr(worker, internals.ALL_REDUCE):

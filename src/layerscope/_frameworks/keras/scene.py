@@ -21,14 +21,12 @@ from layerscope._record.session import Session
 class Pass:
     """One `train_step`, or in a hand-written loop one call of a model."""
 
-    enclosure: object
     survey: Survey = field(default_factory=Survey)
     modes: dict[str, bool] = field(default_factory=dict)
     # The identities of the variables that have been sent.
     sent: set[int] = field(default_factory=set)
     has_batch: bool = False
     has_update: bool = False
-    has_missed_layers: bool = False
     # By identity: a metric's result, and the metric's name.
     results: dict[int, tuple[Any, str]] = field(default_factory=dict)
 
