@@ -30,12 +30,21 @@ DRIVERS = {
     "torch": ("torch_loop", None, {}),
     "jax-linen": ("jax_loop", "linen", {}),
     "jax-nnx": ("jax_loop", "nnx", {}),
-    "jax-tap-device": ("jax_loop", "tap", {"LAYERSCOPE_DEVICE_PATH": "1"}),
+    "jax-tap-device": (
+        "jax_loop",
+        "tap",
+        # Compiling the summaries would take most of the time.
+        {
+            "LAYERSCOPE_DEVICE_PATH": "1",
+            "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
+        },
+    ),
     "keras-tensorflow": ("keras_fit", {"jit_compile": False}, {"KERAS_BACKEND": "tensorflow"}),
     "keras-tensorflow-xla": (
         "keras_fit",
         {"jit_compile": True, "steps_per_execution": 4},
-        {"KERAS_BACKEND": "tensorflow"},
+        # Compiling takes nearly all of the time.
+        {"KERAS_BACKEND": "tensorflow", "XLA_FLAGS": "--xla_backend_optimization_level=0"},
     ),
     "keras-jax": ("keras_fit", {}, {"KERAS_BACKEND": "jax"}),
     "keras-torch": ("keras_fit", {}, {"KERAS_BACKEND": "torch"}),
