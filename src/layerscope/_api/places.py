@@ -1,19 +1,35 @@
-"""Starts recordings for callers that choose the adapter, and may need more than one run."""
+"""Begins a recording, and chooses the place of each."""
 
+import os
 import platform
+import secrets
+import time
+from collections.abc import Sequence
 from itertools import count
+from typing import Any, Protocol
 
 from layerscope import __version__
-from layerscope._api.watch import Subject, new_path
 from layerscope._record import lifetime
 from layerscope._record.destination import settle_store
 from layerscope._record.options import Options
-from layerscope._record.session import Session
+from layerscope._record.session import Session, Watcher
 from layerscope._store import manifest
 from layerscope._store.folder import open_folder
 
 
-def begin(subject: Subject, options: Options, *, afresh: bool = False) -> Session:
+class Subject(Protocol):
+    """Models and optimizers that their framework's adapter has checked."""
+
+    roots: Sequence[object]
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def watch(self, session: Session) -> Watcher: ...
+
+
+def begin(
+    subject: Subject, options: Options, optimizer: Any = None, *, afresh: bool = False
+) -> Session:
     """With ``afresh``, a resumed run is described anew."""
     lifetime.close_watchers_of(subject.roots)
     place = new_path() if options.path is None else options.path
@@ -25,11 +41,17 @@ def begin(subject: Subject, options: Options, *, afresh: bool = False) -> Sessio
         "options": options.shareable(),
     }
     session = Session(place, options, meta)
+    session.optimizer = optimizer
     session.watcher = subject.watch(session)
     lifetime.register(session, subject.roots)
     if afresh:
         manifest.replace_meta(session.writer.folder, meta)
     return session
+
+
+def new_path() -> str:
+    # `secrets` leaves the random state that training may depend on untouched.
+    return os.path.join("layerscope-runs", time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2))
 
 
 def choose(options: Options) -> Options:

@@ -1,30 +1,14 @@
 """Starts a recording, with the adapter for the model's framework."""
 
 import os
-import platform
-import secrets
-import time
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
-from layerscope import __version__
+from layerscope._api.places import Subject, begin
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.identify import framework_of
-from layerscope._record import lifetime
-from layerscope._record.destination import settle_store
 from layerscope._record.options import Options, parse_options
 from layerscope._record.recorder import Recorder
-from layerscope._record.session import Session, Watcher
-
-
-class Subject(Protocol):
-    """Models and optimizers that their framework's adapter has checked."""
-
-    roots: Sequence[object]
-
-    def describe(self) -> dict[str, Any]: ...
-
-    def watch(self, session: Session) -> Watcher: ...
 
 
 def watch(
@@ -41,27 +25,13 @@ def watch(
     Bad options raise here; after that, no failure of the recorder ends the training.
     """
     chosen = parse_options(config, options if path is None else options | {"path": path})
-    subject = _find_subject(model, optimizer, chosen)
-    lifetime.close_watchers_of(subject.roots)
-    place = new_path() if chosen.path is None else chosen.path
-    chosen = settle_store(place, chosen)
-    meta = {
-        **subject.describe(),
-        "layerscope_version": __version__,
-        "python_version": platform.python_version(),
-        "options": chosen.shareable(),
-    }
-    session = Session(place, chosen, meta)
-    session.optimizer = optimizer
-    session.watcher = subject.watch(session)
-    lifetime.register(session, subject.roots)
-    return Recorder(session)
+    return Recorder(begin(_find_subject(model, optimizer, chosen), chosen, optimizer))
 
 
 def _find_subject(model: Any, optimizer: Any, options: Options) -> Subject:
     models = dict(model) if isinstance(model, Mapping) else {"": model}
     frameworks = {framework_of(member) for member in models.values()}
-    if frameworks == {"jax"}:
+    if frameworks - {None} == {"jax"}:
         from layerscope._frameworks.jax.subject import JaxSubject
 
         return JaxSubject(model, optimizer, options)
@@ -86,8 +56,3 @@ def _find_subject(model: Any, optimizer: Any, options: Options) -> Subject:
                 f"or JAX parameters, not {type(member).__name__}."
             )
     raise UnsupportedError("These models are of different frameworks. Watch each by itself.")
-
-
-def new_path() -> str:
-    # `secrets` leaves the random state that training may depend on untouched.
-    return os.path.join("layerscope-runs", time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2))

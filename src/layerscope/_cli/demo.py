@@ -50,7 +50,7 @@ def demo(
 
 
 def _choose_folder(path: str | None) -> Path:
-    from layerscope._api.watch import new_path
+    from layerscope._api.places import new_path
 
     if path is None:
         return Path(new_path())

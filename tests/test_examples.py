@@ -1,0 +1,24 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import layerscope
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_records_a_run(example, tmp_path):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, example]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    [manifest] = tmp_path.rglob("run.json")
+    run = layerscope.open_run(manifest.parent)
+    kinds = {"weight", "grad", "update", "activation", "activation_grad"}
+    assert kinds <= set(run.stats(steps=0)["kind"])
+    assert "loss" in set(run.scalars()["name"])
+    assert (run.meta["status"], run.meta["gaps"]) == ("finished", [])
