@@ -40,6 +40,13 @@ def mapped(optimizer):
     return jax.jit(each)({"w": W}, X)["w"]
 
 
+def partly_mapped(optimizer):
+    mesh = jax.make_mesh((2, 1), ("mapped", "model"), (AxisType.Auto,) * 2)
+    specs = {"in_specs": (P(), P("mapped")), "out_specs": P(), "axis_names": {"mapped"}}
+    each = jax.shard_map(lambda p, x: step(optimizer, p, x, "mapped"), mesh=mesh, **specs)
+    return jax.jit(each)({"w": W}, X)["w"]
+
+
 def pmapped(optimizer):
     each = jax.pmap(lambda params, x: step(optimizer, params, x, "pmapped"), "pmapped")
     return np.asarray(each({"w": np.stack([W, W])}, X.reshape(2, 4, 3))["w"])[0]
@@ -52,6 +59,10 @@ WAYS = {
     "pmap": (pmapped, X[:4]),
 }
 GRADIENT = X.T @ (X @ W) / 16
+
+with layerscope.watch({"w": W}, optax.sgd(0.1), path=f"{sys.argv[1]}/partly", quiet=True) as rec:
+    np.testing.assert_allclose(partly_mapped(rec.optimizer), W - 0.1 * GRADIENT, 1e-5)
+assert "inside a shard_map" in str(layerscope.open_run(rec.path).meta["unobserved"])
 
 for device_path in "01":
     os.environ["LAYERSCOPE_DEVICE_PATH"] = device_path

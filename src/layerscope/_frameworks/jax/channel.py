@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from layerscope._summary.packing import Packed, pack, update_positions, watched_
 
 # What a step has a use for, as an accelerator is told before it does any work.
 _NOTHING, _SUMMARIES, _WHOLE = range(3)
+_LARGEST_STACKED = 1 << 14
 
 
 def is_numeric(value: Any) -> bool:
@@ -140,20 +142,19 @@ class JaxChannel:
         unscale: Any,
         changes: Sequence[Any] | None = None,
     ) -> None:
-        forms, vectors = [], []
-        for port, tensor, values in zip(ports, tensors, changes or tensors, strict=True):
+        forms, axes = [], []
+        for port, tensor in zip(ports, tensors, strict=True):
             is_float = jnp.issubdtype(tensor.dtype, jnp.inexact)
             axis = port.unit_axis if is_float and not changes else None
             name = tensor.dtype.name if tensor.dtype.name in CODES else "float32"
             units = len(watched_units(tensor.shape, axis))
             forms.append((name, tensor.shape, units, tensor.size if changes else 0))
-            values = _wide(jnp.abs(values) if jnp.iscomplexobj(values) else values)
-            vectors.append(pack(jnp, values, axis) if values.size else _plain(tensor))
+            axes.append(axis)
 
         def label(index: int, vector: NDArray[Any]) -> Any:
             return Packed(vector, *forms[index]) if vector.size else vector
 
-        tell_host(self._taker(ports, label), unscale, *vectors)
+        tell_host(self._taker(ports, label), unscale, *_pack_all(changes or tensors, axes))
 
     def _taker(self, ports: Sequence[Port], label: Callable[[int, Any], Any]) -> Callable[..., Any]:
         def take(unscale: NDArray[Any], *arrays: NDArray[Any]) -> None:
@@ -183,6 +184,27 @@ def _wide(tensor: Any) -> Any:
 def _plain(tensor: Any) -> Any:
     """XLA packs formats of under a byte in a way that NumPy cannot read."""
     return tensor if tensor.dtype.name in CODES else _wide(tensor)
+
+
+def _pack_all(tensors: Sequence[Any], unit_axes: Sequence[int | None]) -> list[Any]:
+    """Small tensors of one form are packed together, which is quicker to compile and to launch."""
+    groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index, (tensor, axis) in enumerate(zip(tensors, unit_axes, strict=True)):
+        if tensor.size:
+            apart = index if tensor.size > _LARGEST_STACKED else None
+            groups[axis, tensor.shape, tensor.dtype, apart].append(index)
+    vectors = [tensor if tensor.size else _plain(tensor) for tensor in tensors]
+    for (axis, *_), members in groups.items():
+        packed = _pack_each(jnp.stack([tensors[index] for index in members]), axis)
+        for row, index in enumerate(members):
+            vectors[index] = packed[row]
+    return vectors
+
+
+@partial(jax.jit, static_argnums=1)  # So that each form is traced once.
+def _pack_each(stack: Any, unit_axis: int | None) -> Any:
+    values = _wide(jnp.abs(stack) if jnp.iscomplexobj(stack) else stack)
+    return jax.vmap(lambda one: pack(jnp, one, unit_axis))(values)
 
 
 def _sample(weight: Any) -> Any:

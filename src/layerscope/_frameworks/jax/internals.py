@@ -152,9 +152,9 @@ def _lower_call(ctx: Any, *operands: Any, action: _HostAction, answers: bool) ->
     def arrive_in_place(context: Any, token: Any, *buffers: Any) -> None:
         arrive(*buffers[:-1])  # The last is the token going out.
 
-    sharding = callback._callback_op_sharding(module.axis_context, None, ctx.avals_out)
     token, results = ctx.tokens_in.get(RECORDING), []
-    if answers or list(module.platforms) != ["cpu"]:
+    is_alone = not on_each_device and getattr(module.axis_context, "num_devices", 1) == 1
+    if answers or not is_alone or list(module.platforms) != ["cpu"]:
         results, token, _ = callback.emit_python_callback(
             ctx.replace(avals_in=avals),
             arrive,
@@ -163,18 +163,16 @@ def _lower_call(ctx: Any, *operands: Any, action: _HostAction, answers: bool) ->
             avals,
             ctx.avals_out,
             has_side_effect=True,
-            sharding=sharding,
+            sharding=callback._callback_op_sharding(module.axis_context, None, ctx.avals_out),
         )
     else:
-        # Unlike the usual callback, this one does not copy its operands.
+        # Unlike the usual callback, this one does not copy its operands. XLA cannot partition it.
         module.add_host_callback(arrive_in_place)
         build = ffi.build_ffi_lowering_function(
             "xla_buffer_python_cpu_callback", has_side_effect=True
         )
         typed = ctx.replace(avals_in=[core.abstract_token, *avals], avals_out=[core.abstract_token])
         call = build(typed, token, *operands, index=np.uint64(len(module.host_callbacks) - 1))
-        if sharding is not None:
-            mlir.set_sharding(module, call, sharding)
         [token] = call.results
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({RECORDING: token})))
     return results

@@ -29,6 +29,7 @@ class _Calls(threading.local):
 class Layers:
     def __init__(self, inventory: Inventory, channel: JaxChannel) -> None:
         self.survey = Survey()
+        self.has_seen_layers = False
         # The layers whose outputs were marked, and those of them that were then differentiated.
         self.marked: set[str] = set()
         self.trained: set[str] = set()
@@ -65,6 +66,7 @@ class Layers:
         return value if marked is None else marked
 
     def _tap(self, layer: str, value: Any, kind: str) -> Any:
+        self.has_seen_layers = True
         self._inventory.add(layer)
         if kind == "input":
             return self._mark_inputs(layer, ((value,), {}), True)[0][0]

@@ -28,7 +28,7 @@ class OptimizerProbe:
         on_traced: Callable[[], None],
     ) -> None:
         self.original = optimizer
-        self.has_stepped = False
+        self.has_stepped = self.has_params = False
         # By name: whether this optimizer never changes the weight.
         self.frozen: dict[str, bool] = {}
         # Copies of the weights as the latest step left them, if the last snapshot needs them.
@@ -74,6 +74,7 @@ class OptimizerProbe:
         self._on_traced()
 
     def _observe(self, gradients: Any, state: Any, params: Any, updates: Any, after: Any) -> None:
+        self.has_params |= params is not None
         weights = [] if params is None else leaves_of(params)
         self._send("weight", weights)
         if self._session.may_want("optimizer_state"):

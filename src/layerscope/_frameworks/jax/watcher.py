@@ -119,20 +119,21 @@ class JaxWatcher:
         session, seen = self._session, self._layers
         missed = {}
         for number, probe in enumerate(self._probes):
-            if not probe.has_stepped:
+            if not (probe.has_stepped or probe.frozen):
                 what = f"the gradients and updates of optimizer {number}"
                 missed[what] = "rec.optimizer.update was never called"
                 if seen.trained:
                     message = f"layerscope missed {what}. Train with rec.optimizer in its place."
                     session.boundary.warn(what, message)
         if session.may_want("activation"):
-            if not seen.marked:
+            if not seen.has_seen_layers:
                 missed["activations"] = (
                     "no Flax module with the watched weights ran, and layerscope.tap was not used"
                 )
             for layer in sorted(seen.marked - seen.trained):
                 missed[f"the activations of {layer!r}"] = "the layer was never differentiated"
-        if session.may_want("weight") and not self._inventory.receiver.has_seen_weights:
+        given = self._inventory.receiver.has_seen_weights or any(p.has_params for p in self._probes)
+        if session.may_want("weight") and not given:
             missed["weights"] = "they were not passed on, as in update(grads, state, params)"
         for what, reason in missed.items():
             session.journal.unobserved(max(session.step - 1, 0), what, reason)
