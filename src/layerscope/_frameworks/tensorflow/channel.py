@@ -87,7 +87,7 @@ class TensorFlowChannel:
             return
         waits, finish = begun
         # A variable that is changed while the host still reads it would be copied first.
-        with tf.control_dependencies(waits):
+        with internals.variables_held_for(waits):
             changed = change()
         self._guard("updates", finish)(changed)
 

@@ -113,6 +113,30 @@ def kept_in_order() -> Iterator[list[Any]]:
         graph._layerscope_latest = made
 
 
+@contextmanager
+def variables_held_for(readers: Sequence[Any]) -> Iterator[None]:
+    """Have the operations inside wait for these, if they use a variable that these read.
+
+    ``tf.control_dependencies`` would hold back all others too, and keep them from being fused.
+    """
+    if not readers:
+        yield
+        return
+    graph = readers[0].graph
+    start = len(graph.get_operations())
+    yield
+    handles = {
+        id(source)
+        for reader in readers
+        for tensor in reader.inputs
+        for source in tensor.op.inputs
+        if source.dtype == tf.resource
+    }
+    for operation in graph.get_operations()[start:]:
+        if not handles.isdisjoint(map(id, operation.inputs)):
+            operation._add_control_inputs(readers)
+
+
 def keyed(make_context: Callable[..., Any], key: Callable[[], object]) -> Callable[..., Any]:
     """Wrap `function_context.make_function_context`, to keep traces apart by one more thing."""
 
