@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback, core, effects, ffi, mesh, sharding_impls
+from jax._src import ad_util, callback, core, effects, ffi, mesh, sharding_impls
 from jax._src.interpreters import ad, mlir, partial_eval
-from jax._src.lib.mlir.dialects import hlo
 from jax._src.nn import functions
+from jax.extend.mlir.dialects import stablehlo
 
 _HostAction = Callable[..., int | None]
 
@@ -40,7 +40,7 @@ class TrainingPrimitive(core.Primitive):
 
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
         if not isinstance(trace, ad.JVPTrace | ad.LinearizeTrace):
-            return super().bind_with_trace(trace, args, avals, params)
+            return core.Primitive.bind_with_trace(self, trace, args, avals, params)
         with core.set_current_trace(trace):
             return params["in_training"](*args)
 
@@ -51,7 +51,7 @@ def is_tracing() -> bool:
 
 def has_tangent(value: Any) -> bool:
     differentiated = isinstance(value, ad.JVPTracer | ad.LinearizeTracer)
-    return differentiated and not isinstance(value.tangent, ad.Zero)
+    return differentiated and not isinstance(value.tangent, ad_util.Zero)
 
 
 def staged(value: Any) -> Any:
@@ -142,7 +142,7 @@ def _lower_call(ctx: Any, *operands: Any, action: _HostAction, answers: bool) ->
     module, avals = ctx.module_context, list(ctx.avals_in)
     on_each_device = isinstance(module.axis_context, sharding_impls.SPMDAxisContext)
     if on_each_device:
-        operands = (hlo.partition_id(), *operands)
+        operands = (stablehlo.partition_id(), *operands)
         avals.insert(0, core.ShapedArray((), np.dtype(np.uint32)))
 
     def arrive(*arrays: Any) -> list[Any]:
@@ -152,7 +152,8 @@ def _lower_call(ctx: Any, *operands: Any, action: _HostAction, answers: bool) ->
     def arrive_in_place(context: Any, token: Any, *buffers: Any) -> None:
         arrive(*buffers[:-1])  # The last is the token going out.
 
-    token, results = ctx.tokens_in.get(RECORDING), []
+    token = ctx.tokens_in.get(RECORDING)
+    results: Sequence[Any] = []
     is_alone = not on_each_device and getattr(module.axis_context, "num_devices", 1) == 1
     if answers or not is_alone or list(module.platforms) != ["cpu"]:
         results, token, _ = callback.emit_python_callback(

@@ -14,7 +14,7 @@ _KEEPS_ZEROS = {"broadcast_in_dim", "convert_element_type", "reshape", "neg", "p
 
 def _states(state: Any, *kinds: type) -> list[Any]:
     """Return the states of these kinds, at any depth, from the outermost inwards."""
-    found = [
+    found: list[Any] = [
         node
         for node in jax.tree.leaves(state, lambda node: isinstance(node, kinds))
         if isinstance(node, kinds)

@@ -80,7 +80,7 @@ ad.primitive_jvps[_gradient_p] = _differentiate_gradient
 ad.primitive_transposes[_gradient_p] = _transpose_gradient
 batching.primitive_batchers[_gradient_p] = _batch_gradient
 
-_training_p = internals.TrainingPrimitive("layerscope_training")
+_training_p: Primitive = internals.TrainingPrimitive("layerscope_training")
 _training_p.def_impl(lambda *tensors, in_training: tensors)
 _training_p.def_abstract_eval(lambda *tensors, in_training: tensors)
 mlir.register_lowering(_training_p, lambda ctx, *tensors, in_training: tensors, cacheable=False)

@@ -12,7 +12,7 @@ from layerscope._frameworks.jax import layers
 from layerscope._frameworks.jax.channel import JaxChannel
 from layerscope._frameworks.jax.inventory import Inventory
 from layerscope._frameworks.jax.optimizer import OptimizerProbe
-from layerscope._frameworks.jax.trees import Leaf, is_a
+from layerscope._frameworks.jax.trees import Leaf, Path, is_a
 from layerscope._record.metrics import numeric_array
 from layerscope._record.plan import Plan
 
@@ -49,7 +49,8 @@ class JaxWatcher:
 
     def take_state(self, plan: Plan) -> None:
         inventory, session = self._inventory, self._session
-        sources = [((), self._current(any(probe.has_stepped for probe in self._probes)))]
+        has_stepped = any(probe.has_stepped for probe in self._probes)
+        sources: list[tuple[Path, list[Leaf]]] = [((), self._current(has_stepped))]
         if not sources[0][1]:
             sources = [(probe.prefix, probe.latest) for probe in self._probes]
         for prefix, leaves in sources:
@@ -107,7 +108,7 @@ class JaxWatcher:
         census.dataflow(step, copy.deepcopy(self._layers.survey.outputs))
         if self._probes[-1].frozen:
             entries = self._inventory.layout.entries.values()
-            loose = {"frozen": True, "optimizer": None, "group": None}
+            loose: dict[str, Any] = {"frozen": True, "optimizer": None, "group": None}
             states = {entry.name: loose for entry in entries if entry.kind == "weight"}
             for number, probe in enumerate(self._probes):
                 for name, frozen in probe.frozen.items():
