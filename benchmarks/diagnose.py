@@ -107,6 +107,7 @@ def stats(rng, rows, steps, onset, histograms):
         "dtype": labels(tensor * 0, ["float32"]),
         "count": count,
         "calls": np.ones(len(step)),
+        "parts": np.ones(len(step)),
         "sample": np.minimum(count, 1024),
         "zeros": rng.binomial(count, np.where(dead, 0.97, 0.5 * rectified)),
         "units": np.full(len(step), WIDTH),

@@ -45,6 +45,7 @@ def make_rows(rng):
         "count": np.full(length, 65_536),
         "sample": np.full(length, SAMPLE),
         "calls": np.ones(length),
+        "parts": np.ones(length),
     }
     scale = 2.0 ** rng.integers(-20, 2, TENSORS)[tensor]
     for name, size in {

@@ -48,7 +48,8 @@ def summary(step, kind, name, layer, values):
         estimated=False,
         sample=len(values),
         histogram=histogram.encode(cells, 1)[0].as_py(),
-        shard=False,
+        part=0,
+        parts=1,
     )
 
 

@@ -51,6 +51,7 @@ def stats(steps, tensors=4, **columns):
         "kind": np.array(["weight", "grad"])[tensor % 2],
         "name": np.array([f"fc{index // 2}.weight" for index in range(tensors)])[tensor],
         "order": tensor,
+        "parts": 1,
         "count": 10,
         "sample": 10,
         "norm": value,

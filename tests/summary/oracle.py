@@ -15,7 +15,7 @@ from layerscope._summary.sheet import Sheet
 SERIES = [
     Series(0, "weight", "fc.weight", "fc"),
     Series(1, "activation", "act", "act"),
-    Series(2, "update", "größe.weight", "größe", shard=True),
+    Series(2, "update", "größe.weight", "größe", part=1, parts=2),
 ]
 WEIGHT, ACTIVATION, UPDATE = SERIES
 FIGURES = ("mean", "std", "min", "max", "abs_mean", "norm")

@@ -35,9 +35,9 @@ def test_rows_carry_their_series_even_one_that_came_later():
     add(sheet, np.ones(1), known[3], step=2**40)
     [second] = tabulator.table(sheet.collect(2)).to_pylist()
 
-    columns = ("step", "kind", "name", "layer", "shard", "call", "order")
+    columns = ("step", "kind", "name", "layer", "part", "parts", "call", "order")
     assert [first[name] for name in columns] == [2**40, *UPDATE[1:], 3, 0]
-    assert [second[name] for name in columns] == [2**40, "custom", "", "", False, 0, 1]
+    assert [second[name] for name in columns] == [2**40, "custom", "", "", 0, 1, 0, 1]
 
 
 def test_nothing_to_collect_gives_an_empty_table():

@@ -97,7 +97,7 @@ class Session:
         self._kinds = frozenset(options.kinds)
         self._metrics: dict[str, dict[str, Tap]] = {}
         self._series: list[Series] = []
-        self._series_by_name: dict[tuple[str, str], Series] = {}
+        self._series_by_name: dict[tuple[str, str, int, int], Series] = {}
         self._series_lock = threading.Lock()
         self._budget = Budget(options.budget, options.every) if options.budget else None
         self._opened_at = self._spent_before = 0.0
@@ -144,13 +144,14 @@ class Session:
         stored = self.options.snapshot if self.options.snapshot_every else ()
         return kind in stored or kind in self._metrics
 
-    def series(self, kind: str, name: str, layer: str) -> Series:
-        found = self._series_by_name.get((kind, name))
+    def series(self, kind: str, name: str, layer: str, part: int = 0, parts: int = 1) -> Series:
+        found = self._series_by_name.get(key := (kind, name, part, parts))
         if found is None:
             with self._series_lock:
-                found = Series(len(self._series), kind, storable(name), storable(layer))
+                labels = storable(name), storable(layer)
+                found = Series(len(self._series), kind, *labels, part, parts)
                 self._series.append(found)
-                self._series_by_name[kind, name] = found
+                self._series_by_name[key] = found
         return found
 
     def add_metric(self, kind: str, name: str, function: Callable[[Any], Any]) -> None:

@@ -42,7 +42,8 @@ class Series(NamedTuple):
     kind: str
     name: str
     layer: str
-    shard: bool = False
+    part: int = 0
+    parts: int = 1
 
 
 class RawRows(NamedTuple):
@@ -92,9 +93,9 @@ class Tabulator:
                 name: labels_of([getattr(series, name) for series in known])
                 for name in ("kind", "name", "layer")
             }
-            self._labels["shard"] = column_of(
-                np.array([series.shard for series in known]), pa.bool_()
-            )
+            for name in ("part", "parts"):
+                numbers = np.array([getattr(series, name) for series in known])
+                self._labels[name] = column_of(numbers, pa.int32())
             self._labelled = len(known)
         return self._labels
 

@@ -56,8 +56,9 @@ SUMMARY_SCHEMA = pa.schema(
         # ... and the ones that were all zero in each of the last DEAD_AFTER recorded calls.
         ("dead_units", pa.int32()),
         ("histogram", pa.binary()),
-        # True where the row covers this rank's part of a tensor, False for a whole replica.
-        ("shard", pa.bool_()),
+        # Which of how many parts of the tensor the row covers. One part is a whole replica.
+        ("part", pa.int32()),
+        ("parts", pa.int32()),
     ]
 )
 
