@@ -1,7 +1,7 @@
 """Decides which whole tensors are kept, and groups them into snapshots."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -16,6 +16,14 @@ if TYPE_CHECKING:
 
 # What exists between steps, and so can be taken at any moment.
 _STATE_KINDS = ("weight", "buffer", "optimizer_state")
+
+
+class Arriving(NamedTuple):
+    """Values on a device, which a copy brings to the host without holding training up."""
+
+    nbytes: int
+    # Sets the copy off, in the training thread. What it returns waits for the array, in another.
+    start: Callable[[], Callable[[], NDArray[Any]]]
 
 
 class Snapshots:

@@ -36,13 +36,16 @@ class SnapshotReader:
     """Each query sees every snapshot committed before it began. An index is read only once."""
 
     def __init__(self, run_reader: RunReader, version: str | None = None) -> None:
-        self._run = run_reader
+        self._run, self._version = run_reader, version
         self.path = run_reader.path
         self._store = run_reader.manifest["meta"].get("options", {}).get("store", "zarr")
         self._backend = open_for_reading(run_reader.folder, self._store, version)
         self._marks: dict[str, Mark | None] = {}
         self._tables: dict[Mark, pa.Table] = {}
         self.damaged: dict[Mark, str] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SnapshotReader, (self._run, self._version)
 
     def rows(self, step: int | None = None) -> pa.Table:
         """Return the index rows in force, by step: one for each tensor and call."""
