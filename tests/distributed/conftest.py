@@ -1,0 +1,1 @@
+from tests.distributed.launcher import ranks  # noqa: F401
