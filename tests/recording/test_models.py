@@ -199,15 +199,6 @@ def test_a_call_with_borrowed_weights_does_not_hide_the_real_ones(path):
     assert_run(record(jobs.plain(loss=loss), path), expected_rows(jobs.plain(loss=loss)))
 
 
-def test_a_compiled_model_falls_back_to_weights_and_gradients(path):
-    job = jobs.plain()
-    compiled = torch.compile(job.model, backend="eager", fullgraph=True)
-    run = record(jobs.job_for(compiled, optimizer=job.optimizer), path)
-    assert_row(only_row(run, "grad", "fc.weight", 2), job.model.fc.weight.grad)
-    assert steps_of(run, "update", "fc.weight") == [0, 1, 2]
-    assert "compiled" in unobserved(run)
-
-
 def test_attention_projections_that_never_run_are_listed(path):
     model = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     run = record(jobs.job_for(model, lambda model: jobs.loss_of(model, (2, 3, 4))), path)

@@ -1,7 +1,9 @@
 """Catches the gradient of a layer's input or output, without changing the backward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +18,15 @@ from layerscope._record.plan import Plan
 Call = int | list[int]
 
 _NOTHING = torch.empty(0, device="cpu")
+_CHANGED_SLICE = "it is a slice of a larger tensor that was later changed in place"
+
+
+class Claim(NamedTuple):
+    """What a gradient that a compiled graph will report is to be recorded as."""
+
+    plan: Plan
+    track: Track
+    call: Call
 
 
 class GradientCatcher:
@@ -28,12 +39,17 @@ class GradientCatcher:
         self._on_leaf = guard("activation gradients", self._take_from_leaf)
         self._on_base = guard("activation gradients", self._take_from_base)
         self._leaf_hooks: list[RemovableHandle] = []
+        self._claims: dict[int, Claim] | None = None
 
     def catch(self, plan: Plan, track: Track, call: Call, tensor: Tensor) -> None:
         # Reading grad_fn also refreshes a stale view, which it would be fatal to hook.
         node = tensor.grad_fn
         if node is None:
-            self._leaf_hooks.append(tensor.register_hook(partial(self._on_leaf, plan, track, call)))
+            if self._claims is None:
+                hook = partial(self._on_leaf, plan, track, call)
+                self._leaf_hooks.append(tensor.register_hook(hook))
+            else:
+                self._claims[id(tensor)] = Claim(plan, track, call)
             return
         # The node, unlike the tensor, stays as it is when a later layer works in place.
         node.register_prehook(partial(self._on_node, plan, track, call, tensor.output_nr))
@@ -52,6 +68,21 @@ class GradientCatcher:
             self.catch(plan, track, call, output)
         else:
             node.register_prehook(partial(self._on_node, plan, track, call, whole.output_nr))
+
+    @contextmanager
+    def claiming(self) -> Iterator[dict[int, Claim]]:
+        """Collect claims, by the identity of their tensors, where leaves would get hooks."""
+        self._claims = {}
+        try:
+            yield self._claims
+        finally:
+            self._claims = None
+
+    def settle(self, claim: Claim, gradient: Tensor | None) -> None:
+        if gradient is None:
+            self._observer.cannot_observe(claim.plan, claim.track.series, _CHANGED_SLICE)
+        else:
+            self._take(*claim, 0, [gradient.detach()])
 
     def release(self) -> None:
         """Remove the hooks on leaves, which outlive the step's graph."""
@@ -87,8 +118,30 @@ class GradientCatcher:
         if view.whole:
             self._take(plan, track, call, 0, [view.arrange(gradient)])
         else:
-            reason = "it is a slice of a larger tensor that was later changed in place"
-            self._observer.cannot_observe(plan, track.series, reason)
+            self._observer.cannot_observe(plan, track.series, _CHANGED_SLICE)
+
+
+def catch_while_tracing(tensor: Tensor, send: Callable[[Tensor | None], None]) -> None:
+    """As `GradientCatcher.catch`, for a graph being compiled. None stands for a lost gradient."""
+    node, base = tensor.grad_fn, internals.view_base(tensor)
+
+    def on_own(index: int, gradients: Sequence[Tensor | None]) -> None:
+        if gradients[index] is not None:
+            send(gradients[index])
+
+    # Sizes may be symbols, and to compare them has a price. So they wait until it is needed.
+    def on_base(base: Tensor, index: int, version: int, gradients: Sequence[Tensor | None]) -> None:
+        if (gradient := gradients[index]) is not None and internals.version(tensor) != version:
+            view = _View(tensor, base)
+            send(view.arrange(gradient) if view.whole else None)
+
+    if node is None:
+        tensor.register_hook(lambda gradient: on_own(0, [gradient]))
+        return
+    node.register_prehook(partial(on_own, tensor.output_nr))
+    if base is not None and base.grad_fn is not None:
+        hook = partial(on_base, base, base.output_nr, internals.version(tensor))
+        base.grad_fn.register_prehook(hook)
 
 
 class _View:

@@ -12,6 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.compiled_ops import Wants, trace_hook
+from layerscope._frameworks.torch.compiled_relay import Relay
 from layerscope._frameworks.torch.dataflow import Survey
 from layerscope._frameworks.torch.gradients import GradientCatcher
 from layerscope._frameworks.torch.leaves import MOST_LEAVES, tensor_leaves
@@ -43,10 +45,18 @@ _call_guarded = Guarded.__call__
 
 
 class ModuleHook(Guarded):
-    __slots__ = ()
+    __slots__ = ("_is_root", "_key", "_wants")
+
+    def __init__(
+        self, shared: "Pass", what: str, function: Callable[..., None], key: Tensor, is_root: bool
+    ) -> None:
+        super().__init__(shared.observer.session.boundary, what, function)
+        self._key, self._wants, self._is_root = key, shared.wants, is_root
 
     def __call__(self, *arguments: Any) -> None:
-        if not is_dynamo_compiling():
+        if is_dynamo_compiling():
+            trace_hook(self._key, self._wants, self._is_root, arguments)
+        else:
             _call_guarded(self, *arguments)
 
 
@@ -74,6 +84,9 @@ class Pass:
         self.survey: Survey | None = None
         # Where the latest layer of a known type had its units. An activation keeps them there.
         self.unit_axis: int | None = None
+        self.wants = Wants()
+        # Whether a compiled graph has ever reported a layer, and whether one is doing so now.
+        self.is_compiled = self.in_graph = False
 
 
 class _Port(NamedTuple):
@@ -103,6 +116,7 @@ class LayerProbe:
         self._is_linear = type(layer.module) is nn.Linear and "forward" not in vars(layer.module)
         self._before_hook: RemovableHandle | None = None
         self._after_hook: RemovableHandle | None = None
+        self._relay = Relay(self, shared)
 
     def set_hooks(self, hooks: Hooks) -> None:
         """An entry keeps both hooks whatever is asked, and only a leaf can do with one."""
@@ -116,18 +130,18 @@ class LayerProbe:
     def join_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Take part in a call that had begun before the hooks were placed."""
         if self._before_hook is not None:
-            self._before(self.layer.module, args, kwargs)
+            self.before(self.layer.module, args, kwargs)
 
     def _install(self, before: bool, after: bool) -> None:
-        module, boundary = self.layer.module, self._pass.observer.session.boundary
+        module, key = self.layer.module, self._relay.key
         if before and self._before_hook is None:
-            hook = ModuleHook(boundary, "inputs", self._before)
+            hook = ModuleHook(self._pass, "inputs", self.before, key, self.is_root)
             self._before_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
         elif not before and self._before_hook is not None:
             self._before_hook.remove()
             self._before_hook = None
         if after and self._after_hook is None:
-            hook = ModuleHook(boundary, "activations", self._after)
+            hook = ModuleHook(self._pass, "activations", self.after, key, self.is_root)
             self._after_hook = module.register_forward_hook(
                 hook, with_kwargs=True, always_call=True
             )
@@ -135,11 +149,11 @@ class LayerProbe:
             self._after_hook.remove()
             self._after_hook = None
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         shared = self._pass
         if shared.outermost is self and _is_running(module):
             shared.recursion += 1
-        # Otherwise a probe that is still outermost was interrupted, since Ctrl-C skips `_after`.
+        # Otherwise a probe that is still outermost was interrupted, since Ctrl-C skips `after`.
         elif shared.outermost is None or shared.outermost is self:
             shared.outermost, shared.plan, shared.recursion = self, None, 0
             shared.on_output = None
@@ -157,10 +171,10 @@ class LayerProbe:
         if values or "input_grad" in wanted:
             self._take_inputs(plan, self._call, args, kwargs, values, "input_grad" in wanted)
 
-    def _after(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
+    def after(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         shared = self._pass
         if shared.outermost is None and self._before_hook is None and len(rest) == 2:
-            self._before(module, args, rest[0])  # An inner leaf, called by itself after all.
+            self.before(module, args, rest[0])  # An inner leaf, called by itself after all.
         plan = shared.plan
         if shared.outermost is self:
             if shared.recursion:

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals, scalers
 from layerscope._frameworks.torch.arrays import to_array
+from layerscope._frameworks.torch.compiled import Compilers
 from layerscope._frameworks.torch.dataflow import Survey
 from layerscope._frameworks.torch.inventory import Inventory
 from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, Pass
@@ -64,12 +65,14 @@ class TorchWatcher:
             guard("a skipped step", self._after_scaler_step),
         )
         scalers.listen(self._scaler_listener)
+        self._compilers = Compilers(self._pass)
 
     def start_step(self, plan: Plan) -> None:
         inventory = self._inventory
         self._pass.gradients.unscale, self._loss_scale = 1.0, None
         if plan.wanted or plan.recorded:
             self._observer.follow_thread_count()
+            self._compilers.follow_wants()
             if inventory.refresh(plan.step):
                 self._hooks, self._survey_due = None, True
             self._trained_in_train_mode = self._any_trained_model_in_train_mode()
@@ -127,6 +130,7 @@ class TorchWatcher:
             handle.remove()
         for probe in self._inventory.layers.values():
             probe.detach()
+        self._compilers.detach()
         self._sentry.detach()
         self._list_layers_that_never_ran()
         self._list_optimizers_that_never_stepped()
@@ -164,7 +168,9 @@ class TorchWatcher:
         session.open_step()
         if self._first_entry is None:
             self._first_entry, probe.takes_batch = probe, True
-        self._sentry.on_call(probe, args, kwargs)
+        if not self._pass.in_graph:
+            # A graph reports only the call's tensors, which is too little to replay it.
+            self._sentry.on_call(probe, args, kwargs)
         return self._plan_if_needed(session.plan)
 
     def _is_checkpointed(self, args: tuple[Any, ...]) -> bool:
@@ -213,6 +219,8 @@ class TorchWatcher:
         return Hooks.ENTRIES if LAYER_KINDS.isdisjoint(plan.wanted) else Hooks.OUTPUTS
 
     def _set_hooks(self, hooks: Hooks) -> None:
+        if self._pass.is_compiled:
+            hooks = Hooks.ALL  # Any change would be compiled anew.
         if hooks is not self._hooks:
             self._hooks = hooks
             for probe in self._inventory.layers.values():
@@ -260,7 +268,7 @@ class TorchWatcher:
             for probe in self._inventory.loose:
                 probe.take_gradient(plan, 0, self._pass.gradients.unscale)
         if self._first_entry is None and not LAYER_KINDS.isdisjoint(plan.wanted):
-            reason = "no layer was seen to run in them, as in a compiled or scripted model"
+            reason = "no layer was seen to run in them, as in a scripted or traced model"
             session.journal.unobserved(session.step, "the activations of some steps", reason)
 
     def _before_update(self, optimizer: OptimizerProbe) -> None:
