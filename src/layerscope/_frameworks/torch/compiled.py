@@ -1,9 +1,10 @@
 """Keeps ``torch.compile`` and TorchScript working with a watched model."""
 
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from typing import Any, cast
 
 from torch import nn
 
@@ -61,6 +62,19 @@ class Compilers:
         self._pass.wants.can_trace = True
         # What was compiled so far, also for another model of the class, ignores new hooks.
         compiled_internals.forget_compiled_code()
+
+
+def admit_global_hooks(hooks: Iterable[Callable[..., None]], undo: ExitStack) -> None:
+    """Let hooks that do nothing while they are traced run between graphs, with no warning."""
+    for hook in hooks:
+        leave_uncompiled(hook, traceable=True)
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    undo.callback(_remove_filter, warnings.filters[0])
+
+
+def _remove_filter(entry: Any) -> None:
+    with suppress(ValueError):
+        cast(list[Any], warnings.filters).remove(entry)
 
 
 def _guard_hooks() -> None:

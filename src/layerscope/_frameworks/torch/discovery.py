@@ -17,6 +17,7 @@ from layerscope._frameworks.host import Host
 from layerscope._frameworks.identify import framework_of
 from layerscope._frameworks.patches import precede
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.compiled import admit_global_hooks
 from layerscope._frameworks.torch.growing import GrowingWatcher
 from layerscope._frameworks.torch.subject import TorchSubject
 from layerscope._frameworks.torch.surroundings import Surroundings, innermost
@@ -43,6 +44,7 @@ def discover(host: Host, undo: ExitStack) -> None:
     def on_creation(optimizer: Optimizer, /, *_: Any, **__: Any) -> None:
         finder.created[id(optimizer)] = optimizer
 
+    admit_global_hooks([before_call, before_step], undo)
     undo.enter_context(register_module_forward_pre_hook(before_call))
     undo.enter_context(register_optimizer_step_pre_hook(before_step))
     undo.callback(precede(Optimizer, "__init__", host.guard(on_creation)))
