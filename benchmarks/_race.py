@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from benchmarks.overhead import check_complete, interval, rotated, run_round
+from benchmarks.overhead import TRIES, check_complete, interval, rotated, run_round
 
 CONTROL_TOLERANCE = 0.03
 
@@ -13,11 +13,15 @@ CONTROL_TOLERANCE = 0.03
 def race(contenders, seconds, steps):
     """Take turns for about so long. Return each one's time in each round, in a row."""
     times = {contender.name: [] for contender in contenders}
-    deadline, turn, stray = time.perf_counter() + seconds, 0, 0.0
+    deadline, turn, played, stray = time.perf_counter() + seconds, 0, 0, 0.0
     while time.perf_counter() < deadline or turn % len(contenders):
         order = rotated(contenders[:: -1 if turn // len(contenders) % 2 else 1], turn)
-        _, figures, strayed = run_round(order, steps)
-        turn, stray = turn + 1, stray + strayed
+        for _ in range(TRIES):
+            undisturbed, figures, strayed = run_round(order, steps)
+            played, stray = played + 1, stray + strayed
+            if undisturbed:
+                break
+        turn += 1
         for contender, (taken, _) in figures.items():
             times[contender.name].append(taken)
     rows = {name: np.array([taken]) for name, taken in times.items()}
@@ -25,8 +29,8 @@ def race(contenders, seconds, steps):
         if contender.recorder:
             start = time.perf_counter()
             contender.recorder.close()
-            rows[contender.name] += (time.perf_counter() - start + stray) / turn
-            check_complete(contender.path, 1 + turn * steps)
+            rows[contender.name] += (time.perf_counter() - start + stray) / played
+            check_complete(contender.path, 1 + played * steps)
     return rows
 
 

@@ -14,10 +14,10 @@ from layerscope._record.session import Session
 from layerscope._summary.formats import CODES
 from layerscope._summary.packing import Packed
 from layerscope._summary.rows import Series
-from layerscope._summary.sheet import Baseline, UnitHistories, readable
+from layerscope._summary.sheet import Baseline, Biased, UnitHistories, readable
 from layerscope._summary.team import team_of
 
-Value = NDArray[Any] | Packed
+Value = NDArray[Any] | Packed | Biased
 
 _FORWARD_KINDS = {"activation_grad": "activation", "input_grad": "input"}
 
@@ -113,6 +113,13 @@ class Receiver:
             return True
         plan, series, sheet = self.session.plan, port.series, self.session.sheet
         call = self._count_call(port, plan.step)
+        if isinstance(value, Biased):
+            self._announce(port, value.values)
+            seen = port.histories[call]
+            finite = None if plan.taps else sheet.add_biased(plan.step, series, call, value, seen)
+            if finite is not None:
+                return finite
+            value = value.whole()
         self._announce(port.source or port, value, shape)
         if not isinstance(value, Packed):
             self._tap(plan, series, call, value, unscale)
@@ -180,7 +187,9 @@ class Receiver:
         port.awaiting.append(port.calls - 1)
         return port.calls - 1
 
-    def _announce(self, port: Port, value: Value, shape: Sequence[int] | None = None) -> None:
+    def _announce(
+        self, port: Port, value: NDArray[Any] | Packed, shape: Sequence[int] | None = None
+    ) -> None:
         if not port.announced:
             port.announced = True
             dtype = value.dtype if isinstance(value, Packed) else value.dtype.name

@@ -6,7 +6,7 @@ import weakref
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,17 @@ class UnitHistories(dict[int, UnitHistory]):
 
     def __missing__(self, call: int) -> UnitHistory:
         return self[LAST_CALL] if call > LAST_CALL else self.setdefault(call, UnitHistory())
+
+
+class Biased(NamedTuple):
+    """A large float32 activation, as the two terms of a sum over its last axis."""
+
+    values: NDArray[np.float32]
+    bias: NDArray[np.float32]
+
+    def whole(self) -> NDArray[np.float32]:
+        with np.errstate(all="ignore"):
+            return self.values + self.bias
 
 
 class Baseline:
@@ -150,6 +161,22 @@ class Sheet:
     def add_array(self, step: int, series: Series, call: int, array: NDArray[np.generic]) -> bool:
         array = readable(array)
         return self.add(step, series, call, array.ctypes.data, CODES[array.dtype.name], array.size)
+
+    def add_biased(
+        self, step: int, series: Series, call: int, biased: Biased, seen: UnitHistory
+    ) -> bool | None:
+        """Return None if no row was added, and the sum has to be formed after all."""
+        from layerscope._summary.kernel.biased import DECLINED, summarize_biased  # Few need it.
+
+        values, bias = map(readable, biased)
+        operands = values.ctypes.data, values.size, bias.ctypes.data, bias.size, seen.address
+        with self._lock:
+            index = self._next_row()
+            finite = summarize_biased(self._address, index, step, series.index, call, *operands)
+            if finite == DECLINED:
+                return None
+            self.length += 1
+        return bool(finite)
 
     def add_packed(
         self, step: int, series: Series, call: int, packed: Packed, scale: float, seen: UnitHistory

@@ -14,14 +14,17 @@ from numpy.typing import NDArray
 
 from layerscope._errors import NonFiniteError
 from layerscope._frameworks.jax import primitives
-from layerscope._frameworks.jax.internals import ask_host, tell_host
+from layerscope._frameworks.jax.internals import ask_host, origin, staged, tell_host
 from layerscope._record.receiver import Port, Receiver
 from layerscope._summary.formats import CODES
 from layerscope._summary.packing import Packed, pack, update_positions, watched_units
+from layerscope._summary.sheet import Biased
 
 # What a step has a use for, as an accelerator is told before it does any work.
 _NOTHING, _SUMMARIES, _WHOLE = range(3)
 _LARGEST_STACKED = 1 << 14
+_SMALLEST_BIASED = 1 << 16
+_PRODUCTS = (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p)
 
 
 def is_numeric(value: Any) -> bool:
@@ -45,7 +48,16 @@ class JaxChannel:
     def send(self, ports: Sequence[Port], tensors: Sequence[Any], unscale: Any = None) -> None:
         if pairs := [pair for pair in zip(ports, tensors, strict=True) if is_numeric(pair[1])]:
             ports, tensors = zip(*pairs, strict=True)
-            self._emit(partial(self._carry, ports), _factor(unscale), *tensors)
+            is_output = len(ports) == 1 and ports[0].series.kind == "activation"
+            if (
+                is_output
+                and ports[0].unit_axis == -1
+                and not self.packs
+                and (terms := _terms_of_biased(tensors[0]))
+            ):
+                self._emit(partial(self._carry_biased, ports[0]), *terms)
+            else:
+                self._emit(partial(self._carry, ports), _factor(unscale), *tensors)
 
     def intercept(self, port: Port, tensor: Any, unscale: Any = None) -> Any:
         if not (is_numeric(tensor) and jnp.issubdtype(tensor.dtype, jnp.inexact)):
@@ -105,6 +117,17 @@ class JaxChannel:
             self._as_needed(ports, lambda: self._tell_packed(ports, tensors, unscale), whole)
         else:
             whole()
+
+    def _carry_biased(self, port: Port, values: Any, bias: Any) -> None:
+        """A later `vmap` can have given either term another axis."""
+        if bias.size != values.shape[-1] or bias.ndim > values.ndim:
+            self._carry([port], _factor(None), values + bias)
+            return
+
+        def take(*terms: NDArray[Any]) -> None:
+            self._receiver.take(port, Biased(*terms))
+
+        tell_host(self._on_host("the kind 'activation'", take), values, bias)
 
     def _carry_changes(self, ports: Sequence[Port], *tensors: Any) -> None:
         before, after = tensors[: len(ports)], tensors[len(ports) :]
@@ -170,6 +193,21 @@ class JaxChannel:
                 action(port, array)
 
         tell_host(self._on_host("updates", take), *map(_plain, tensors))
+
+
+def _terms_of_biased(tensor: Any) -> Sequence[Any]:
+    """XLA adds a layer's bias within the next operation. Asking for the sum would cost a pass."""
+    tracer = staged(tensor)
+    if tracer is None or tracer.shape != tensor.shape or tensor.size < _SMALLEST_BIASED:
+        return ()
+    equation, terms = origin(tracer)
+    if equation is None or equation.primitive is not jax.lax.add_p or tensor.dtype != jnp.float32:
+        return ()
+    row = (*[1] * (tensor.ndim - 1), tensor.shape[-1])
+    fits = tensor.ndim > 1 and [term.shape for term in terms] == [tensor.shape, row]
+    # Only a product is in memory anyway.
+    source = origin(terms[0])[0] if fits else None
+    return terms if source and source.primitive in _PRODUCTS else ()
 
 
 def _factor(unscale: Any) -> Any:

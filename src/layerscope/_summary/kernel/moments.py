@@ -82,7 +82,7 @@ def work(job_address: int) -> None:
             break
         for part in range(seat * parts // seats, (seat + 1) * parts // seats):
             start = part * length
-            found = _range_moments(
+            found = range_moments(
                 job[_ADDRESS] + start * item_size(code), code, min(length, count - start)
             )
             for field in range(_FIELDS):
@@ -95,7 +95,7 @@ def _part_length(count: int) -> int:
 
 
 @compiled
-def _range_moments(address: int, code: int, count: int) -> Moments:
+def range_moments(address: int, code: int, count: int) -> Moments:
     singles, doubles = on_stack(BLOCK, np.float32), on_stack(BLOCK, np.float64)
     total = _nothing()
     for start in range(0, count, BLOCK):
