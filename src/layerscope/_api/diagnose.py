@@ -2,26 +2,49 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, overload
 
+from layerscope._api.cluster import run_all
 from layerscope._api.run import Run, open_run
 from layerscope._diagnose.engine import diagnose_run, not_checked
 from layerscope._diagnose.finding import Finding, Findings
 from layerscope._errors import NotRecordedError, UnsupportedError
 
+RunOrPath = Run | str | os.PathLike[str]
+Rule = Callable[[Run], Iterable[Finding] | Finding | None]
 
+
+@overload
 def diagnose(
-    run_or_path: Run | str | os.PathLike[str],
-    *,
-    rules: Iterable[Callable[[Run], Iterable[Finding] | Finding | None]] = (),
-) -> list[Finding]:
+    run_or_path: RunOrPath, *, rules: Iterable[Rule] = (), client: Any = None
+) -> list[Finding]: ...
+@overload
+def diagnose(
+    run_or_path: list[Any] | tuple[Any, ...], *, rules: Iterable[Rule] = (), client: Any = None
+) -> list[list[Finding]]: ...
+def diagnose(run_or_path: Any, *, rules: Iterable[Rule] = (), client: Any = None) -> Any:
     """Return what is wrong with a run, root cause first. A healthy run has nothing above "info".
 
     ``rules`` are your own checks, run beside the built-in ones: each takes the run, and returns
     or yields findings.
+
+    A list of runs gives a list of findings for each. They are diagnosed on local threads, or by
+    the workers of ``client``: a Dask client, or a scheduler's address.
     """
-    run = run_or_path if isinstance(run_or_path, Run) else open_run(run_or_path)
+    several = isinstance(run_or_path, list | tuple)
+    given = run_or_path if several else [run_or_path]
+    runs = [item if isinstance(item, Run) else open_run(item) for item in given]
+    listed = [rules] if callable(rules) else list(rules)
+    tasks = [partial(_diagnose, run, listed) for run in runs]
+    if several:
+        return run_all(tasks, client)
+    return tasks[0]() if client is None else run_all(tasks, client)[0]
+
+
+def _diagnose(run: Run, rules: list[Rule]) -> list[Finding]:
     own: list[Finding] = []
-    for rule in [rules] if callable(rules) else rules:
+    for rule in rules:
         name = getattr(rule, "__name__", repr(rule))
         try:
             result = rule(run)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ def load(
         raise StorageError(f"Cannot read {location}: {error.strerror or error}.") from error
     if step is not None or kind is not None:
         raise UsageError(f"{location} is not a run, so it has no steps or kinds to choose from.")
+    source.reopen = partial(load, os.path.abspath(os.path.expanduser(location)))
     return source
 
 

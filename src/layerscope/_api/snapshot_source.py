@@ -1,6 +1,8 @@
 """One step of a run's stored tensors, seen as a tensor file."""
 
 from bisect import bisect_left
+from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ class SnapshotSource(TensorSource):
     def __init__(self, run: Run, step: int | None, kind: str | None) -> None:
         if not isinstance(kind, str | None):
             raise UsageError(f"kind must be one string, such as 'grad'; got {kind!r:.80}.")
-        rows = _rows(run, _MODEL_STATE if kind is None else parse_kinds(kind))
+        rows = _rows(run, _MODEL_STATE if kind is None else parse_kinds(kind), step)
         self._run = run
         self.step = _choose_step(run, sorted(set(rows["step"].tolist())), step)
         self._rows: dict[str, dict[str, Any]] = {}
@@ -38,14 +40,29 @@ class SnapshotSource(TensorSource):
                     aliases[alias + call] = name
             aliases.pop(name, None)
         super().__init__(f"{run.path}@{self.step}", infos, aliases)
+        self.reopen = partial(SnapshotSource, run, self.step, kind)
 
     def _read(self, name: str) -> Array:
         row = self._rows[name]
         return self._run.tensor(row["name"], step=self.step, kind=row["kind"], call=row["call"])
 
 
-def _rows(run: Run, kinds: list[str]) -> Any:
-    stored = run.snapshots()
+def _rows(run: Run, kinds: list[str], step: int | None) -> Any:
+    """Leave out every step at which one of the tensors lacks a rank's piece."""
+    stored, unfinished = run._snapshots.survey()
+    lacking = {item.step: item for item in unfinished if item.kind in kinds}
+    if lacking:
+        stored = stored[stored["kind"].isin(kinds) & ~stored["step"].isin(list(lacking))]
+        steps = sorted(set(stored["step"].tolist()))
+        asked = [
+            item for item in lacking.values() if isinstance(step, Integral) and item.step == step
+        ]
+        if asked or not steps:
+            item = asked[0] if asked else lacking[max(lacking)]
+            raise NotRecordedError(
+                f"The snapshot of step {item.step} of {run.path} is not whole. Of {item.kind} "
+                f"{item.name!r}, {item.reason}. Nearest whole: {_nearest(steps, item.step) or 'none'}."
+            )
     if stored.empty:
         raise NotRecordedError(
             f"The run at {run.path} has no snapshots. Record it with snapshot_every=N."
@@ -64,9 +81,12 @@ def _choose_step(run: Run, steps: list[int], step: int | None) -> int:
     if isinstance(step, bool) or not isinstance(step, int | np.integer):
         raise UsageError(f"step must be a whole number; got {step!r:.80}.")
     if step not in steps:
-        after = bisect_left(steps, step)
-        nearest = " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))
         raise NotRecordedError(
-            f"{run.path} has no such snapshot at step {step}. Nearest stored: {nearest}."
+            f"{run.path} has no such snapshot at step {step}. Nearest stored: {_nearest(steps, step)}."
         )
     return int(step)
+
+
+def _nearest(steps: list[int], step: int) -> str:
+    after = bisect_left(steps, step)
+    return " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))

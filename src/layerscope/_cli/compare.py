@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from layerscope._cli.options import AsJson, StorageOptions, parse_storage_options
+from layerscope._cli.options import AsJson, Scheduler, StorageOptions, parse_storage_options
 from layerscope._cli.output import FAULTS_FOUND, discard_output, print_json, print_view, tell
 from layerscope._errors import UsageError
 
@@ -100,6 +100,7 @@ def compare(
     file_name: FileName = None,
     as_json: AsJson = False,
     storage: StorageOptions = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Compare two tensor files or runs, and name the first difference.
 
@@ -121,6 +122,7 @@ def compare(
         names=names or None,
         worst=WORST if dump is None else dump,
         storage_options=parse_storage_options(storage) or None,
+        client=scheduler,
     )
     if report is not None:
         from layerscope._view.comparison_report import write_report

@@ -11,7 +11,7 @@ from layerscope._cli.options import (
     Attempt,
     Kind,
     Name,
-    RunPath,
+    Scheduler,
     StorageOptions,
     parse_storage_options,
 )
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from layerscope._api.run import Run
 
+Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="Each run's folder or URL.")]
 Precision = Annotated[
     bool,
     typer.Option("--precision", help="Show what float16 and float8 would lose instead."),
@@ -34,7 +35,7 @@ Scale = Annotated[
 
 
 def diagnose(
-    path: RunPath,
+    paths: Runs,
     as_json: AsJson = False,
     precision: Precision = False,
     kind: Kind = None,
@@ -42,6 +43,7 @@ def diagnose(
     scale: Scale = None,
     attempt: Attempt = None,
     storage: StorageOptions = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Say what went wrong in a run, where, and from which step.
 
@@ -49,32 +51,41 @@ def diagnose(
     """
     if not precision and (kind, name, scale) != (None, None, None):
         raise UsageError("--kind, --name and --scale only go with --precision.")
+    if precision and (len(paths) > 1 or scheduler):
+        raise UsageError("--precision takes one run, and no --scheduler.")
     from layerscope._api.run import open_run
 
-    run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt)
+    options = parse_storage_options(storage)
+    runs = [open_run(path, storage_options=options, attempt=attempt) for path in paths]
     if precision:
         scale = 1.0 if scale is None else scale
-        _print_precision(run.path, run.precision(kind, name, scale=scale), scale, as_json)
-    elif _print_findings(run, as_json):
+        _print_precision(runs[0].path, runs[0].precision(kind, name, scale=scale), scale, as_json)
+    elif _print_findings(runs, scheduler, as_json):
         raise typer.Exit(FAULTS_FOUND)
 
 
-def _print_findings(run: "Run", as_json: bool) -> bool:
+def _print_findings(runs: list["Run"], scheduler: str | None, as_json: bool) -> bool:
     """Tell whether there was a fault."""
     from layerscope._api.diagnose import diagnose
     from layerscope._view.findings import render
 
-    findings, meta = diagnose(run), run.meta
+    # One run stays on this thread, where Ctrl-C can stop it.
+    alone = len(runs) == 1
+    verdicts = [diagnose(runs[0], client=scheduler)] if alone else diagnose(runs, client=scheduler)
+    records = []
     try:
+        for run, findings in zip(runs, verdicts, strict=True):
+            if as_json:
+                found = [dataclasses.asdict(finding) for finding in findings]
+                records.append({"path": run.path, "status": run.meta["status"], "findings": found})
+            else:
+                print_view(render(run.path, run.meta, findings))
         if as_json:
-            found = [dataclasses.asdict(finding) for finding in findings]
-            print_json({"path": run.path, "status": meta["status"], "findings": found})
-        else:
-            print_view(render(run.path, meta, findings))
+            print_json(records[0] if alone else {"runs": records})
         sys.stdout.flush()
     except BrokenPipeError:
         discard_output()  # The exit status must still tell of the faults.
-    return any(finding.severity != "info" for finding in findings)
+    return any(finding.severity != "info" for findings in verdicts for finding in findings)
 
 
 def _print_precision(path: str, report: "pd.DataFrame", scale: float, as_json: bool) -> None:

@@ -19,6 +19,10 @@ Attempt = Annotated[
     int | None,
     typer.Option("--attempt", metavar="N", help="The run as this attempt left it, from 0."),
 ]
+Rank = Annotated[
+    int | None,
+    typer.Option("--rank", metavar="N", help="Only this rank's rows. Default: all, merged."),
+]
 Kind = Annotated[
     str | None,
     typer.Option("--kind", metavar="KIND", help="One kind of tensor: weight, grad, activation..."),
@@ -26,6 +30,10 @@ Kind = Annotated[
 Name = Annotated[
     str | None,
     typer.Option("--name", metavar="GLOB", help="Only these names. * and ? are wildcards."),
+]
+Scheduler = Annotated[
+    str | None,
+    typer.Option("--scheduler", metavar="ADDRESS", help="Do the work on this Dask cluster."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
@@ -13,11 +14,14 @@ from layerscope._compare.result import ArrayPair, Comparison, Divergence
 from layerscope._compare.tolerance import Tolerance, judge, passing_limit, passing_similarity
 from layerscope._compare.twins import TwinFinder
 from layerscope._errors import UsageError, did_you_mean
-from layerscope._files.source import TensorInfo, TensorSource
+from layerscope._files.source import MappingSource, TensorInfo, TensorSource
 from layerscope._patterns import matcher
 
 Row: TypeAlias = dict[str, Any]
+RunAll: TypeAlias = Callable[[Sequence[Callable[[], list[Row]]]], list[list[Row]]]
 
+# Each task opens both sides anew, which a much smaller share would not be worth.
+_TASK_BYTES = 1 << 28
 MOST_WORST = 1000
 _FIGURES = ("cosine", "euclid", "sqnr", "max_abs", "max_rel", "rel_l2", "ulp")
 _COUNTS = (
@@ -51,14 +55,26 @@ def compare_sources(
     rename: Rename = None,
     names: str | Iterable[str] | None = None,
     worst: int = WORST,
+    run_all: RunAll | None = None,
 ) -> Comparison:
-    """Rows follow the reference's order. Tensors that only the target has come last."""
+    """Rows follow the reference's order. Tensors that only the target has come last.
+
+    ``run_all`` does the measuring in other processes.
+    """
     if not isinstance(worst, int) or not 0 <= worst <= MOST_WORST:
         raise UsageError(f"From 0 to {MOST_WORST} worst elements can be listed; got {worst!r}.")
     entries, notes = _entries(target, reference, rename)
     if names is not None:
         entries = _select(entries, names)
-    rows = [_row(entry, target, reference, tolerance, worst) for entry in entries]
+    if run_all is None:
+        rows = _rows(entries, lambda: target, lambda: reference, tolerance, worst)
+    else:
+        tasks = []
+        for share in _shares(entries, reference):
+            ours = _opener(target, [entry.target for entry in share])
+            theirs = _opener(reference, [entry.reference for entry in share])
+            tasks.append(partial(_rows, share, ours, theirs, tolerance, worst))
+        rows = [row for some in run_all(tasks) for row in some]
     _point_out_twins(entries, rows, target, reference, tolerance)
     table = _table(rows)
     for side, source in (("target", target), ("reference", reference)):
@@ -126,6 +142,33 @@ def _select(entries: list[_Entry], names: str | Iterable[str]) -> list[_Entry]:
             raise UsageError(f"No tensor on either side matches {pattern!r}.{hint}")
         chosen |= hits
     return [entry for entry in entries if entry.name in chosen or entry.target in chosen]
+
+
+def _shares(entries: list[_Entry], reference: TensorSource) -> Iterator[list[_Entry]]:
+    start = size = 0
+    for stop, entry in enumerate(entries, 1):
+        size += 0 if entry.reference is None else reference.info(entry.reference).nbytes
+        if size >= _TASK_BYTES or stop == len(entries):
+            yield entries[start:stop]
+            start, size = stop, 0
+
+
+def _opener(source: TensorSource, names: list[str | None]) -> Callable[[], TensorSource]:
+    """Tensors that are only in this process's memory have to travel with the task."""
+    if source.reopen is not None:
+        return source.reopen
+    return partial(MappingSource, {name: source[name] for name in names if name is not None})
+
+
+def _rows(
+    entries: list[_Entry],
+    open_target: Callable[[], TensorSource],
+    open_reference: Callable[[], TensorSource],
+    tolerance: Tolerance,
+    worst: int,
+) -> list[Row]:
+    target, reference = open_target(), open_reference()
+    return [_row(entry, target, reference, tolerance, worst) for entry in entries]
 
 
 def _row(

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -40,6 +40,8 @@ class TensorSource(Mapping[str, Array]):
     """
 
     files: tuple[Path, ...] = ()
+    # Opens the same tensors in another process, where they are not in this one's memory.
+    reopen: "Callable[[], TensorSource] | None" = None
     _stamps: tuple[tuple[int, int] | None, ...] | None = None
 
     def __init__(

@@ -1,8 +1,10 @@
 """A tensor over its stored steps, as an xarray that reads only what is indexed."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from itertools import groupby
 from typing import Any, Self
+from uuid import uuid4
 
 import numpy as np
 import xarray as xr
@@ -32,7 +34,12 @@ def lazy_history(reader: SnapshotReader, found: Sequence[Found], name: str) -> x
     array = _Steps(reader, found)
     dims = ["step", *(f"dim_{axis}" for axis in range(array.ndim - 1))]
     variable = xr.Variable(dims, indexing.LazilyIndexedArray(array))
-    return xr.DataArray(variable, coords={"step": stretches[0][1]}, name=name)
+    history = xr.DataArray(variable, coords={"step": stretches[0][1]}, name=name)
+    if not find_spec("dask"):
+        return history
+    chunks = dict(zip(dims, (1, *found[0].stored.chunk_shape), strict=True))
+    # With a token given, Dask need not hash the reader to name the chunks.
+    return history.chunk(chunks, name_prefix="layerscope-", token=uuid4().hex)
 
 
 class _Steps(BackendArray):
