@@ -3,9 +3,10 @@
 import os
 import platform
 import secrets
+import sys
 import time
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Iterator, Sequence
+from itertools import chain, count
 from typing import Any, Protocol
 
 from layerscope import __version__
@@ -13,8 +14,11 @@ from layerscope._record import lifetime
 from layerscope._record.destination import settle_store
 from layerscope._record.options import Options
 from layerscope._record.session import Session, Watcher
-from layerscope._store import manifest
+from layerscope._store import manifest, opening
 from layerscope._store.folder import open_folder
+from layerscope._store.jobs import ALONE, Job
+
+_RUNS = "layerscope-runs"
 
 
 class Subject(Protocol):
@@ -28,19 +32,27 @@ class Subject(Protocol):
 
 
 def begin(
-    subject: Subject, options: Options, optimizer: Any = None, *, afresh: bool = False
+    subject: Subject,
+    options: Options,
+    optimizer: Any = None,
+    *,
+    afresh: bool = False,
+    home: str = "",
 ) -> Session:
-    """With ``afresh``, a resumed run is described anew."""
+    """With ``afresh``, a resumed run is described anew. A default path lies under ``home``."""
     lifetime.close_watchers_of(subject.roots)
-    place = new_path() if options.path is None else options.path
-    options = settle_store(place, options)
+    description = subject.describe()
+    job = _job() if description["framework"] == "torch" else ALONE
+    place = new_path(job, home) if options.path is None else options.path
+    options = settle_store(place, options, job)
     meta = {
-        **subject.describe(),
+        **description,
+        **({"world_size": job.size} if job.size > 1 else {}),
         "layerscope_version": __version__,
         "python_version": platform.python_version(),
         "options": options.shareable(),
     }
-    session = Session(place, options, meta)
+    session = Session(place, options, meta, job)
     session.optimizer = optimizer
     session.watcher = subject.watch(session)
     lifetime.register(session, subject.roots)
@@ -49,9 +61,12 @@ def begin(
     return session
 
 
-def new_path() -> str:
+def new_path(job: Job = ALONE, home: str = "") -> str:
+    if job.size > 1:
+        first = os.path.join(home, _RUNS, job.token)
+        return _first_vacant(chain([first], _numbered(first)), None, job)
     # `secrets` leaves the random state that training may depend on untouched.
-    return os.path.join("layerscope-runs", time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2))
+    return os.path.join(home, _RUNS, time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(2))
 
 
 def choose(options: Options) -> Options:
@@ -59,9 +74,13 @@ def choose(options: Options) -> Options:
 
     A path in use is refused now, rather than once the training has begun.
     """
-    path = new_path() if options.path is None else options.path
-    folder = open_folder(path, options.storage_options)
-    if manifest.holds_run(folder) and not options.resume:
+    if options.path is None:
+        open_folder(_RUNS, options.storage_options)  # Refuses options that a folder cannot take.
+        return options
+    folder = open_folder(options.path, options.storage_options)
+    # Whether a job's run is this very job's may not be known before its process group exists.
+    taken = manifest.holds_run(folder) and not options.resume
+    if taken and "job" not in manifest.read_attempt(folder, 0).writer:
         raise manifest.taken(folder)
     return options if folder.remote else options.model_copy(update={"path": folder.path})
 
@@ -70,15 +89,26 @@ def beside(options: Options) -> Options:
     """Return the options for one more run: ``runs/a-2`` after ``runs/a``."""
     path = None
     if options.path is not None:
-        paths = (f"{options.path.rstrip('/')}-{number}" for number in count(2))
-        path = next(
-            path
-            for path in paths
-            if not manifest.holds_run(open_folder(path, options.storage_options))
-        )
+        path = _first_vacant(_numbered(options.path), options.storage_options, _job())
     return options.model_copy(update={"path": path, "resume": False, "start_step": None})
 
 
 def continued(options: Options, path: str | None, step: int) -> Options:
     """Return the options that go on from this step, in the run at this path if there is one."""
     return options.model_copy(update={"path": path, "resume": path is not None, "start_step": step})
+
+
+def _numbered(path: str) -> Iterator[str]:
+    return (f"{path.rstrip('/')}-{number}" for number in count(2))
+
+
+def _first_vacant(paths: Iterator[str], storage_options: Any, job: Job) -> str:
+    return next(p for p in paths if opening.is_vacant(open_folder(p, storage_options), job))
+
+
+def _job() -> Job:
+    if "torch" not in sys.modules:
+        return ALONE
+    from layerscope._frameworks.torch.ranks_job import current_job
+
+    return current_job()

@@ -109,7 +109,7 @@ class Tracking:
         self._options, self._on_run = places.choose(options), on_run
         self._sessions: list[Session] = []
         self._vacant: Options | None = None
-        self._process = os.getpid()
+        self._process, self._home = os.getpid(), os.getcwd()
         self._undo = ExitStack()
 
     def start(self, frame: FrameType | None) -> None:
@@ -167,7 +167,9 @@ class Tracking:
             options = places.beside(self._options) if self.paths else self._options
         if start_step and self._options.start_step is None:
             options = places.continued(options, options.path, start_step)
-        session = places.begin(subject(options), options, afresh=afresh)
+        session = places.begin(subject(options), options, afresh=afresh, home=self._home)
+        if self._options.path is None:
+            self._options = self._options.model_copy(update={"path": session.writer.path})
         self._sessions = [*filter(lifetime.is_open, self._sessions), session]
         if session.writer.path not in self.paths:
             self.paths.append(session.writer.path)

@@ -2,18 +2,19 @@
 
 from layerscope._errors import LayerscopeError, StorageError, UsageError
 from layerscope._record.options import Options
-from layerscope._store import manifest
+from layerscope._store import manifest, opening
 from layerscope._store.folder import open_folder
+from layerscope._store.jobs import Job
 
 
-def settle_store(path: str, options: Options) -> Options:
+def settle_store(path: str, options: Options, job: Job) -> Options:
     """Return the options with the store that a resumed run already has."""
     if not options.resume and options.store == "zarr":
         return options
     folder = open_folder(path, options.storage_options)
     try:
         if manifest.holds_run(folder):
-            if not options.resume:
+            if not (options.resume or opening.awaits(folder, job)):
                 raise manifest.taken(folder)
             store = manifest.read_manifest(folder)["meta"].get("options", {}).get("store", "zarr")
             if store != options.store and "store" in options.model_fields_set:

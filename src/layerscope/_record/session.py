@@ -1,10 +1,12 @@
 """One recording: its step clock, and the parts that a framework's watcher reports to."""
 
 import enum
+import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -14,17 +16,20 @@ from layerscope._record.boundary import Boundary
 from layerscope._record.budget import Budget
 from layerscope._record.flusher import STORAGE_TOPIC, Flusher
 from layerscope._record.journal import Journal
+from layerscope._record.late import Late
 from layerscope._record.live import Live
 from layerscope._record.metrics import Metric
 from layerscope._record.options import Options
 from layerscope._record.plan import Plan, Tap
-from layerscope._record.snapshots import Snapshots
+from layerscope._record.snapshots import Arriving, Snapshots
+from layerscope._store.jobs import Job
 from layerscope._store.writer import RunWriter
 from layerscope._summary.rows import Series
 from layerscope._summary.sheet import Sheet
 
 _LOCAL_FLUSH_SECONDS = 2.0
 _REMOTE_FLUSH_SECONDS = 60.0
+_ACCELERATOR_BUDGET = 0.05
 
 
 class Phase(enum.Enum):
@@ -47,7 +52,7 @@ class Watcher(Protocol):
     def take_state(self, plan: Plan) -> None:
         """Observe the weights, buffers and optimizer state as they are now."""
 
-    def to_array(self, tensor: Any) -> NDArray[Any]:
+    def to_array(self, tensor: Any) -> NDArray[Any] | Arriving:
         """Return the exact values, which need only last until the tensor changes."""
 
     def catch_up(self) -> None:
@@ -63,11 +68,12 @@ class Watcher(Protocol):
 class Session:
     watcher: Watcher
 
-    def __init__(self, path: str, options: Options, meta: dict[str, Any]) -> None:
+    def __init__(self, path: str, options: Options, meta: dict[str, Any], job: Job) -> None:
         self.options = options
         self.writer = RunWriter(
             path,
             meta=meta,
+            job=job,
             max_bytes=options.max_bytes,
             on_error=self._warn_of_store,
             storage_options=options.storage_options,
@@ -89,12 +95,15 @@ class Session:
         self.sheet = Sheet()
         self.journal = Journal()
         self.boundary = Boundary(self.journal, lambda: self.step)
+        self.late = Late(self.sheet, self.boundary)
         self.paused = False
         # Where set, no other step gets statistics. A cadence in epochs moves it along.
         self.only_step: int | None = None
         self._started: Plan | None = None
-        self._skipped = False
+        self._skips: list[Any] = []
         self._kinds = frozenset(options.kinds)
+        # Where other ranks record the same tensors, narrows the kinds measured in a step.
+        self.narrow: Callable[[int, frozenset[str]], frozenset[str]] | None = None
         self._metrics: dict[str, dict[str, Tap]] = {}
         self._series: list[Series] = []
         self._series_by_name: dict[tuple[str, str, int, int], Series] = {}
@@ -103,6 +112,7 @@ class Session:
         self._opened_at = self._spent_before = 0.0
         self._recorded_steps = 0
         self._start_watching = self.boundary.guard("weights", lambda p: self.watcher.start_step(p))
+        self._ship = self.boundary.guard("statistics", self.late.end_step)
         self._end_watching = self.boundary.guard("updates", lambda p: self.watcher.end_step(p))
 
         with ExitStack() as on_failure:
@@ -113,11 +123,13 @@ class Session:
             on_failure.pop_all()
         usual = _REMOTE_FLUSH_SECONDS if self.writer.folder.remote else _LOCAL_FLUSH_SECONDS
         flush_seconds = options.flush_seconds or usual
-        self._live = live = None if options.quiet else Live(self.writer.folder, self.boundary)
+        quiet = options.quiet or job.rank > 0
+        self._live = live = None if quiet else Live(self.writer.folder, self.boundary)
         notice = self.boundary.sibling().guard("live findings", live.notice) if live else None
         self.flusher = Flusher(
             self.writer,
             self.sheet,
+            self.late,
             self._series,
             self.journal,
             self.boundary,
@@ -155,7 +167,7 @@ class Session:
         return found
 
     def add_metric(self, kind: str, name: str, function: Callable[[Any], Any]) -> None:
-        metric = Metric(name, function, self.sheet, self.series)
+        metric = Metric(name, function, self.sheet, self.late, self.series)
         self._metrics.setdefault(kind, {})[name] = self.boundary.guard(f"metric {name!r}", metric)
 
     def plan_for(self, step: int) -> Plan:
@@ -166,7 +178,8 @@ class Session:
             return Plan(step, taps=taps)
         for kind, metrics in self._metrics.items():
             taps.setdefault(kind, []).extend(metrics.values())
-        return Plan(step, True, self._kinds, taps)
+        kinds = self.narrow(step, self._kinds) if self.narrow else self._kinds
+        return Plan(step, True, kinds, taps)
 
     def snapshot_now(self, tag: str | None) -> int:
         step = self.upcoming_step
@@ -197,25 +210,36 @@ class Session:
             self.journal.stride = self.stride
             self._start_watching(self.plan)
 
-    def skip_step(self) -> None:
-        """Note that a loss scaler withheld an update."""
-        self._skipped = True
+    def skip_step(self, whether: Any = True) -> None:
+        """Note that a loss scaler withheld an update, or the device's number that tells."""
+        self._skips.append(whether)
+
+    def scalar(self, name: str, value: Any) -> None:
+        """Write one of the recorder's own numbers for this step. It may be on a device."""
+        self.late.when_known(partial(self.journal.scalar, self.step, name), value)
+
+    def log(self, step: int, name: str, *terms: Any) -> None:
+        """Write the sum of the terms, which may be on a device, as a number of the user's."""
+        is_late = any(map(self.late.holds, terms))
+        self.late.when_known(partial(self._log, step, name, is_late), *terms)
+
+    def notice_accelerator(self) -> None:
+        if self._budget is None and "budget" not in self.options.model_fields_set:
+            self._budget = Budget(_ACCELERATOR_BUDGET, self.options.every)
 
     def complete_step(self) -> None:
         if self.phase is Phase.COMPLETE:
             return
         self.phase = Phase.COMPLETE
         self.flusher.release()
-        self.journal.scalar(self.step, "time", time.time())
-        self.journal.scalar(
-            self.step, "recorded", float(bool(self._started and self._started.recorded))
-        )
-        self.journal.scalar(self.step, "skipped", float(self._skipped))
+        recorded = bool(self._started and self._started.recorded)
+        self.late.after_rows(partial(self._list, self.step, time.time(), recorded), *self._skips)
 
     def end_step(self) -> None:
         # A pause that came after the step's work must not cost it its updates.
         self._end_watching(self._started or self.plan)
         self.complete_step()
+        self._ship(self.step)
         self.flusher.release()
         self.snapshots.commit(self.step)
         if self._budget and self.plan.recorded:
@@ -223,11 +247,12 @@ class Session:
             self._budget.account(
                 time.perf_counter() - self._opened_at,
                 self.boundary.seconds - self._spent_before,
-                self.flusher.cpu_seconds / self._recorded_steps,
+                (self.flusher.cpu_seconds + self.late.cpu_seconds) / self._recorded_steps,
+                self.late.device_seconds,
             )
         self.step += 1
         self.phase, self.plan = Phase.IDLE, Plan(self.step)
-        self._started, self._skipped, self.loss_is_bad = None, False, False
+        self._started, self._skips, self.loss_is_bad = None, [], False
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
@@ -241,6 +266,21 @@ class Session:
             raise
         finally:
             self._finish(status)
+
+    def _list(self, step: int, ended: float, recorded: bool, *skips: float) -> None:
+        self.journal.scalar(step, "time", ended)
+        self.journal.scalar(step, "recorded", float(recorded))
+        self.journal.scalar(step, "skipped", float(any(skips)))
+
+    def _log(self, step: int, name: str, is_late: bool, first: float, *others: float) -> None:
+        value = sum(others, first)
+        self.journal.scalar(step, name, value, "user")
+        if name != "loss" or math.isfinite(value):
+            return
+        if not is_late:
+            self.loss_is_bad |= step == self.step
+        elif listener := self.late.on_non_finite:
+            listener(step, Series(-1, "loss", name, ""), math.isnan(value))
 
     def _finish(self, status: str) -> None:
         guard = self.boundary.guard

@@ -13,6 +13,7 @@ from typing import Any
 from layerscope._errors import RunExistsError, StorageError
 from layerscope._store import manifest
 from layerscope._store.folder import Folder
+from layerscope._store.jobs import ALONE, Job
 from layerscope._store.manifest import LOCK, Attempt
 
 if sys.platform != "win32":
@@ -23,17 +24,19 @@ BEAT_SECONDS = 4.0
 LEASE_SECONDS = 15.0
 # Judging by the time in a heartbeat must allow for clocks that disagree.
 STALE_SECONDS = 120.0
+# A job's ranks share one heartbeat. Beyond this many, all but the first beat less often.
+_BEATING_RANKS = 8
 
 _held: dict[str, "Claim"] = {}
 
 
 class Claim:
-    """The right to write one attempt. It belongs to the attempt, so ranks can share it."""
+    """The right to write one attempt. A job's ranks share it, and so take no lock."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, job: Job = ALONE) -> None:
+        self._folder, self._job = folder, job
         self._token = os.urandom(8).hex()
-        self._descriptor = _lock(folder)
+        self._descriptor = _lock(folder) if job.size == 1 else None
         self._released = threading.Event()
         self._heart: threading.Thread | None = None
         # Stored with the attempt.
@@ -41,13 +44,19 @@ class Claim:
         if self._descriptor is None:
             self.writer |= {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
             self.writer |= {"process_start": _process_start(os.getpid()), "time": time.time()}
+        if job.size > 1:
+            self.writer["job"] = job.token
         _held[self._token] = self
 
     def wait_for_end_of(self, attempt: Attempt) -> None:
         """Return once an attempt that was never closed is known to be dead; refuse if it lives."""
         if "machine" not in attempt.writer:
+            if self._descriptor is None and _is_locked(self._folder):
+                raise in_use(self._folder)
             return
-        alive = _process_lives(attempt.writer)
+        # The other ranks of this very job may still be finishing it.
+        own = attempt.writer.get("job") == self._job.token
+        alive = _any_lives(self._folder, attempt, self._job.rank if own else None)
         if alive is None:
             first = _last_beat(self._folder, attempt)
             deadline = time.monotonic() + LEASE_SECONDS * (time.time() - first < STALE_SECONDS)
@@ -75,11 +84,13 @@ class Claim:
 
     def _beat(self, attempt: int, on_error: Callable[[Exception], None]) -> None:
         last = time.monotonic()
-        while not self._released.wait(BEAT_SECONDS):
+        period = BEAT_SECONDS * (max(self._job.size / _BEATING_RANKS, 1) if self._job.rank else 1)
+        period = min(period, STALE_SECONDS / 2)
+        while not self._released.wait(period):
             # The writer's own calls report a store that fails.
             with suppress(OSError):
                 self._folder.write(_beat_name(attempt), str(time.time()).encode())
-                lapsed = time.monotonic() - last > LEASE_SECONDS
+                lapsed = time.monotonic() - last - period > LEASE_SECONDS - BEAT_SECONDS
                 if lapsed and attempt + 1 in manifest.later_attempts(self._folder):
                     on_error(
                         StorageError(
@@ -102,7 +113,7 @@ def is_alive(folder: Folder, attempt: Attempt) -> bool:
     """Tell, without waiting, whether the latest attempt's writer may still be at work."""
     if "machine" not in attempt.writer:
         return _is_locked(folder)
-    alive = _process_lives(attempt.writer)
+    alive = _any_lives(folder, attempt)
     return time.time() - _last_beat(folder, attempt) < STALE_SECONDS if alive is None else alive
 
 
@@ -170,10 +181,21 @@ def _process_start(pid: int) -> float | None:
         return None
 
 
+def _any_lives(folder: Folder, attempt: Attempt, rank: int | None = None) -> bool | None:
+    """Return None where only the heartbeat can tell."""
+    if "job" not in attempt.writer:
+        return _process_lives(attempt.writer)
+    for writer in manifest.unclosed_writers(folder, attempt.number, rank):
+        if (alive := _process_lives(writer)) is not False:
+            return alive
+    return False
+
+
 def _process_lives(writer: dict[str, Any]) -> bool | None:
     """Return None for a writer that cannot be seen from this machine."""
     pid, began = writer.get("pid"), writer.get("process_start")
-    if writer["machine"] != _machine() or not (isinstance(pid, int) and isinstance(began, float)):
+    is_here = writer.get("machine") == _machine()
+    if not (is_here and isinstance(pid, int) and isinstance(began, float)):
         return None
     if pid == os.getpid():
         return writer.get("token") in _held

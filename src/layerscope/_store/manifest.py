@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ class Attempt(NamedTuple):
     start_step: int | None
     created: str | None
     writer: dict[str, Any]
+    world_size: int = 1
 
 
 def holds_run(folder: Folder) -> bool:
@@ -29,7 +31,8 @@ def holds_run(folder: Folder) -> bool:
         raise RunExistsError(f"{folder.path} is a file. {_ADVICE}")
     # A writer that died before it had created its run may have left these.
     entries = [n for n in folder.list() if n != LOCK and not re.fullmatch(r"\.\w{32}\.tmp", n)]
-    if entries and MANIFEST not in entries:
+    # A listing can miss the manifest of a run that another rank is just creating.
+    if entries and MANIFEST not in entries and MANIFEST not in folder.list():
         raise RunExistsError(f"{folder.path} holds other files ({min(entries)!r}). {_ADVICE}")
     return bool(entries)
 
@@ -75,11 +78,14 @@ def read_attempt(folder: Folder, number: int) -> Attempt:
 
 def parse_attempt(number: int, content: dict[str, Any]) -> Attempt:
     start, writer = content.get("start_step"), content.get("writer")
+    meta = content.get("meta")
+    world_size = meta.get("world_size") if isinstance(meta, dict) else None
     return Attempt(
         number,
         start if isinstance(start, int) and start >= 0 else None,
         content.get("created"),
         writer if isinstance(writer, dict) else {},
+        world_size if isinstance(world_size, int) and world_size > 1 else 1,
     )
 
 
@@ -103,20 +109,48 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
 
 
 def write_status(folder: Folder, origin: Origin, status: str, flushes: dict[str, int]) -> None:
-    name = f"status/a{origin.attempt:03d}-r{origin.rank:05d}.json"
-    _write(folder, name, {"status": status, "closed": _now(), "flushes": flushes})
+    content = {"status": status, "closed": _now(), "flushes": flushes}
+    _write(folder, _name_in("status", origin), content)
 
 
 def read_statuses(
     folder: Folder, known: dict[Origin, dict[str, Any]]
 ) -> dict[Origin, dict[str, Any]]:
     """Return what each writer that has closed left behind; empty where that is unreadable."""
-    statuses = {}
-    for name in folder.list("status"):
-        if match := re.fullmatch(r"a(\d+)-r(\d+)\.json", name):
-            origin = Origin(*map(int, match.groups()))
-            statuses[origin] = known.get(origin) or _read_or_empty(folder, f"status/{name}")
-    return statuses
+    return {
+        origin: known.get(origin) or _read_or_empty(folder, _name_in("status", origin))
+        for origin in _origins_in(folder, "status")
+    }
+
+
+def join(folder: Folder, origin: Origin, writer: dict[str, Any]) -> bool:
+    """Record that a rank of a job takes part in an attempt, unless that rank already has."""
+    try:
+        _write(folder, _name_in("ranks", origin), writer, exclusive=True)
+    except FileExistsError:
+        return False
+    return True
+
+
+def joined(folder: Folder) -> set[Origin]:
+    """Return the ranks that took part in each job's attempt. A single process is not listed."""
+    return _origins_in(folder, "ranks")
+
+
+def unclosed_writers(folder: Folder, attempt: int, rank: int | None) -> Iterator[dict[str, Any]]:
+    """Describe each rank, or one, that joined an attempt and has left no status."""
+    for origin in sorted(joined(folder) - _origins_in(folder, "status")):
+        if origin.attempt == attempt and rank in (None, origin.rank):
+            yield _read_or_empty(folder, _name_in("ranks", origin))
+
+
+def _name_in(directory: str, origin: Origin) -> str:
+    return f"{directory}/a{origin.attempt:03d}-r{origin.rank:05d}.json"
+
+
+def _origins_in(folder: Folder, directory: str) -> set[Origin]:
+    matches = (re.fullmatch(r"a(\d+)-r(\d+)\.json", name) for name in folder.list(directory))
+    return {Origin(*map(int, match.groups())) for match in matches if match}
 
 
 def _refuse_newer(folder: Folder, version: object) -> None:

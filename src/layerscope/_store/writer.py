@@ -14,6 +14,7 @@ from layerscope._store import manifest, opening, parquet, planning
 from layerscope._store.columns import concatenate, sort_rows, to_arrow, to_numpy
 from layerscope._store.compaction import rewrite
 from layerscope._store.folder import open_folder
+from layerscope._store.jobs import ALONE, Job
 from layerscope._store.planning import Written
 from layerscope._store.reduction import digests
 from layerscope._store.segments import Origin, Segment
@@ -39,22 +40,27 @@ class RunWriter:
         max_bytes: int,
         on_error: Callable[[Exception], None],
         rank: int = 0,
+        job: Job = ALONE,
         storage_options: Mapping[str, Any] | None = None,
         resume: bool = False,
         start_step: int | None = None,
     ) -> None:
         self.folder = open_folder(path, storage_options)
         self.path = self.folder.path
-        self._claim, attempt, self.start_step, self.meta = opening.begin(
-            self.folder, meta, resume, start_step
+        self._claim, attempt, self.start_step, self.meta, created = opening.begin(
+            self.folder, meta, resume, start_step, job
         )
         self._claim.keep(attempt, on_error)
-        self.origin = Origin(attempt, rank)
+        self.origin = Origin(attempt, job.rank or rank)
+        self.world_size = job.size
+        # Every run has a rank that leads, even one that rank 0 does not write to.
+        self.leads = created or job.rank == 0
         self.resumed = attempt > 0
-        if not self.folder.remote:
+        if not self.folder.remote and self.leads:
             with suppress(OSError):
                 self.folder.write(_RESERVE, os.urandom(_RESERVE_BYTES))
-        self._max_bytes = max_bytes
+        self._run_bytes, self._max_bytes = max_bytes, max_bytes // job.size
+        self._is_over_cap = False
         self._on_error = on_error
         self._process = os.getpid()
         self._flushes = dict.fromkeys(SCHEMAS, 0)
@@ -68,7 +74,7 @@ class RunWriter:
             self._attempt(self._find_earlier_files)
         # Failed writes, which an object store may have carried out all the same.
         self._doubtful: set[Segment] = set()
-        self._thin_above = max_bytes
+        self._thin_above = self._max_bytes
         self._digested: set[Segment] = set()
         self._appending = threading.Lock()
         self._appended = threading.Event()
@@ -175,6 +181,8 @@ class RunWriter:
         self._write_digests()
 
     def _write_digests(self) -> None:
+        if self.world_size > 1:
+            return  # One rank's rows cannot stand for the merged ones.
         for segment in sorted(planning.worth_digests(self._files["stats"][:]) - self._digested):
             digests.write(self.folder, segment)
             self._digested.add(segment)
@@ -190,6 +198,11 @@ class RunWriter:
         return known + sum(self._earlier_sizes.values())
 
     def _apply_cap(self) -> None:
+        if self.world_size > 1 and self._stats_bytes() > self._max_bytes:
+            # Ranks that do not record need no share.
+            sharing = [o for o in manifest.joined(self.folder) if o.attempt == self.origin.attempt]
+            self._max_bytes = self._run_bytes // max(len(sharing), 1)
+            self._thin_above = max(self._thin_above, self._max_bytes)
         while (size := self._stats_bytes()) > self._max_bytes:
             for segment, stored in list(self._earlier_sizes.items()):
                 self._adopted.append(opening.adopt(self.folder, segment, stored))
@@ -202,13 +215,14 @@ class RunWriter:
                 return
 
     def _report_over_cap(self, size: int) -> None:
-        first_time = self._thin_above == self._max_bytes
+        first_time, self._is_over_cap = not self._is_over_cap, True
         # Trying again at every flush would rewrite the same rows for nothing.
         self._thin_above = size + size // 4
         if first_time:
+            share = "this rank's share of " * (self.world_size > 1)
             self._on_error(
                 StorageError(
-                    f"The statistics take {size:,} bytes, over max_bytes={self._max_bytes:,}, "
+                    f"The statistics take {size:,} bytes, over {share}max_bytes={self._run_bytes:,}, "
                     "and only extremes and non-finite rows are left, which are never dropped. "
                     "Raise max_bytes, or record fewer layers."
                 )

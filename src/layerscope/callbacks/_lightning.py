@@ -33,9 +33,8 @@ class LightningCallback(TrainerRecording, Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._count_before_batch = trainer.global_step
-        self._logged = _as_numbers(trainer.logged_metrics)
-        if trainer.is_global_zero:
-            self._begin(pl_module, trainer.optimizers, trainer.global_step)
+        self._logged: dict[str, Any] = _as_numbers(trainer.logged_metrics)
+        self._begin(pl_module, trainer.optimizers, trainer.global_step)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -67,15 +66,16 @@ class LightningCallback(TrainerRecording, Callback):
 
     def _take_current(self, trainer: Any) -> None:
         # The public `logged_metrics` also holds every earlier value, and cannot tell them apart.
-        current = _as_numbers(trainer._logger_connector.metrics["log"])
+        # They stay tensors, since to read one would be to wait for the device.
+        current = dict(trainer._logger_connector.metrics["log"])
         self._logged |= current
         self._log(trainer.global_step, current)
 
     def _log_late(self, trainer: Any) -> None:
         """A module's own ``on_train_epoch_end`` logs after the callbacks' has run."""
         if self._session:
-            latest = _as_numbers(trainer.logged_metrics)
-            news = {k: v for k, v in latest.items() if repr(v) != repr(self._logged.get(k))}
+            latest, known = _as_numbers(trainer.logged_metrics), _as_numbers(self._logged)
+            news = {k: v for k, v in latest.items() if repr(v) != repr(known.get(k))}
             self._logged |= news
             self._log(trainer.global_step, news)
 

@@ -18,8 +18,7 @@ class TransformersCallback(TrainerRecording, TrainerCallback):
     """Records each ``trainer.train()``. Takes the options of ``watch``."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.is_world_process_zero:
-            self._begin(kwargs["model"], [kwargs["optimizer"]], state.global_step)
+        self._begin(kwargs["model"], [kwargs["optimizer"]], state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._keep_count(state.global_step)

@@ -3,9 +3,15 @@
 import sys
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 UNREDUCED = "it is a Partial DTensor, whose values only a collective operation could tell"
+
+
+def default_store() -> Any:
+    """Return the key-value store through which the ranks found each other."""
+    return dist.distributed_c10d._get_default_store()
 
 
 def local_tensor(dtensor: Any) -> Tensor:
