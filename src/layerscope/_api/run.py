@@ -18,6 +18,7 @@ from layerscope._store import frames
 from layerscope._store.events import Catalog, read_catalog
 from layerscope._store.incident import find_incident
 from layerscope._store.names import as_strings, match_names, parse_kinds
+from layerscope._store.ranks_missing import missing_ranks
 from layerscope._store.reader import RunReader
 from layerscope._store.selection import Steps
 from layerscope._store.tensors import cap_note
@@ -45,15 +46,17 @@ def open_run(
     storage_options: Mapping[str, Any] | None = None,
     version: str | None = None,
     attempt: int | None = None,
+    rank: int | None = None,
 ) -> "Run":
     """Open a run, live or finished. Each query sees all that has been written by then.
 
     ``version`` is a commit's id, a tag or a branch of a run with ``store="icechunk"``. With
-    ``attempt``, the run is as that attempt left it, before any later resume.
+    ``attempt``, the run is as that attempt left it, before any later resume. The ranks of a job
+    are merged, unless ``rank`` picks one.
     """
     if version is not None and attempt is not None:
         raise UsageError("A version belongs to one attempt. Give version or attempt, not both.")
-    reader = RunReader(path, storage_options, attempt)
+    reader = RunReader(path, storage_options, attempt, rank=rank)
     if version is None:
         return Run(reader)
     return Run(versions.reader_at(reader, version), version)
@@ -84,6 +87,7 @@ class Run:
             "status": attempts[-1]["status"],
             "attempts": attempts,
             "gaps": [dict(gap) for gap in catalog.gaps],
+            "missing_ranks": missing_ranks(reader),
             "unobserved": [dict(item) for item in catalog.unobserved],
             "thinned": reader.thinned(),
             "thinned_snapshots": cap_note.read(reader.folder),
@@ -219,10 +223,16 @@ class Run:
         return versions.tag(self._reader, name, self._version if version is None else version)
 
     def sql(self, query: str) -> pd.DataFrame:
-        """Run a DuckDB query over the tables ``stats``, ``scalars`` and ``events``."""
+        """Run a DuckDB query over the tables ``stats``, ``scalars`` and ``events``.
+
+        ``rank_stats`` and ``rank_scalars`` have every rank's rows, unmerged.
+        """
         from layerscope._store.sql import run_query  # Only this method needs DuckDB loaded.
 
         return run_query(self._reader, query)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self._reader, self._version)
 
     def __repr__(self) -> str:
         layers = len(self._catalog().layers)

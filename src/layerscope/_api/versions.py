@@ -16,7 +16,7 @@ def reader_at(reader: RunReader, version: str) -> RunReader:
 
     found = resolve(require_repository(folder), version)
     return RunReader(
-        reader.path, folder.storage_options, attempt=found.attempt, last_step=found.last_step
+        reader.path, folder.storage_options, found.attempt, found.last_step, reader.rank
     )
 
 

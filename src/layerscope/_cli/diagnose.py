@@ -11,6 +11,7 @@ from layerscope._cli.options import (
     Attempt,
     Kind,
     Name,
+    Rank,
     Scheduler,
     StorageOptions,
     parse_storage_options,
@@ -42,6 +43,7 @@ def diagnose(
     name: Name = None,
     scale: Scale = None,
     attempt: Attempt = None,
+    rank: Rank = None,
     storage: StorageOptions = None,
     scheduler: Scheduler = None,
 ) -> None:
@@ -56,7 +58,7 @@ def diagnose(
     from layerscope._api.run import open_run
 
     options = parse_storage_options(storage)
-    runs = [open_run(path, storage_options=options, attempt=attempt) for path in paths]
+    runs = [open_run(path, storage_options=options, attempt=attempt, rank=rank) for path in paths]
     if precision:
         scale = 1.0 if scale is None else scale
         _print_precision(runs[0].path, runs[0].precision(kind, name, scale=scale), scale, as_json)

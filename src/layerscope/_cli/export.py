@@ -14,6 +14,7 @@ from layerscope._cli.options import (
     Attempt,
     Kind,
     Name,
+    Rank,
     RunPath,
     StorageOptions,
     parse_storage_options,
@@ -70,6 +71,7 @@ def export(
     kind: Kind = None,
     name: Name = None,
     attempt: Attempt = None,
+    rank: Rank = None,
     storage: StorageOptions = None,
 ) -> None:
     """Write one of a run's tables as CSV, Parquet or JSON Lines, or the run for TensorBoard."""
@@ -78,7 +80,7 @@ def export(
 
     target = None if output is None or output == "-" else Path(output).expanduser()
     format = _choose_format(target, format)
-    run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt)
+    run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt, rank=rank)
     if format is Format.tensorboard:
         if table is not None:
             raise UsageError("A TensorBoard export holds every table. Leave out --table.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from layerscope._cli.options import Attempt, RunPath, StorageOptions, parse_storage_options
+from layerscope._cli.options import Attempt, Rank, RunPath, StorageOptions, parse_storage_options
 from layerscope._cli.output import tell
 from layerscope._errors import LayerscopeError, StorageError, UsageError
 
@@ -21,6 +21,7 @@ def report(
     output: Output = "report.html",
     against: Against = None,
     attempt: Attempt = None,
+    rank: Rank = None,
     storage: StorageOptions = None,
 ) -> None:
     """Write the dashboard's views of a run as one HTML file that opens offline."""
@@ -31,7 +32,7 @@ def report(
     options = parse_storage_options(storage)
     # One of the two runs may be local, and a local run takes no options.
     remote = ["://" in place for place in (path, against or "")]
-    reader = RunReader(path, options if remote[0] or not remote[1] else None, attempt)
+    reader = RunReader(path, options if remote[0] or not remote[1] else None, attempt, rank=rank)
     other = None if against is None else RunReader(against, options if remote[1] else None)
     target = _check_target(output, [each.path for each in (reader, other) if each])
     try:

@@ -9,6 +9,7 @@ from layerscope._cli.options import (
     Attempt,
     Kind,
     Name,
+    Rank,
     RunPath,
     StorageOptions,
     parse_storage_options,
@@ -28,6 +29,7 @@ def show(
     name: Name = None,
     as_json: AsJson = False,
     attempt: Attempt = None,
+    rank: Rank = None,
     storage: StorageOptions = None,
 ) -> None:
     """Show every layer of a run, live or finished.
@@ -37,7 +39,7 @@ def show(
     from layerscope._api.run import open_run
     from layerscope._view import overview, overview_json, overview_terminal
 
-    run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt)
+    run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt, rank=rank)
     found = overview.gather(
         run._reader, run._catalog(), lambda: run.meta, kind=kind, stat=stat, name=name
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from layerscope._diagnose.rules import (
     loop,
     losses,
     non_finite,
+    ranks,
     rounding,
     scales,
     units,
@@ -19,10 +21,12 @@ from layerscope._diagnose.rules import (
 )
 from layerscope._diagnose.trace import MOST_CELLS, Trace
 from layerscope._diagnose.wording import reworded
+from layerscope._store.ranks_missing import missing_ranks, name_ranks
 from layerscope._store.reader import RunReader
 
 # A long run is sampled. Each look narrows an onset down about a hundredfold.
 _MOST_LOOKS = 3
+_MOST_STRETCHES = 3
 
 Rule = Callable[[Trace], Iterable[Finding]]
 
@@ -46,6 +50,8 @@ RULES: tuple[Rule, ...] = (
     losses.overfitting,
     scales.activation_growth,
     scales.input_scale,
+    ranks.replicas_diverged,
+    ranks.straggler,
 )
 
 
@@ -91,11 +97,29 @@ def _blind_spots(trace: Trace, reader: RunReader) -> list[Finding]:
     if trace.catalog.gaps or reader.damaged:
         message = "Could not check what was lost to gaps or damaged files; run.meta lists them."
         findings.append(not_checked(message, []))
+    if missing := missing_ranks(reader):
+        findings.append(_missing(missing))
     recorded = trace.facts.get("recorded")
     if (np.diff(trace.recorded_steps) > 1).any() or (recorded and not recorded.values.all()):
         message = "Could not check the tensors between recorded steps, so an onset may be late."
         findings.append(not_checked(message, []))
     return findings
+
+
+def _missing(stretches: list[dict[str, Any]]) -> Finding:
+    told = "; ".join(
+        f"{name_ranks(part['ranks'])} from step {part['first_step']} ({part['reason']})"
+        for part in stretches[:_MOST_STRETCHES]
+    )
+    more = "; run.meta lists more" if len(stretches) > _MOST_STRETCHES else ""
+    return Finding(
+        kind="not_checked",
+        severity="info",
+        step=stretches[0]["first_step"],
+        message=f"Could not check {told}{more}.",
+        evidence={"missing_ranks": sorted({rank for part in stretches for rank in part["ranks"]})},
+        advice="Call watch on every rank. If a rank died, its own log says why.",
+    )
 
 
 def not_checked(message: str, kinds: list[str]) -> Finding:

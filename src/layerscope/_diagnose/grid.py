@@ -69,6 +69,10 @@ class Cells:
         ids = np.repeat(found, np.diff(starts, append=len(batch)))
         first = to_numpy(batch["call"]) == 0
         figures = np.array([to_numpy(batch[name])[first] for name in _FIGURES], np.float32)
+        if "missing_parts" in batch.schema.names:
+            # The parts at hand stand for the rest, or a rank's death would look like a collapse.
+            parts, missing = (to_numpy(batch[name])[first] for name in ("parts", "missing_parts"))
+            figures[[_FIGURES.index("count"), _FIGURES.index("zeros")]] *= parts / (parts - missing)
         self._parts.append((ids[first], to_numpy(batch["step"])[first], figures))
 
     def grid(self, kind: str, steps: Steps, order: Mapping[str, int]) -> Grid:

@@ -16,6 +16,7 @@ _ALL = (*_BLOW_UP, *_SCALER, *_STUCK_UNITS, *_STALL, "update_too_large", "precis
 _EFFECTS: dict[str, tuple[str, ...]] = {
     "gradient_not_cleared": _ALL,
     "input_scale": _ALL,
+    "replicas_diverged": ("loss_spike",),
     "wrong_mode": (*_BLOW_UP, *_STUCK_UNITS, "update_too_large"),
     "exploding_gradient": _ALL,
     "update_too_large": _ALL,
@@ -53,7 +54,8 @@ def rank(findings: Sequence[Finding], stride: int) -> list[Finding]:
         worst = min((f.severity for f in (leader, *explained)), key=SEVERITIES.index)
         consequences = (*leader.consequences, *explained)
         leaders.append(dataclasses.replace(leader, severity=worst, consequences=consequences))
-    return sorted(leaders, key=lambda finding: SEVERITIES.index(finding.severity))
+    # A slow rank costs time, but does the model no harm.
+    return sorted(leaders, key=lambda f: (SEVERITIES.index(f.severity), f.kind == "straggler"))
 
 
 def _onset(finding: Finding) -> float:

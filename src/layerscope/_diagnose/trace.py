@@ -39,7 +39,7 @@ class Trace:
     """``steps`` are the columns of every grid: recorded, not skipped, and with sound weights."""
 
     def __init__(self, reader: RunReader, most_cells: int = MOST_CELLS) -> None:
-        self._reader = reader
+        self.reader = reader
         self.meta: dict[str, Any] = reader.manifest["meta"]
         self.catalog = read_catalog(reader)
         self.model = Model(self.catalog)
@@ -56,9 +56,9 @@ class Trace:
         for part in reader.thinned():
             inside = (usable >= part["first_step"]) & (usable <= part["last_step"])
             usable = usable[~inside | (usable % part["every"] == 0)]
-        self._usable = usable
+        self.usable_steps = usable
         affordable = most_cells * len(self.recorded_steps) // max(rows, 1)
-        self.steps = _spread(usable, min(_MOST_STEPS, max(affordable, 3 * _KEPT_AT_EACH_END)))
+        self.steps = spread(usable, min(_MOST_STEPS, max(affordable, 3 * _KEPT_AT_EACH_END)))
         self._cells = Cells()
         self._grids: dict[str, Grid] = {}
         self._read(self.steps)
@@ -68,10 +68,10 @@ class Trace:
         wanted = [np.zeros(0, np.int64)]
         for onset in onsets:
             earlier = self.steps[self.steps < onset][-1:]
-            between = self._usable[
-                (self._usable > earlier.max(initial=-1)) & (self._usable < onset)
+            between = self.usable_steps[
+                (self.usable_steps > earlier.max(initial=-1)) & (self.usable_steps < onset)
             ]
-            wanted.append(_spread(between, 4 * _KEPT_AT_EACH_END))
+            wanted.append(spread(between, 4 * _KEPT_AT_EACH_END))
         added = np.setdiff1d(np.concatenate(wanted), self.steps)
         self._read(added)
         self.steps, self._grids = np.union1d(self.steps, added), {}
@@ -111,17 +111,18 @@ class Trace:
 
     def rows_at(self, step: int) -> list[dict[str, Any]]:
         """Return all of a step's rows, in the order observed."""
-        columns = [*COLUMNS, "order", "nans", "infs", "min", "max", "rank"]
-        rows: list[dict[str, Any]] = self._reader.read(columns=columns, steps=step).to_pylist()
+        columns = [*COLUMNS, "order", "nans", "infs", "min", "max"]
+        rows: list[dict[str, Any]] = self.reader.read(columns=columns, steps=step).to_pylist()
         return sorted(rows, key=lambda row: row["order"])
 
     def _read(self, steps: Steps) -> None:
         if len(steps):
-            for batch in self._reader.batches(columns=COLUMNS, kinds=_KINDS, steps=steps.tolist()):
+            columns = [*COLUMNS, *(["parts", "missing_parts"] if self.reader.merges else [])]
+            for batch in self.reader.batches(columns=columns, kinds=_KINDS, steps=steps.tolist()):
                 self._cells.add(batch)
 
 
-def _spread(steps: Steps, most: int) -> Steps:
+def spread(steps: Steps, most: int) -> Steps:
     if len(steps) <= most:
         return steps
     ends = _KEPT_AT_EACH_END

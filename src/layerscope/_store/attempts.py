@@ -34,8 +34,23 @@ class Attempts:
         self._statuses = manifest.read_statuses(self._folder, self._statuses)
         return self._statuses
 
+    def world_size(self) -> int:
+        """Return the most ranks that an attempt in view had."""
+        return max(attempt.world_size for attempt in self.in_view())
+
+    def check_rank(self, rank: Any) -> int:
+        number, size = _whole(rank, "rank"), self.world_size()
+        if not 0 <= number < size:
+            span = f"ranks 0 to {size - 1}" if size > 1 else "only rank 0"
+            raise NotRecordedError(f"The run at {self._folder.path} has {span}, not {number}.")
+        return number
+
     def is_closed(self, number: int) -> bool:
-        return any(origin.attempt == number for origin in self.statuses())
+        """A job's attempt is closed once every rank that joined it is."""
+        closed = {origin for origin in self.statuses() if origin.attempt == number}
+        is_job = closed and any(a.number == number and a.world_size > 1 for a in self._all())
+        joined = manifest.joined(self._folder) if is_job else ()
+        return bool(closed) and all(o in closed for o in joined if o.attempt == number)
 
     def cutoffs(self) -> Callable[[int], int | None]:
         """Return what gives an attempt's first hidden step, as things stand now."""
@@ -54,11 +69,15 @@ class Attempts:
         # In this order: a writer records its status, and only then lets go of its claim.
         alive = not self.is_closed(latest.number) and claims.is_alive(self._folder, latest)
         statuses = self.statuses()
+        joined = manifest.joined(self._folder) if self.world_size() > 1 else set()
+        unfinished = {origin.attempt for origin in joined - statuses.keys()}
         records = []
         for attempt in attempts:
             own = (s for origin, s in statuses.items() if origin.attempt == attempt.number)
             words = {str(status.get("status", "unknown")) for status in own}
             unclosed = "running" if alive and attempt is latest else "interrupted"
+            if attempt.number in unfinished:
+                words = words & {"failed"} if unclosed == "interrupted" else set()
             records.append(
                 {
                     "attempt": attempt.number,
@@ -78,10 +97,14 @@ class Attempts:
         return [self._known[number] for number in sorted(self._known)]
 
     def _check(self, attempt: Any) -> int:
-        if isinstance(attempt, bool) or not hasattr(attempt, "__index__"):
-            raise UsageError(f"attempt must be a whole number, from 0; got {attempt!r:.80}.")
         numbers = [known.number for known in self._all()]
-        if (number := operator.index(attempt)) not in numbers:
+        if (number := _whole(attempt, "attempt")) not in numbers:
             span = f"attempts 0 to {numbers[-1]}" if numbers[-1] else "only attempt 0"
             raise NotRecordedError(f"The run at {self._folder.path} has {span}, not {number}.")
         return number
+
+
+def _whole(value: Any, argument: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise UsageError(f"{argument} must be a whole number, from 0; got {value!r:.80}.")
+    return operator.index(value)

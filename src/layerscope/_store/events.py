@@ -37,17 +37,17 @@ class Catalog:
     replaced_steps: set[int] = field(default_factory=set)
     gaps: list[Record] = field(default_factory=list)
     unobserved: list[Record] = field(default_factory=list)
+    # The lowest rank that has announced each tensor. It speaks for the others.
+    _speakers: dict[tuple[str, str], int] = field(default_factory=dict, repr=False)
 
-    def add(self, step: int, event: str, data: Record) -> None:
+    def add(self, step: int, event: str, data: Record, rank: int = 0) -> None:
         match event:
             case "layers":
                 for layer in data["layers"]:
                     self.layers.setdefault(layer["layer"], {}).update(layer)
             case "tensors":
                 for tensor in data["tensors"]:
-                    if tensor["role"] == "weight" and ("weight", tensor["name"]) in self.tensors:
-                        self.replaced_steps.add(step)
-                    self.tensors.setdefault((tensor["role"], tensor["name"]), {}).update(tensor)
+                    self._add_tensor(step, tensor, rank)
             case "parameter_state":
                 for name, state in data["states"].items():
                     self.parameter_states.setdefault(name, []).append((step, state))
@@ -63,12 +63,21 @@ class Catalog:
             case "unobserved" if data not in self.unobserved:
                 self.unobserved.append(data)
 
+    def _add_tensor(self, step: int, tensor: Record, rank: int) -> None:
+        key = tensor["role"], tensor["name"]
+        speaker = self._speakers.get(key)
+        if speaker == rank and tensor["role"] == "weight":
+            self.replaced_steps.add(step)
+        if speaker is None or rank <= speaker:
+            self._speakers[key] = rank
+            self.tensors.setdefault(key, {}).update(tensor)
+
     def _add_gap(self, gap: Record) -> None:
         """A gap that is still growing is written again at each flush."""
         for known in reversed(self.gaps):
             if known["first_step"] != gap["first_step"]:
                 break
-            if known["what"] == gap["what"]:
+            if known["what"] == gap["what"] and known.get("rank") == gap.get("rank"):
                 known["last_step"] = max(known["last_step"], gap["last_step"])
                 return
         self.gaps.append(gap)
@@ -91,29 +100,45 @@ class Catalog:
         return {layer: place for place, layer in enumerate(ran)}
 
 
-def read_events(reader: RunReader) -> Iterator[tuple[int, str, Record]]:
-    """Yield each event's step, type and data, by attempt, then by step, then by arrival."""
-    table = reader.read("events", columns=["attempt", "step", "type", "data"])
-    rows = list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+def _distinct_rows(reader: RunReader) -> Iterator[tuple[int, int, str, str, int]]:
+    """What several ranks say alike is said once, and only one rank sets the tags."""
+    speakers: dict[tuple[int, int, str, str], int] = {}
+    taggers: dict[int, int] = {}
+    for batch in reader.batches("events", columns=["attempt", "step", "type", "data", "rank"]):
+        columns = (column.to_pylist() for column in batch.columns)
+        for attempt, step, event, text, rank in zip(*columns, strict=True):
+            if event == "tags":
+                speaker = taggers.setdefault(attempt, rank)
+            else:
+                speaker = speakers.setdefault((attempt, step, event, text), rank)
+            if speaker == rank or event == "gap":
+                yield attempt, step, event, text, rank
+
+
+def _read_events(reader: RunReader) -> Iterator[tuple[int, str, Record, int]]:
+    """Yield each event's step, type, data and rank, by attempt, step, rank and arrival."""
+    rows = list(_distinct_rows(reader))
     cutoff = reader.attempts.cutoffs()
-    tagged = min((attempt for attempt, _, event, _ in rows if event == "tags"), default=None)
+    tagged = min((attempt for attempt, _, event, *_ in rows if event == "tags"), default=None)
     # An attempt starts with no tags in force.
     resets = [
-        (attempt.number, start, "tags", '{"tags": {}}')
+        (attempt.number, start, "tags", '{"tags": {}}', 0)
         for attempt in reader.attempts.in_view()
         if tagged is not None and attempt.number > tagged
         if (start := attempt.start_step) is not None
         if (end := cutoff(attempt.number)) is None or start < end
     ]
-    for attempt, step, event, text in sorted(resets + rows, key=lambda row: row[:2]):
+    for attempt, step, event, text, rank in sorted(resets + rows, key=lambda row: row[:2]):
         data = json.loads(text)
         if event == "gap" and (end := cutoff(attempt)) is not None:
             data["last_step"] = min(data["last_step"], end - 1)
-        yield step, event, data
+        if event == "gap" and reader.merges:
+            data["rank"] = rank
+        yield step, event, data, rank
 
 
 def read_catalog(reader: RunReader) -> Catalog:
     catalog = Catalog()
-    for event in read_events(reader):
+    for event in _read_events(reader):
         catalog.add(*event)
     return catalog

@@ -1,6 +1,7 @@
 """An incident's file: one uncompressed npz of arrays, with a JSON description inside it."""
 
 import json
+import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -78,12 +79,13 @@ def find_incident(reader: RunReader) -> StoredIncident | None:
     """Return the earliest incident among the steps that the reader shows."""
     cutoff, found = reader.attempts.cutoffs(), []
     for name in sorted(reader.folder.list(_DIRECTORY)):
-        attempt = name[1:].partition("-")[0]
-        if name.endswith(".npz") and attempt.isdecimal():
+        match = re.fullmatch(r"a(\d+)-r(\d+)\.npz", name)
+        if match and reader.rank in (None, int(match[2])):
             incident = StoredIncident(reader.folder, f"{_DIRECTORY}/{name}")
-            hidden_from = cutoff(int(attempt))
+            hidden_from = cutoff(int(match[1]))
             if (hidden_from is None or incident.step < hidden_from) and (
                 reader.last_step is None or incident.step <= reader.last_step
             ):
                 found.append(incident)
-    return min(found, key=lambda incident: incident.step, default=None)
+    # The rank on which it began saw it sooner than those that only received its gradients.
+    return min(found, key=lambda i: (i.step, i.cause in ("gradient", "update")), default=None)

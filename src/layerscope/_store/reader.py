@@ -1,12 +1,12 @@
 """The one reader of a run's tables, live or finished, in Arrow."""
 
-import copy
 import os
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple, Self
 
@@ -15,16 +15,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from layerscope._errors import LayerscopeWarning, StorageError
-from layerscope._store import manifest, parquet, segments
+from layerscope._store import manifest, parquet, ranks_rows, ranks_stream, segments
 from layerscope._store.attempts import Attempts
 from layerscope._store.columns import to_arrow, to_numpy
 from layerscope._store.folder import Folder, open_folder
+from layerscope._store.row_groups import bounds_of, read_group
 from layerscope._store.segments import Origin, Segment
 from layerscope._store.selection import Bounds, Selection, Steps, parse_steps
 from layerscope._store.tables import SCHEMAS, TableName
 
 # What these events say of the model still holds after their step is abandoned.
 _ANNOUNCEMENTS = frozenset({"layers", "tensors", "dataflow"})
+# A job of many ranks can have more files than are worth remembering, or opening for a check.
+_MOST_FOOTERS = 2048
 
 
 class _Footer(NamedTuple):
@@ -44,8 +47,9 @@ class RunReader:
         storage_options: Mapping[str, Any] | None = None,
         attempt: int | None = None,
         last_step: int | None = None,
+        rank: int | None = None,
     ) -> None:
-        """``attempt`` hides all later attempts, and ``last_step`` all later steps."""
+        """``attempt`` hides later attempts, ``last_step`` later steps, and ``rank`` other ranks."""
         self.folder = path if isinstance(path, Folder) else open_folder(path, storage_options)
         self.path = self.folder.path
         self.manifest = manifest.read_manifest(self.folder)
@@ -55,17 +59,40 @@ class RunReader:
         self._footers: dict[Segment, _Footer] = {}
         self.attempts = Attempts(self.folder, self.manifest, attempt, self._report)
         self._reads: Callable[[Segment], bool] = lambda _: True
+        self._listed: dict[TableName, list[Segment]] = {}
+        self.rank = None if rank is None else self.attempts.check_rank(rank)
+
+    @cached_property
+    def merges(self) -> bool:
+        """Whether rows are joined from several ranks."""
+        return self.rank is None and self.attempts.world_size() > 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the run for itself."""
+        return RunReader, (
+            self.path,
+            self.folder.storage_options,
+            self.attempts.last,
+            self.last_step,
+            self.rank,
+        )
 
     def restricted(self, reads: Callable[[Segment], bool]) -> Self:
         """Return a reader that takes rows only from the files that pass this test."""
-        reader = copy.copy(self)
+        # Not copy.copy, which would go through __reduce__ and open the run again.
+        reader = object.__new__(type(self))
+        vars(reader).update(vars(self))
         reader._reads = reads
         return reader
 
     def schema(self, table: TableName, columns: Sequence[str] | None = None) -> pa.Schema:
-        stored = parquet.STORED[table]
-        names = [name for name in stored.names if name != "flush"] if columns is None else columns
-        return pa.schema(stored.field(name) for name in names)
+        stored, missing = parquet.STORED[table], ranks_rows.MISSING
+        if columns is None:
+            columns = [name for name in stored.names if name != "flush"]
+            columns += [missing.name] if table == "stats" and self.merges else []
+        return pa.schema(
+            missing if name == missing.name else stored.field(name) for name in columns
+        )
 
     def read(
         self,
@@ -75,9 +102,12 @@ class RunReader:
         kinds: Collection[str] | None = None,
         names: Collection[str] | None = None,
         steps: Steps = None,
+        merged: bool = True,
     ) -> pa.Table:
         """Return all that ``batches`` yields."""
-        batches = self.batches(table, columns=columns, kinds=kinds, names=names, steps=steps)
+        batches = self.batches(
+            table, columns=columns, kinds=kinds, names=names, steps=steps, merged=merged
+        )
         return pa.Table.from_batches(list(batches), self.schema(table, columns))
 
     def batches(
@@ -88,23 +118,25 @@ class RunReader:
         kinds: Collection[str] | None = None,
         names: Collection[str] | None = None,
         steps: Steps = None,
+        merged: bool = True,
     ) -> Iterator[pa.RecordBatch]:
         """Yield the matching rows, a row group at a time, oldest file first.
 
         Names are exact. ``kinds`` means the source of scalars and the type of events. A batch
         is sorted by kind, name and step (events by arrival), and has dictionaries of its own.
+        Unless ``merged`` is off, the ranks' statistics and scalars are joined.
         """
         labels = zip(parquet.labels_of(table), (kinds, names), strict=False)
         selection = Selection(
             {label: frozenset(values) for label, values in labels if values is not None},
             parse_steps(steps),
         )
-        return self._scan(table, self.schema(table, columns).names, selection)
+        return self._batches(table, self.schema(table, columns).names, selection, merged)
 
     def names(self, kinds: Collection[str] | None = None) -> set[tuple[str, str]]:
         """Return each kind and name that has statistics."""
         found: set[tuple[str, str]] = set()
-        for batch in self.batches(columns=["kind", "name"], kinds=kinds):
+        for batch in self.batches(columns=["kind", "name"], kinds=kinds, merged=False):
             changes = [np.diff(to_numpy(column.indices), prepend=-1) for column in batch.columns]
             firsts = batch.take(to_arrow(np.flatnonzero(changes[0] | changes[1])))
             labels = (column.dictionary_decode().to_pylist() for column in firsts.columns)
@@ -136,6 +168,7 @@ class RunReader:
         for segment in list(self._footers):
             if segment.table == table and segment not in kept:
                 self._footers.pop(segment, None)
+        self._listed[table] = found
         return found
 
     def status(self) -> str:
@@ -144,14 +177,14 @@ class RunReader:
 
     def thinned(self) -> list[dict[str, int]]:
         """Return the stretches of steps that the size cap thinned, each with its stride."""
-        stretches = []
-        for (_, stride), group in groupby(self.visible("stats"), lambda s: (s.origin, s.stride)):
-            if stride > 1:
-                whole = segments.joined(list(group), stride)
-                stretches.append(
-                    {"first_step": whole.first_step, "last_step": whole.last_step, "every": stride}
-                )
-        return stretches
+        groups = groupby(self.visible("stats"), lambda s: (s.origin, s.stride))
+        joined = [
+            segments.joined(list(group), stride) for (_, stride), group in groups if stride > 1
+        ]
+        stretches = [(whole.first_step, whole.last_step, whole.stride) for whole in joined]
+        if stretches and self.merges:
+            stretches = ranks_stream.widest_strides(stretches)
+        return [{"first_step": a, "last_step": b, "every": stride} for a, b, stride in stretches]
 
     def cutoff(self, attempt: int) -> int | None:
         """Return the attempt's first step that a later resume abandoned; 0 if it is out of view."""
@@ -179,28 +212,57 @@ class RunReader:
         """Find missing and truncated files without reading their rows."""
         for table in SCHEMAS:
             nothing = Selection({parquet.labels_of(table)[0]: ()})
-            deque(self._scan(table, ["step"], nothing), maxlen=0)
+            files = self.segments(table)[: _MOST_FOOTERS // len(SCHEMAS) if self.merges else None]
+            deque(self._scan(files, ["step"], nothing, self.attempts.cutoffs()), maxlen=0)
 
     def _list(self, table: TableName) -> set[Segment]:
         parsed = (segments.parse(table, name) for name in self.folder.list(table))
         return {segment for segment in parsed if segment and self._shows(segment.origin)}
 
     def _shows(self, origin: Origin) -> bool:
-        return self.attempts.last is None or origin.attempt <= self.attempts.last
+        last = self.attempts.last
+        return (last is None or origin.attempt <= last) and self.rank in (None, origin.rank)
 
-    def _scan(
-        self, table: TableName, columns: list[str], selection: Selection
+    def _batches(
+        self, table: TableName, columns: list[str], selection: Selection, merged: bool
     ) -> Iterator[pa.RecordBatch]:
-        # Each item is a file, and the flushes that are wanted from it.
-        files = filter(self._reads, self.segments(table))
-        pending = deque((s, s.first_flush, s.last_flush) for s in files)
+        files = list(filter(self._reads, self.segments(table)))
         # Read after the listing, so that every listed attempt is known.
         cutoff = self.attempts.cutoffs()
+        # The files tell too, since an open run can be resumed on more ranks.
+        several = self.rank is None and any(file.origin.rank for file in files)
+        if table == "events" or not (merged and (several or ranks_rows.MISSING.name in columns)):
+            yield from self._scan(files, columns, selection, cutoff)
+            return
+        stored = ranks_rows.stored_columns(table, columns)
+
+        def read(file: Segment, steps: range) -> Iterator[pa.RecordBatch]:
+            return self._scan([file], stored, selection.during(steps), cutoff)
+
+        files = [file for file in files if selection.has_step_in(file.first_step, file.last_step)]
+        world_size = max([self.attempts.world_size(), *(file.origin.rank + 1 for file in files)])
+        shown = [
+            file._replace(last_step=min(file.last_step, self._end(cutoff(file.origin.attempt)) - 1))
+            for file in files
+        ]
+        thinned = {(f.first_step, f.last_step, f.stride) for f in shown if f.stride > 1}
+        for batch in ranks_stream.merged(files, read, world_size, thinned):
+            yield batch.select(columns)
+
+    def _scan(
+        self,
+        files: Iterable[Segment],
+        columns: list[str],
+        selection: Selection,
+        cutoff: Callable[[int], int | None],
+    ) -> Iterator[pa.RecordBatch]:
+        # Each item is a file, and the flushes that are wanted from it.
+        pending = deque((s, s.first_flush, s.last_flush) for s in files)
         while pending:
             segment, first, last = pending.popleft()
             wanted = selection
             if segment.last_step >= (end := self._end(cutoff(segment.origin.attempt))):
-                spared = _ANNOUNCEMENTS if table == "events" else frozenset()
+                spared = _ANNOUNCEMENTS if segment.table == "events" else frozenset()
                 wanted = replace(selection, end=end, spared_types=spared)
             if not wanted.has_step_in(segment.first_step, segment.last_step):
                 continue
@@ -221,7 +283,11 @@ class RunReader:
                 self._report(segment.name, error)
 
     def _successor(self, gone: Segment) -> Segment | None:
-        return next((s for s in self.segments(gone.table) if s != gone and _covers(s, gone)), None)
+        def among(files: list[Segment]) -> Segment | None:
+            return next((s for s in files if s != gone and _covers(s, gone)), None)
+
+        # One listing mostly serves for the files that all ranks have merged meanwhile.
+        return among(self._listed[gone.table]) or among(self.segments(gone.table))
 
     def _read(
         self,
@@ -248,7 +314,7 @@ class RunReader:
                 length = footer.metadata.row_group(group).num_rows
                 # Keys come first, since bounds let through groups that hold no wanted row.
                 if keys:
-                    arrays = _read_group(reader, group, keys, length, threads)
+                    arrays = read_group(reader, group, keys, length, threads)
                     mask = wanted.mask(pa.RecordBatch.from_pydict(arrays))
                     if not whole:
                         flush = to_numpy(arrays["flush"])
@@ -258,7 +324,7 @@ class RunReader:
                     if not mask.all():
                         rows = np.flatnonzero(mask)
                         length = int(rows[-1]) + 1
-                arrays |= _read_group(reader, group, others, length, threads)
+                arrays |= read_group(reader, group, others, length, threads)
             except FileNotFoundError:
                 raise
             except parquet.READ_ERRORS as error:
@@ -275,9 +341,11 @@ class RunReader:
         if footer is None or footer.size != file.size():
             metadata = parquet.open_reader(file, segment.table).metadata
             bounds = [
-                _bounds(metadata.row_group(i), segment) for i in range(metadata.num_row_groups)
+                bounds_of(metadata.row_group(i), segment) for i in range(metadata.num_row_groups)
             ]
-            footer = self._footers[segment] = _Footer(file.size(), metadata, bounds)
+            footer = _Footer(file.size(), metadata, bounds)
+            if len(self._footers) < _MOST_FOOTERS or not segment.origin.rank:
+                self._footers[segment] = footer
         return footer
 
     def _report(self, name: str, cause: Exception | str) -> None:
@@ -297,32 +365,3 @@ def _covers(outer: Segment, inner: Segment) -> bool:
         and outer.first_flush <= inner.first_flush
         and inner.last_flush <= outer.last_flush
     )
-
-
-def _bounds(group: pq.RowGroupMetaData, segment: Segment) -> Bounds:
-    bounds = {}
-    for name in ("step", *parquet.SORT_LABELS[segment.table]):
-        statistics = group.column(parquet.STORED[segment.table].get_field_index(name)).statistics
-        if statistics is not None and statistics.has_min_max:
-            bounds[name] = (statistics.min, statistics.max)
-    return bounds
-
-
-def _read_group(
-    reader: pq.ParquetFile, group: int, columns: list[str], length: int, threads: bool
-) -> dict[str, pa.Array]:
-    """Decode a row group's first ``length`` rows."""
-    if not columns:
-        return {}
-    threads = threads and len(columns) > 3
-    if length < reader.metadata.row_group(group).num_rows:
-        table = pa.table(next(reader.iter_batches(length, [group], columns, threads), {}))
-    else:
-        table = reader.read_row_group(group, columns, use_threads=threads)
-    # Checksums cover a page's values but not its header.
-    if len(table) != length:
-        raise ValueError("rows are missing")
-    return {
-        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }

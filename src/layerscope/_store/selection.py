@@ -70,6 +70,16 @@ class Selection:
             return lowest <= last and lowest < self.steps.stop
         return bool(np.searchsorted(self.steps, first) < np.searchsorted(self.steps, last, "right"))
 
+    def during(self, span: range) -> "Selection":
+        """Leave out the steps beyond a span."""
+        steps = self.steps
+        if steps is None:
+            return replace(self, steps=span)
+        if isinstance(steps, range):
+            start = max(steps.start, span.start + (steps.start - span.start) % steps.step)
+            return replace(self, steps=range(start, min(steps.stop, span.stop), steps.step))
+        return replace(self, steps=steps[(steps >= span.start) & (steps < span.stop)])
+
     def _may_match(self, bounds: Bounds) -> bool:
         """Tell whether rows whose columns lie within these bounds could be wanted."""
         return ("step" not in bounds or self.has_step_in(*bounds["step"])) and all(

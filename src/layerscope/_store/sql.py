@@ -7,6 +7,7 @@ import duckdb
 import pyarrow as pa
 
 from layerscope._errors import UsageError
+from layerscope._store.ranks_rows import MISSING
 from layerscope._store.reader import RunReader
 from layerscope._store.tables import SCHEMAS, TableName
 
@@ -19,21 +20,25 @@ _OFFLINE: dict[str, str | bool | int | float | list[str]] = {
     "enable_external_access": False,
     "python_enable_replacements": False,
 }
+_UNMERGED: dict[str, TableName] = {"rank_stats": "stats", "rank_scalars": "scalars"}
 
 
 class _Stream:
     """Starts a scan each time that a query reads the table, so that a self-join works."""
 
-    def __init__(self, reader: RunReader, table: TableName) -> None:
+    def __init__(self, reader: RunReader, table: TableName, merged: bool) -> None:
         self._reader = reader
         self._table = table
+        self._merged = merged
         self._schema = pa.schema(
             (field.name, pa.string() if pa.types.is_dictionary(field.type) else field.type)
             for field in reader.schema(table)
+            if merged or field != MISSING
         )
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        for batch in self._reader.batches(self._table):
+        columns = self._schema.names
+        for batch in self._reader.batches(self._table, columns=columns, merged=self._merged):
             yield batch.cast(self._schema)
 
     def __arrow_c_schema__(self) -> object:
@@ -49,8 +54,11 @@ def run_query(reader: RunReader, query: str) -> "pd.DataFrame":
         raise UsageError(f"The query must be SQL text, such as 'FROM stats'; got {query!r:.80}.")
     with duckdb.connect(config=_OFFLINE) as connection:
         for table in SCHEMAS:
-            connection.register(table, _Stream(reader, table))
+            connection.register(table, _Stream(reader, table, merged=True))
+        for name, table in _UNMERGED.items():
+            connection.register(name, _Stream(reader, table, merged=False))
         try:
             return connection.execute(query).df()
         except duckdb.Error as error:
-            raise UsageError(f"{error}\nThe tables are {', '.join(SCHEMAS)}.") from None
+            tables = ", ".join([*SCHEMAS, *_UNMERGED])
+            raise UsageError(f"{error}\nThe tables are {tables}.") from None

@@ -48,6 +48,8 @@ class Overview:
 
     path: str
     meta: Mapping[str, Any]
+    # Which ranks the figures are of; empty for a single process.
+    ranks: str
     steps: Integers
     recorded_steps: int
     skipped_steps: int
@@ -90,6 +92,7 @@ def gather(
     trends = {tensor: trends[tensor] for tensor in ordered}
     return Overview(
         path=reader.path,
+        ranks=_ranks(reader),
         steps=steps,
         recorded_steps=len(recorded),
         skipped_steps=len(skipped),
@@ -100,6 +103,12 @@ def gather(
         tensors=trends if stat else {},
         meta=meta(),
     )
+
+
+def _ranks(reader: RunReader) -> str:
+    if (size := reader.attempts.world_size()) == 1:
+        return ""
+    return f"{size:,} ranks" if reader.rank is None else f"rank {reader.rank} of {size:,}"
 
 
 def _step_flags(reader: RunReader, flag: str) -> tuple[Integers, Integers]:

@@ -22,6 +22,7 @@ def as_data(overview: Overview) -> dict[str, Any]:
         },
         "first_non_finite": onset and {"step": onset.step, "kind": onset.kind, "name": onset.name},
         **{key: meta[key] for key in ("gaps", "unobserved", "thinned", "damaged")},
+        "missing_ranks": meta["missing_ranks"],
         "scalars": [{"name": name} | _ranged(trend) for name, trend in overview.scalars.items()],
     }
     if overview.stat:

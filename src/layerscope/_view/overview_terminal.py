@@ -10,6 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from layerscope._store.ranks_missing import name_ranks
 from layerscope._view.overview import Overview
 from layerscope._view.sparkline import ASCII, UNICODE, Glyphs, sparkline
 from layerscope._view.text import counted, number, printable
@@ -44,6 +45,8 @@ def render(overview: Overview, width: int, *, ascii_only: bool = False) -> Rende
 def _title(overview: Overview) -> Text:
     status, steps = overview.meta["status"], len(overview.steps)
     facts = [status, counted(steps, "step")]
+    if overview.ranks:
+        facts.append(overview.ranks)
     if overview.recorded_steps != steps:
         facts.append(f"{overview.recorded_steps:,} with statistics")
     if overview.skipped_steps:
@@ -75,7 +78,11 @@ def _notes(overview: Overview) -> Iterator[str]:
         names = (str(value) for key, value in item.items() if key != "reason")
         unobserved[item.get("reason")].append(_label(" ".join(names)))
     groups = {
-        "Gap": [f"{_steps(gap)}: {gap.get('reason')}" for gap in meta["gaps"]],
+        "Missing": [
+            f"{name_ranks(part['ranks'])} from step {part['first_step']}: {part['reason']}"
+            for part in meta["missing_ranks"]
+        ],
+        "Gap": [f"{_steps(gap)}{_on_rank(gap)}: {gap.get('reason')}" for gap in meta["gaps"]],
         "Not observed": [f"{_some(names)}: {reason}" for reason, names in unobserved.items()],
         "Thinned": [f"{_steps(part)}: one step in {part['every']}" for part in meta["thinned"]],
         "Damaged": [f"{item['file']}: {item['reason']}" for item in meta["damaged"]],
@@ -91,6 +98,10 @@ def _steps(stretch: dict[str, int]) -> str:
     if last is None:
         return f"from step {first}"
     return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def _on_rank(gap: dict[str, int]) -> str:
+    return f" on rank {gap['rank']}" if "rank" in gap else ""
 
 
 def _some(names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Finds where the first NaN or infinity that did harm was made."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.model import Model
 from layerscope._diagnose.trace import Trace
 from layerscope._diagnose.wording import REPLAY
+from layerscope._store.ranks_missing import name_ranks
 
 Row = dict[str, Any]
 
@@ -55,15 +57,43 @@ def non_finite(trace: Trace) -> Iterator[Finding]:
     if len(loss):
         evidence["loss"] = float(loss[0])
     evidence["carriers"] = len({(row["kind"], row["name"]) for row in rows if _is_bad(row)})
+    message = origin.message
+    if trace.reader.merges:
+        ranks, sentence = _ranks_at_fault(trace, step, origin)
+        evidence |= {"rank": ranks[0] if ranks else None} | ({"ranks": ranks} if ranks[1:] else {})
+        message += sentence
     yield Finding(
         kind="non_finite",
         severity="error",
         layer=origin.layer,
         step=step,
-        message=origin.message,
+        message=message,
         evidence=evidence,
         advice=origin.advice,
     )
+
+
+def _ranks_at_fault(trace: Trace, step: int, origin: _Origin) -> tuple[list[int], str]:
+    """Return the ranks on which it began, if that can be told, and a sentence that says so."""
+    read = partial(trace.reader.read, steps=step, merged=False)
+    if row := origin.row:
+        columns = ["rank", "call", "parts", "nans", "infs"]
+        rows = read(columns=columns, kinds=[row["kind"]], names=[row["name"]]).to_pylist()
+        rows = [other for other in rows if other["call"] == row["call"]]
+        bad = {other["rank"] for other in rows if other["nans" if row["nans"] else "infs"]}
+    elif origin.phase == "loss":
+        rows = read(
+            "scalars", columns=["rank", "value"], kinds=["user"], names=["loss"]
+        ).to_pylist()
+        bad = {other["rank"] for other in rows if not np.isfinite(other["value"])}
+    else:
+        return [], ""
+    everywhere = bad == {other["rank"] for other in rows}
+    if row and row["kind"] == "grad" and (everywhere or rows[0]["parts"] > 1):
+        return [], " Gradients are averaged over the ranks, which hides the rank that made it."
+    if everywhere:
+        return [], " It shows at once on every rank that recorded it."
+    return sorted(bad), f" It began on {name_ranks(sorted(bad))}."
 
 
 def _first_harm(trace: Trace) -> int | None:

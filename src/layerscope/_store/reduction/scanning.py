@@ -51,6 +51,9 @@ def windows(subject: Subject, files: Sequence[Segment], first: int, last: int) -
     """Split the steps where files begin, so that few files are read twice."""
     if not files:
         return []
+    # Ranks flush at different steps, and to follow them all would cut every file many times.
+    lowest = min(file.origin.rank for file in files)
+    files = [file for file in files if file.origin.rank == lowest]
     starts = sorted({file.first_step for file in files if first < file.first_step <= last})
     size = min(max(len(starts) // _FEWEST_WINDOWS, 1), _MOST_FILES_AT_ONCE)
     if subject.name is not None:

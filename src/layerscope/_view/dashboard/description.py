@@ -3,6 +3,7 @@
 import posixpath
 from typing import Any
 
+from layerscope._store.ranks_missing import missing_ranks, name_ranks
 from layerscope._store.reader import RunReader
 from layerscope._store.reduction.statistics import RATIO, STATS
 from layerscope._view.dashboard.encoding import plain
@@ -15,7 +16,12 @@ def describe_run(
     catalog, kinds = outline.catalog, kinds_of(labels)
     first, last = outline.files.span() or (None, None)
     meta = {key: reader.manifest["meta"].get(key) for key in ("framework", "models", "optimizers")}
-    meta |= {"gaps": catalog.gaps, "unobserved": catalog.unobserved, "thinned": reader.thinned()}
+    missing = [
+        part | {"what": "statistics", "reason": f"{name_ranks(part['ranks'])}: {part['reason']}"}
+        for part in missing_ranks(reader)
+    ]
+    gaps = missing + catalog.gaps
+    meta |= {"gaps": gaps, "unobserved": catalog.unobserved, "thinned": reader.thinned()}
     meta["damaged"] = [{"file": file, "reason": reason} for file, reason in damaged.items()]
     name = posixpath.basename(reader.path.replace("\\", "/").rstrip("/"))
     return {

@@ -1,0 +1,207 @@
+"""Faults of a job: replicas that drift apart, and a rank that holds up the rest."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding, Severity
+from layerscope._diagnose.grid import Floats, Steps
+from layerscope._diagnose.onsets import first_stretch
+from layerscope._diagnose.replicas import (
+    Gaps,
+    Replicas,
+    compare_replicas,
+    distance,
+    figures_by_rank,
+    steps_of_all_ranks,
+)
+from layerscope._diagnose.trace import Trace, spread
+from layerscope._store.ranks_missing import name_ranks
+
+# Replicas are equal to the bit, but two machines may sum them in different orders.
+_ROUNDING = 2e-5
+_COMPARED_STEPS = 96
+_MOST_LOOKS = 3
+_TIMED_STEPS = 2000
+_WARM_UP_STEPS = 2
+_SLOWER = 1.3
+
+
+class _Evidence(NamedTuple):
+    steps: int
+    extra_seconds: float
+
+
+_WORTH_A_WARNING = _Evidence(steps=15, extra_seconds=0.02)
+_WORTH_A_NOTE = _Evidence(steps=5, extra_seconds=0.002)
+
+
+def replicas_diverged(trace: Trace) -> Iterator[Finding]:
+    """Buffers are left alone: each rank keeps batch-norm statistics of its own."""
+    if not trace.reader.merges or not len(trace.usable_steps):
+        return
+    shared = steps_of_all_ranks(trace.reader)
+    steps = _sample(trace.usable_steps, shared)
+    found = compare_replicas(trace.reader, "weight", steps)
+    onsets = _onsets(found)
+    rejoined = {name for name, onset in onsets.items() if _rejoins(found[name], onset)}
+    matrices = [name for name in found if trace.model.is_matrix(name)] or list(found)
+    never_alike = {n for n, at in onsets.items() if not found[n].compared[:at].any()} - rejoined
+    drifting = [name for name in onsets if name not in rejoined and name not in never_alike]
+
+    def earliest(names: set[str]) -> tuple[list[str], int]:
+        first = min(onsets[name] for name in names)
+        return [name for name in names if onsets[name] == first], int(steps[first])
+
+    if never_alike and never_alike.issuperset(matrices):
+        message = "The ranks' weights differ from the first recorded step on"
+        advice = (
+            "Unless each rank is meant to train a model of its own, wrap the model in "
+            "DistributedDataParallel, and load any checkpoint on every rank."
+        )
+        yield _finding(trace, "warning", *earliest(never_alike), message, advice)
+        return
+    # Where most weights rejoin, the rest have only begun to drift since the last exchange.
+    if len(drifting) > len(rejoined):
+        yield _drift(
+            trace,
+            *_first_apart(trace, {n: onsets[n] for n in drifting}, steps, shared),
+            len(drifting),
+        )
+    elif rejoined:
+        message = "Weights drift apart and are made equal again, as in local SGD"
+        advice = "If the ranks are meant to agree at every step, check for no_sync()."
+        yield _finding(trace, "info", *earliest(rejoined), message, advice)
+    if never_alike:
+        message = "Some weights were never the same on all ranks, and so are taken to be local"
+        advice = "If they are meant to be shared, make them before the model is wrapped."
+        yield _finding(trace, "info", *earliest(never_alike), message, advice)
+
+
+def _sample(steps: Steps, shared: Steps) -> Steps:
+    both = np.intersect1d(steps, shared)
+    return np.union1d(spread(steps, _COMPARED_STEPS), spread(both, _COMPARED_STEPS))
+
+
+def _onsets(found: Replicas) -> dict[str, int]:
+    apart = {name: gaps.widest > _ROUNDING for name, gaps in found.items()}
+    return {name: int(flags.argmax()) for name, flags in apart.items() if flags.any()}
+
+
+def _rejoins(gaps: Gaps, onset: int) -> bool:
+    """Nothing but an exchange makes replicas exactly equal again."""
+    return bool(((gaps.widest == 0) & (gaps.compared >= gaps.compared[onset]))[onset:].any())
+
+
+def _first_apart(
+    trace: Trace, onsets: dict[str, int], steps: Steps, shared: Steps
+) -> tuple[list[str], int]:
+    """Return the weights that were first to differ, and the step. A long run is only sampled."""
+    for look in range(_MOST_LOOKS + 1):
+        first, usable = min(onsets.values()), trace.usable_steps
+        between = usable[(usable > steps[max(first - 1, 0)]) & (usable <= steps[first])]
+        if len(between) < 2 or look == _MOST_LOOKS:
+            break
+        closer = _sample(between, shared)
+        # In a live run, the rows may have been thinned meanwhile.
+        if found := _onsets(compare_replicas(trace.reader, "weight", closer, list(onsets))):
+            steps, onsets = closer, found
+    return [name for name, onset in onsets.items() if onset == first], int(steps[first])
+
+
+def _drift(trace: Trace, names: list[str], step: int, affected: int) -> Finding:
+    before = trace.usable_steps[trace.usable_steps < step][-1:]
+    gradients = compare_replicas(trace.reader, "grad", before, names)
+    if _onsets(gradients):
+        message = "Gradients that were not averaged over the ranks have driven the weights apart"
+        advice = (
+            "Call the DistributedDataParallel wrapper, not its module, and step outside no_sync(). "
+            "Look for parameters that were added or unfrozen after wrapping."
+        )
+    else:
+        message = "Weights that were the same on all ranks no longer are"
+        advice = (
+            "Look for what only some ranks do: a change to the weights, a skipped step, "
+            "another learning rate, or optimizer state that was not loaded."
+        )
+    finding = _finding(trace, "error", names, step, message, advice)
+    finding.evidence["tensors_affected"] = affected
+    return finding
+
+
+def _finding(
+    trace: Trace, severity: Severity, names: list[str], step: int, message: str, advice: str
+) -> Finding:
+    model = trace.model
+    name = min(names, key=lambda name: (model.place(model.layer_of(name)), name))
+    ranks = _dissenters(trace, name, step)
+    return Finding(
+        kind="replicas_diverged",
+        severity=severity,
+        layer=model.layer_of(name),
+        step=step,
+        message=f"{message}: {name!r} differs on {name_ranks(ranks)}.",
+        evidence={"tensor": name, "ranks": ranks, "tensors_affected": len(names)},
+        advice=advice,
+    )
+
+
+def _dissenters(trace: Trace, name: str, step: int) -> list[int]:
+    """Return the ranks that differ from most of their replicas; in a tie, from the lowest."""
+    ranks = []
+    for replicas in figures_by_rank(trace.reader, name, step):
+        usual, _ = Counter(map(tuple, replicas.values())).most_common(1)[0]
+        ranks += [r for r, own in replicas.items() if distance(own, np.array(usual)) > _ROUNDING]
+    return sorted(ranks)
+
+
+def straggler(trace: Trace) -> Iterator[Finding]:
+    timed = trace.facts.get("compute_seconds")
+    if not trace.reader.merges or timed is None:
+        return
+    steps = spread(timed.steps[_WARM_UP_STEPS:], _TIMED_STEPS)
+    seconds = _seconds_by_rank(trace, steps)
+    present = (~np.isnan(seconds)).sum(0)
+    # The lower median, so that of two ranks the quicker is the measure.
+    usual = np.take_along_axis(np.sort(seconds, 0), np.maximum(present - 1, 0)[None] // 2, 0)[0]
+    known = ~np.isnan(seconds) & (present > 1)
+    levels: dict[Severity, _Evidence] = {"warning": _WORTH_A_WARNING, "info": _WORTH_A_NOTE}
+    for severity, needed in levels.items():
+        slow = (seconds > _SLOWER * usual) & (seconds > usual + needed.extra_seconds)
+        # In a long run, noise alone makes short stretches.
+        length = max(needed.steps, len(steps) // 10)
+        starts = (first_stretch(*pair, length, 0.9) for pair in zip(slow, known, strict=True))
+        onsets = {rank: start for rank, start in enumerate(starts) if start is not None}
+        if not onsets:
+            continue
+        rank = max(onsets, key=lambda rank: (seconds[rank] - usual)[slow[rank]].sum())
+        own, others = (float(np.median(side[slow[rank]])) for side in (seconds[rank], usual))
+        yield Finding(
+            kind="straggler",
+            severity=severity,
+            step=int(steps[onsets[rank]]),
+            message=f"Rank {rank} works for {own:.3g} s a step, against {others:.3g} s on the "
+            "other ranks, which wait for it.",
+            evidence={"rank": rank, "ranks": list(onsets), "seconds": own, "usual_seconds": others}
+            | {"steps_affected": int(slow[rank].sum()), "steps_checked": int(known[rank].sum())},
+            advice="Check that rank's data loading, batch sizes and logging, and whether its "
+            "device is throttled or shared.",
+        )
+        return
+
+
+def _seconds_by_rank(trace: Trace, steps: Steps) -> Floats:
+    table = trace.reader.read(
+        "scalars",
+        columns=["step", "rank", "value"],
+        kinds=["recorder"],
+        names=["compute_seconds"],
+        steps=steps.tolist(),
+        merged=False,
+    )
+    at, ranks, values = (column.to_numpy() for column in table.columns)
+    seconds = np.full((ranks.max(initial=0) + 1, len(steps)), np.nan)
+    seconds[ranks, np.searchsorted(steps, at)] = values
+    return seconds

@@ -1,0 +1,124 @@
+"""Merges a table's ranks as a stream, in memory that neither ranks nor steps can grow.
+
+Ranks are read one after the other, and folded into the rows so far, so one file is open at a time.
+Where those rows grow too many, the later steps are left for another pass.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import groupby, pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from layerscope._store import ranks_rows
+from layerscope._store.columns import concatenate, to_arrow, to_numpy
+from layerscope._store.parquet import ROW_GROUP_ROWS
+from layerscope._store.segments import Segment
+
+MOST_BYTES = 96 << 20
+_FOLDED_BYTES = 16 << 20
+
+Read = Callable[[Segment, range], Iterable[pa.RecordBatch]]
+# The first step, the last and the stride.
+Thinned = tuple[int, int, int]
+
+
+class _Window:
+    """The rows of a stretch of steps, which shrinks to keep them few."""
+
+    def __init__(self, steps: range, stats: bool) -> None:
+        self.steps = steps
+        self._stats = stats
+        self._batches: list[pa.RecordBatch] = []
+        self._bytes = self._folded = 0
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self._keep(ranks_rows.unjoined(batch))
+        if self._bytes > MOST_BYTES:
+            self._halve()
+
+    def end_rank(self, world_size: int) -> None:
+        # Waiting for as many new rows as old ones keeps the work in proportion to the rows.
+        if self._bytes - self._folded > max(self._folded, min(_FOLDED_BYTES, MOST_BYTES // 4)):
+            self._fold(world_size)
+
+    def finish(self) -> pa.RecordBatch | None:
+        if not self._batches:
+            return None
+        self._fold(fewest_parts=0)
+        return ranks_rows.finished(self._batches.pop())
+
+    def _keep(self, batch: pa.RecordBatch) -> None:
+        if len(batch) and (steps := to_numpy(batch["step"])).max() >= self.steps.stop:
+            batch = batch.take(to_arrow(np.flatnonzero(steps < self.steps.stop)))
+        if len(batch):
+            self._batches.append(batch)
+            self._bytes += batch.get_total_buffer_size()
+
+    def _fold(self, fewest_parts: int) -> None:
+        rows, self._batches = concatenate(self._batches), []
+        if self._stats:
+            rows = ranks_rows.join_stats(rows, fewest_parts)
+        else:
+            rows = ranks_rows.join_scalars(rows)
+        self._batches = [rows]
+        self._bytes = self._folded = rows.get_total_buffer_size()
+
+    def _halve(self) -> None:
+        middle = np.median(np.concatenate([to_numpy(batch["step"]) for batch in self._batches]))
+        stop = max(int(middle), self.steps.start + 1)
+        if stop < self.steps.stop:
+            self.steps = range(self.steps.start, stop)
+            batches, self._batches, self._bytes = self._batches, [], 0
+            self._folded //= 2
+            for batch in batches:
+                self._keep(batch)
+
+
+def merged(
+    files: Sequence[Segment], read: Read, world_size: int, thinned: Collection[Thinned]
+) -> Iterator[pa.RecordBatch]:
+    """Yield whole rows, sorted within each batch. ``read`` gives a file's rows in some steps."""
+    if not files:
+        return
+    stats = files[0].table == "stats"
+    files = sorted(files, key=lambda file: file.origin.rank)
+    first, end = min(f.first_step for f in files), max(f.last_step for f in files) + 1
+    width = end - first
+    while first < end:
+        window = _Window(range(first, min(first + width, end)), stats)
+        for _, own in groupby(files, lambda file: file.origin.rank):
+            for file in own:
+                if file.first_step < window.steps.stop and file.last_step >= first:
+                    for batch in read(file, window.steps):
+                        window.add(batch)
+            window.end_rank(world_size)
+        if (rows := window.finish()) is not None:
+            rows = _without_remnants(rows, thinned) if thinned else rows
+            yield from (
+                rows.slice(at, ROW_GROUP_ROWS) for at in range(0, len(rows), ROW_GROUP_ROWS)
+            )
+        covered = len(window.steps)
+        first, width = window.steps.stop, covered if covered < width else 2 * width
+
+
+def widest_strides(thinned: Collection[Thinned]) -> list[Thinned]:
+    """Lay the ranks' thinned stretches over each other."""
+    firsts, lasts, strides = np.array(list(thinned)).T
+    stretches: list[Thinned] = []
+    for first, stop in pairwise(np.union1d(firsts, lasts + 1).tolist()):
+        stride = int(strides[(firsts <= first) & (first <= lasts)].max(initial=1))
+        if stretches and stretches[-1][2] == stride:
+            first = stretches.pop()[0]
+        stretches.append((first, stop - 1, stride))
+    return [stretch for stretch in stretches if stretch[2] > 1]
+
+
+def _without_remnants(rows: pa.RecordBatch, thinned: Collection[Thinned]) -> pa.RecordBatch:
+    """Each rank thins by itself. What some keep of a step that others drop is no tensor's row."""
+    finite = (to_numpy(rows["nans"]) | to_numpy(rows["infs"])) == 0
+    partial = np.flatnonzero(finite & (to_numpy(rows[ranks_rows.MISSING.name]) > 0))
+    steps, kept = to_numpy(rows["step"])[partial], np.ones(len(rows), np.bool_)
+    for first, last, stride in widest_strides(thinned):
+        kept[partial[(steps >= first) & (steps <= last) & (steps % stride != 0)]] = False
+    return rows.take(to_arrow(np.flatnonzero(kept)))
