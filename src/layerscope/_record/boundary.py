@@ -26,9 +26,11 @@ class Boundary:
         """Wrap a function; ``what`` names what is lost when it fails."""
         return Guarded(self, what, function)
 
-    def sibling(self) -> "Boundary":
+    def sibling(self, current_step: Callable[[], int] | None = None) -> "Boundary":
         """Return a boundary with the same warnings and gaps, but its own clock."""
-        return copy.copy(self)
+        other = copy.copy(self)
+        other._current_step = current_step or self._current_step
+        return other
 
     def lose(
         self,

@@ -16,10 +16,18 @@ class Budget:
         self._costs: deque[float] = deque(maxlen=5)
         self._bare_steps: deque[float] = deque(maxlen=15)
 
-    def account(self, step_seconds: float, own_seconds: float, background_seconds: float) -> None:
+    def account(
+        self,
+        step_seconds: float,
+        own_seconds: float,
+        background_seconds: float,
+        device_seconds: float = 0.0,
+    ) -> None:
         """Take a recorded step's length and the recorder's part in it."""
-        self._costs.append(_UNSEEN_COST * own_seconds + background_seconds)
-        self._bare_steps.append(max(step_seconds - _UNSEEN_COST * own_seconds, step_seconds / 20))
+        # The host and the device work side by side, and either may set the pace.
+        own_seconds *= _UNSEEN_COST
+        self._costs.append(max(own_seconds + background_seconds, device_seconds))
+        self._bare_steps.append(max(step_seconds - own_seconds, step_seconds / 20))
         if len(self._costs) < _SAMPLES_NEEDED:
             return
         needed = median(self._costs) / (self._share * self._every * median(self._bare_steps))

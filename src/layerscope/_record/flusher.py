@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from layerscope._record.boundary import Boundary, Guarded
 from layerscope._record.journal import Journal
+from layerscope._record.late import Late
 from layerscope._store.tables import EVENT_SCHEMA, TableName
 from layerscope._store.writer import RunWriter
 from layerscope._summary.rows import Series, Tabulator
@@ -26,6 +27,7 @@ class Flusher:
         self,
         writer: RunWriter,
         sheet: Sheet,
+        late: Late,
         series: Sequence[Series],
         journal: Journal,
         boundary: Boundary,
@@ -35,6 +37,7 @@ class Flusher:
         self._on_written = on_written
         self.cpu_seconds = 0.0
         self._writer, self._sheet, self._journal, self._boundary = writer, sheet, journal, boundary
+        self._late = late
         self._tabulator = Tabulator(series)
         self._released = 0
         # Making an array has pyarrow import pandas. Done on the thread, that could be caught
@@ -52,13 +55,14 @@ class Flusher:
     def release(self) -> None:
         """Let the rows so far be written. If too many are waiting, write them here and now."""
         self._released = self._sheet.length
-        waiting = self._released - self._sheet.collected
+        waiting = self._released - self._sheet.collected + self._late.waiting
         if waiting > _MOST_WAITING_ROWS:
             self.flush()
         elif waiting > _EARLY_FLUSH_ROWS:
             self._wake.set()
 
     def flush(self) -> None:
+        self._late.catch_up()
         self._released = self._sheet.length
         self._write()
 
@@ -71,6 +75,7 @@ class Flusher:
             self._writer.release_reserve()
             self._write_events()
         finally:
+            self._late.close()
             self._writer.close(status)
 
     def _run(self) -> None:
@@ -91,7 +96,7 @@ class Flusher:
             self._due = time.monotonic() + self._period
             # Taken in this order and written in the reverse, so a listed step is a whole one.
             scalars = self._journal.take_scalars()
-            batches = self._sheet.collect(self._released)
+            batches = self._late.collect(self._released)
             self._write_events()
             stats = self._tabulator.table(batches) if batches else None
             if stats is not None:

@@ -1,7 +1,7 @@
 """The user's own numbers: logged values and custom metrics."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from layerscope._summary.formats import CODES
 from layerscope._summary.rows import Series
 from layerscope._summary.sheet import Sheet
+
+if TYPE_CHECKING:
+    from layerscope._record.late import Late
 
 
 def as_number(value: Any) -> float:
@@ -35,9 +38,11 @@ class Metric:
         name: str,
         function: Callable[[Any], Any],
         sheet: Sheet,
-        series_of: Callable[[str, str, str], Series],
+        late: "Late",
+        series_of: Callable[[str, str, str, int, int], Series],
     ) -> None:
         self._name, self._function, self._sheet, self._series_of = name, function, sheet, series_of
+        self._late = late
 
     def __call__(self, step: int, series: Series, call: int, tensor: Any) -> None:
         result = self._function(tensor)
@@ -46,8 +51,11 @@ class Metric:
         else:
             values = {self._name: result}
         for label, value in values.items():
-            if value is not None:
-                target = self._series_of(
-                    "custom", f"{label}/{series.kind}/{series.name}", series.layer
-                )
+            if value is None:
+                continue
+            name = f"{label}/{series.kind}/{series.name}"
+            target = self._series_of("custom", name, series.layer, series.part, series.parts)
+            if (courier := self._late.courier) and courier.holds(value):
+                courier.add_number(step, target, call, value)
+            else:
                 self._sheet.add_array(step, target, call, np.array([as_number(value)]))

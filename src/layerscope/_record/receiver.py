@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +14,20 @@ from layerscope._record.session import Session
 from layerscope._summary.formats import CODES
 from layerscope._summary.packing import Packed
 from layerscope._summary.rows import Series
-from layerscope._summary.sheet import Baseline, Biased, UnitHistories, readable
+from layerscope._summary.sheet import Baseline, Biased, UnitHistories, UnitHistory, readable
 from layerscope._summary.team import team_of
 
-Value = NDArray[Any] | Packed | Biased
+
+class Resident(NamedTuple):
+    """A tensor that stays on its device, from where its packed summary follows."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    # Is given the step, the call, what undoes a loss scale, and the units' history.
+    summarise: Callable[[int, int, float, UnitHistory], None]
+
+
+Value = NDArray[Any] | Packed | Biased | Resident
 
 _FORWARD_KINDS = {"activation_grad": "activation", "input_grad": "input"}
 
@@ -121,9 +131,12 @@ class Receiver:
                 return finite
             value = value.whole()
         self._announce(port.source or port, value, shape)
-        if not isinstance(value, Packed):
+        if not isinstance(value, Packed | Resident):
             self._tap(plan, series, call, value, unscale)
         if series.kind not in plan.measured and not (port.always and plan.recorded):
+            return True
+        if isinstance(value, Resident):
+            value.summarise(plan.step, call, unscale, port.histories[call])
             return True
         if isinstance(value, Packed):
             return sheet.add_packed(plan.step, series, call, value, unscale, port.histories[call])
@@ -188,10 +201,13 @@ class Receiver:
         return port.calls - 1
 
     def _announce(
-        self, port: Port, value: NDArray[Any] | Packed, shape: Sequence[int] | None = None
+        self,
+        port: Port,
+        value: NDArray[Any] | Packed | Resident,
+        shape: Sequence[int] | None = None,
     ) -> None:
         if not port.announced:
             port.announced = True
-            dtype = value.dtype if isinstance(value, Packed) else value.dtype.name
+            dtype = value.dtype if isinstance(value, Packed | Resident) else value.dtype.name
             journal, whole = self.session.journal, list(shape or value.shape)
             journal.tensor(self.session.step, port.series, whole, dtype, port.aliases)

@@ -1,6 +1,5 @@
 """What ``watch`` returns."""
 
-import math
 import operator
 from collections.abc import Callable
 from types import TracebackType
@@ -8,7 +7,6 @@ from typing import Any, Self, TypeVar
 
 from layerscope._errors import UsageError, did_you_mean
 from layerscope._record import lifetime
-from layerscope._record.metrics import as_number
 from layerscope._record.session import Session, storable
 from layerscope._summary.schema import KINDS
 
@@ -136,10 +134,7 @@ class Recorder:
                 for earlier, item in enumerate(value.tolist(), number + 1 - len(value)):
                     self._log(earlier, name, item)
                 return
-        value = as_number(value)
-        self._session.journal.scalar(number, storable(name), value, "user")
-        if name == "loss" and number == self._session.step and not math.isfinite(value):
-            self._session.loss_is_bad = True
+        self._session.log(number, storable(name), value)
 
     def _mark(self, changes: dict[str, Any]) -> None:
         merged = self._tags | {name: _as_tag(value) for name, value in changes.items()}

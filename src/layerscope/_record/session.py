@@ -104,6 +104,8 @@ class Session:
         self._kinds = frozenset(options.kinds)
         # Where other ranks record the same tensors, narrows the kinds measured in a step.
         self.narrow: Callable[[int, frozenset[str]], frozenset[str]] | None = None
+        # Gives a metric this rank's values, so that it cannot set off a collective operation.
+        self.for_metrics: Callable[[Any], Any] = lambda tensor: tensor
         self._metrics: dict[str, dict[str, Tap]] = {}
         self._series: list[Series] = []
         self._series_by_name: dict[tuple[str, str, int, int], Series] = {}
@@ -167,7 +169,10 @@ class Session:
         return found
 
     def add_metric(self, kind: str, name: str, function: Callable[[Any], Any]) -> None:
-        metric = Metric(name, function, self.sheet, self.late, self.series)
+        def measure(tensor: Any) -> Any:
+            return function(self.for_metrics(tensor))
+
+        metric = Metric(name, measure, self.sheet, self.late, self.series)
         self._metrics.setdefault(kind, {})[name] = self.boundary.guard(f"metric {name!r}", metric)
 
     def plan_for(self, step: int) -> Plan:

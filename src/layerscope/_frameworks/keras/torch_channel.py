@@ -8,18 +8,23 @@ import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch.arrays import to_array
+from layerscope._frameworks.torch.device import DeviceBaseline, DevicePath
+from layerscope._frameworks.torch.memory import dtype_name
 from layerscope._record.metrics import as_number
-from layerscope._record.receiver import Port, Receiver
+from layerscope._record.receiver import Port, Receiver, Resident
+from layerscope._summary.sheet import UnitHistory
 
 
 class TorchChannel:
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
+        self._device = DevicePath(receiver.session)
+        self._baselines: dict[Port, DeviceBaseline] = {}
         guard = receiver.session.boundary.guard
         self._take = guard("a tensor", self._take_tensor)
         self._act = guard("a step", _act)
-        self._remember = guard("updates", partial(self._show_weights, receiver.remember))
-        self._take_changes = guard("updates", partial(self._show_weights, receiver.take_change))
+        self._remember = guard("updates", self._remember_weights)
+        self._take_changes = guard("updates", self._take_updates)
 
     def send(self, ports: Sequence[Port], tensors: Sequence[Any], unscale: Any = None) -> None:
         for port, tensor in zip(ports, tensors, strict=True):
@@ -42,18 +47,48 @@ class TorchChannel:
         self._act(action, scalars)
 
     def catch_up(self) -> None:
-        """Nothing is ever behind."""
+        """The signals are never behind."""
 
     def _take_tensor(self, port: Port, unscale: Any, tensor: Tensor | None) -> None:
-        if tensor is not None:
-            self._receiver.take(port, to_array(tensor), as_number(unscale or 1.0))
+        if tensor is None:
+            return
 
-    def _show_weights(
-        self, show: Callable[[Port, Any], Any], ports: Sequence[Port], weights: Sequence[Tensor]
-    ) -> None:
+        def summarise(step: int, call: int, scale: float, seen: UnitHistory) -> None:
+            axis = port.unit_axis if tensor.is_floating_point() else None
+            self._device.observe(step, port.series, call, tensor, scale, axis, seen)
+
+        value = _resident(tensor, summarise) if self._stays(port, tensor) else to_array(tensor)
+        self._receiver.take(port, value, as_number(unscale or 1.0))
+
+    def _stays(self, port: Port, tensor: Tensor) -> bool:
+        """Snapshots and custom metrics need the whole of it."""
+        is_tapped = port.series.kind in self._receiver.session.plan.taps
+        return self._device.holds(tensor) and not is_tapped
+
+    def _remember_weights(self, ports: Sequence[Port], weights: Sequence[Tensor]) -> None:
+        self._baselines.clear()
         for port, weight in zip(ports, weights, strict=True):
-            if self._receiver.wants(port):
-                show(port, to_array(weight))
+            if not self._receiver.wants(port):
+                continue
+            if self._stays(port, weight):
+                self._baselines[port] = self._device.remember(weight)
+            else:
+                self._receiver.remember(port, to_array(weight))
+
+    def _take_updates(self, ports: Sequence[Port], weights: Sequence[Tensor]) -> None:
+        for port, weight in zip(ports, weights, strict=True):
+            if port in self._baselines:
+                summarise = partial(self._summarise_update, port, weight)
+                self._receiver.take(port, _resident(weight, summarise))
+            elif self._receiver.wants(port) and not self._stays(port, weight):
+                self._receiver.take_change(port, to_array(weight))
+
+    def _summarise_update(self, port: Port, weight: Tensor, step: int, call: int, *_: Any) -> None:
+        self._device.observe_update(step, port.series, call, weight, self._baselines.pop(port))
+
+
+def _resident(tensor: Tensor, summarise: Callable[..., None]) -> Resident:
+    return Resident(dtype_name(tensor), tuple(tensor.shape), summarise)
 
 
 def _act(action: Callable[..., None], scalars: Sequence[Any]) -> None:

@@ -1,6 +1,7 @@
 """Shows a tensor to NumPy, bit for bit."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerscope._frameworks.torch.memory import UnreadableError, check_readable, dtype_name, locate
+from layerscope._frameworks.torch.device_lanes import Lane
+from layerscope._frameworks.torch.memory import (
+    BITS,
+    UnreadableError,
+    check_readable,
+    dtype_name,
+    stored_elements,
+)
+from layerscope._record.snapshots import Arriving
 from layerscope._summary.formats import CODES, numpy_dtype
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def prepare_formats(tensors: Iterable[Tensor | None]) -> None:
@@ -22,6 +29,28 @@ def prepare_formats(tensors: Iterable[Tensor | None]) -> None:
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
     """Return a view of the tensor's own memory where that is possible, and else a copy."""
+    return _host_array(_dense(tensor).cpu())
+
+
+def to_array_later(tensor: Tensor) -> Arriving:
+    """Have a device's tensor copied to pinned memory, ahead of whatever changes it next."""
+    dense = _dense(tensor)
+    if Lane.of(dense.device).is_capturing():
+        raise UnreadableError("it is part of a CUDA graph")
+    return Arriving(dense.nbytes, partial(_start_copy, dense))
+
+
+def _start_copy(tensor: Tensor) -> Callable[[], NDArray[Any]]:
+    host, wait = Lane.of(tensor.device).download(tensor)
+
+    def arrived() -> NDArray[Any]:
+        wait()
+        return _host_array(host)
+
+    return arrived
+
+
+def _dense(tensor: Tensor) -> Tensor:
     check_readable(tensor)
     if tensor.is_nested:
         raise UnreadableError("a nested tensor has no single shape")
@@ -31,11 +60,14 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
     elif tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.numel() and not tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize:
-        locate(tensor)  # Says why there is nothing to read.
-    tensor = tensor.as_subclass(Tensor).resolve_conj().resolve_neg().cpu()
+        stored_elements(tensor)  # Says why there is nothing to read.
+    if not (tensor.is_complex() or dtype_name(tensor) in CODES):
+        raise UnreadableError(f"the dtype {dtype_name(tensor)} is not supported")
+    return tensor.as_subclass(Tensor).resolve_conj().resolve_neg()
+
+
+def _host_array(tensor: Tensor) -> NDArray[Any]:
     # Unlike DLPack, `Tensor.numpy` would forbid the tensor's storage ever to be resized.
     if tensor.is_complex():
         return np.from_dlpack(tensor.to(torch.promote_types(tensor.dtype, torch.complex64)))
-    if dtype_name(tensor) not in CODES:
-        raise UnreadableError(f"the dtype {dtype_name(tensor)} is not supported")
-    return np.from_dlpack(tensor.view(_BITS[tensor.itemsize])).view(numpy_dtype(dtype_name(tensor)))
+    return np.from_dlpack(tensor.view(BITS[tensor.itemsize])).view(numpy_dtype(dtype_name(tensor)))

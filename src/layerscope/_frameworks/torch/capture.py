@@ -1,5 +1,6 @@
 """Keeps what it takes to run the current step again, and writes it out when asked."""
 
+import copy
 import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from layerscope._frameworks.torch.finiteness import spoiled
 from layerscope._frameworks.torch.layers import LayerProbe
 from layerscope._frameworks.torch.leaves import MOST_LEAVES, tensor_leaves
 from layerscope._frameworks.torch.memory import UnreadableError, check_readable, locate_plain
+from layerscope._frameworks.torch.shards import is_split
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.session import Session
 from layerscope._record.trees import freeze
@@ -125,14 +127,23 @@ class Capture:
         self._notes[text] = None
 
     def clear(self) -> None:
-        if self._borrowed:
-            self._copies_all = self._copies_all or any(b.has_changed() for b in self._borrowed)
         for call in self._calls:
             call.gradients.clear()  # The graph may outlive the step, and it refers to this.
+        self._start_anew()
+
+    def set_aside(self) -> "Capture":
+        """Hand over what has been kept of this step, and be ready for the next."""
+        kept = copy.copy(self)
+        self._start_anew()
+        return kept
+
+    def _start_anew(self) -> None:
+        if self._borrowed:
+            self._copies_all = self._copies_all or any(b.has_changed() for b in self._borrowed)
         self._calls, self._inputs, self._borrowed, self._notes = [], [], [], {}
         self._input_bytes = self._gradient_bytes = self._layer_calls = 0
 
-    def write(self, structure: Structure, cause: str, loss_scale: float) -> None:
+    def write(self, structure: Structure, cause: str, loss_scale: float, step: int) -> None:
         if any(borrowed.has_changed() for borrowed in self._borrowed):
             self.note("An input was changed after the model got it, and is kept as changed.")
         if not self._calls:
@@ -156,7 +167,7 @@ class Capture:
         keys = {name: f"state{index}" for index, name in enumerate(state or {})}
         arrays |= {keys[name]: tensor for name, tensor in (state or {}).items()}
         description = {
-            "step": self._session.step,
+            "step": step,
             "cause": cause,
             "loss_scale": loss_scale,
             "calls": calls,
@@ -219,6 +230,9 @@ class Capture:
             kept[suffix] = gradient
 
     def _good_state(self, structure: Structure) -> dict[str, Tensor] | None:
+        if any(is_split(slot.tensor) for slot in structure.parameters.values()):
+            self.note("The weights are spread over several ranks.")
+            return None
         weights, buffers = (
             {
                 slot.names[0]: tensor

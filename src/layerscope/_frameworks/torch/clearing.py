@@ -5,7 +5,9 @@ from functools import partial
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.parameters import ParameterProbe
+from layerscope._frameworks.torch.shards import local_values
 from layerscope._record.session import Session
 
 
@@ -13,18 +15,22 @@ class ClearingCheck:
     """Watches two small parameters, one near each end, as gradients arrive for them."""
 
     def __init__(self, session: Session) -> None:
+        self._session = session
         self._on_arrival = session.boundary.guard("gradients", self._note_arrival)
         self._handles: list[RemovableHandle] = []
         self._candidates: list[ParameterProbe] = []
-        # By parameter, for those that got a gradient since the optimizer's last step.
-        self._found_clear: dict[int, bool] = {}
+        # By parameter, for those that got a gradient since the optimizer's last step:
+        # whether each one found an earlier gradient there.
+        self._found_old: dict[int, bool | Tensor] = {}
 
-    def take_verdict(self, parameters: list[ParameterProbe]) -> bool | None:
-        """Call as the optimizer steps. Return whether old gradients were kept; None if unknown."""
-        found, self._found_clear = self._found_clear, {}
+    def note_verdict(self, parameters: list[ParameterProbe]) -> None:
+        """Call as the optimizer steps. Record whether old gradients were kept, if that was seen."""
+        found, self._found_old = self._found_old, {}
         if parameters is not self._candidates:
             self._choose(parameters)
-        return not all(found.values()) if found else None
+        if found:
+            write = partial(self._session.journal.scalar, self._session.step, "stale_gradient")
+            self._session.late.when_known(lambda *old: write(float(any(old))), *found.values())
 
     def detach(self) -> None:
         while self._handles:
@@ -34,7 +40,7 @@ class ClearingCheck:
         self.detach()
         self._candidates = parameters
         trained = [p.parameter for p in parameters if p.parameter.requires_grad]
-        trained = [parameter for parameter in trained if parameter.grad is not None]
+        trained = [p for p in trained if p.grad is not None and local_values(p).numel()]
         for end in (trained[:8], trained[:-9:-1]) if trained else ():
             # Not a scalar where there is a choice, since one number is too easily zero.
             chosen = min(end, key=lambda parameter: (parameter.numel() < 2, parameter.numel()))
@@ -42,8 +48,11 @@ class ClearingCheck:
 
     def _note_arrival(self, parameter: Tensor, _: Tensor) -> None:
         """This runs before the new gradient is added to what the parameter holds."""
-        if not self._found_clear.get(id(parameter)):
-            held = parameter.grad
-            if held is not None and held.is_sparse:
-                held = held.coalesce().values()
-            self._found_clear[id(parameter)] = held is None or not held.any()
+        earlier, held = self._found_old.get(id(parameter), True), parameter.grad
+        if earlier is False or held is None:
+            self._found_old[id(parameter)] = False
+            return
+        held = local_values(held)
+        found = (internals.sparse_parts(held)[1] if held.is_sparse else held).any()
+        is_late = self._session.late.holds(found)
+        self._found_old[id(parameter)] = found & earlier if is_late else bool(found)

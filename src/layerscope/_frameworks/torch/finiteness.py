@@ -7,7 +7,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.memory import UnreadableError, check_readable, is_sparse
+from layerscope._frameworks.torch.shards import local_values
 
 Key = TypeVar("Key")
 
@@ -26,6 +28,7 @@ def spoiled(tensors: Mapping[Key, Tensor]) -> list[Key]:
 
 def float_values(tensor: Tensor) -> Tensor | None:
     """Return the stored numbers as a dense real tensor; None if none could be non-finite."""
+    tensor = local_values(tensor)
     try:
         check_readable(tensor)
     except UnreadableError:
@@ -38,7 +41,7 @@ def float_values(tensor: Tensor) -> Tensor | None:
     elif values.is_mkldnn:
         values = values.to_dense()
     elif values.layout is not torch.strided and is_sparse(values):
-        values = (values.coalesce() if values.is_sparse else values).values()
+        values = internals.sparse_parts(values)[1] if values.is_sparse else values.values()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     return (values.float() if values.itemsize == 1 else values) if values.numel() else None

@@ -32,7 +32,7 @@ class Claim(NamedTuple):
 class GradientCatcher:
     def __init__(self, observer: Observer) -> None:
         # What a gradient is multiplied by to undo a loss scaler.
-        self.unscale = 1.0
+        self.unscale: float | Tensor = 1.0
         self._observer = observer
         guard = observer.session.boundary.guard
         self._on_node = guard("activation gradients", self._take)

@@ -40,6 +40,17 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a COO tensor's indices and values, among which a place may come more than once."""
+    return tensor._indices(), tensor._values()
+
+
+def loss_scale(scaler: Any) -> Tensor | float:
+    """`get_scale` waits for the device. The tensor is the scaler's own, and changes in place."""
+    scale: Tensor | float | None = getattr(scaler, "_scale", None)
+    return scaler.get_scale() if scale is None else scale
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Such a subclass (fake, distributed, quantised) need not hold its values in its own memory."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -11,6 +11,7 @@ from layerscope._summary.formats import CODES
 # A tensor that owns the memory, then the elements' address, format code and count.
 Elements = tuple[Tensor, int, int, int]
 
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CODES = {getattr(torch, name): code for name, code in CODES.items() if hasattr(torch, name)}
 _PLAIN = (Tensor, nn.Parameter)
 _BEYOND_ANY_OFFSET = 1 << 40
@@ -72,7 +73,8 @@ def _address(tensor: Tensor) -> int:
         raise UnreadableError("it has no memory of its own, as under torch.func") from None
 
 
-def _make_dense(tensor: Tensor) -> Tensor:
+def stored_elements(tensor: Tensor) -> Tensor:
+    """Return a plain strided tensor on the same device."""
     check_readable(tensor)
     tensor = tensor.detach()
     if tensor.is_nested:
@@ -88,6 +90,11 @@ def _make_dense(tensor: Tensor) -> Tensor:
     tensor = tensor.as_subclass(Tensor)
     if tensor.numel() and _address(tensor) == tensor.storage_offset() * tensor.element_size():
         raise UnreadableError("its memory has been freed")
+    return tensor
+
+
+def _make_dense(tensor: Tensor) -> Tensor:
+    tensor = stored_elements(tensor)
     if tensor.is_complex():
         tensor = tensor.to(torch.promote_types(tensor.dtype, torch.complex64)).abs()
     if tensor.dtype not in _CODES:

@@ -3,12 +3,13 @@
 import weakref
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.device import DevicePath, Scale
 from layerscope._frameworks.torch.memory import (
     UnreadableError,
     check_readable,
@@ -17,6 +18,8 @@ from layerscope._frameworks.torch.memory import (
     locate,
     locate_plain,
 )
+from layerscope._frameworks.torch.shards import local_values
+from layerscope._record.metrics import as_number
 from layerscope._record.plan import Plan
 from layerscope._record.session import Session
 from layerscope._summary.rows import Series
@@ -61,6 +64,18 @@ class Observer:
         self._sheet = session.sheet
         self._team = team_of(internals.NATIVE_LIBRARY)
         self._latest: _Reading | None = None
+        self.device = DevicePath(session)
+        # Finds the tensors that can go straight to the kernel.
+        self.locate_plain = _locate_none if self.device.forced else locate_plain
+
+    def inverse(self, loss_scale: float | Tensor) -> Scale:
+        """Return what undoes a loss scale. One that has collapsed to zero cannot be undone."""
+        if not (isinstance(loss_scale, Tensor) and self.device.holds(loss_scale)):
+            return 1 / number if (number := as_number(loss_scale)) > 0 else 1.0
+        # The kernel needs a number at once, so from now on each tensor's scale is looked at.
+        self.locate_plain = _locate_none
+        scale = self.device.copy_number(loss_scale)
+        return torch.where(scale > 0, scale, 1).reciprocal()
 
     def follow_thread_count(self) -> None:
         self._sheet.use_threads(self._team, torch.get_num_threads())
@@ -76,16 +91,16 @@ class Observer:
         self.session.journal.tensor(step, track.series, shape, dtype_name(tensor), aliases)
 
     def observe(
-        self, plan: Plan, track: Track, call: int, tensor: Tensor, scale: float = 1.0
+        self, plan: Plan, track: Track, call: int, tensor: Tensor, scale: Any = 1.0
     ) -> bool:
-        """Record ``tensor`` times ``scale``. Return False if it was found not to be finite."""
+        """Record ``tensor`` times a `Scale`. Return False if it is known not to be finite."""
         series = track.series
         try:
             if plan.taps:
                 self.tap(plan, series, call, tensor, scale)
                 if series.kind not in plan.measured and not (track.always and plan.recorded):
                     return True
-            plain = locate_plain(tensor)
+            plain = self.locate_plain(tensor)
             if plain is None:
                 return self._observe_unusual(plan, track, call, tensor, scale)
         except UnreadableError as error:
@@ -102,9 +117,9 @@ class Observer:
             return self._observe_once(plan, track, call, tensor, elements)
         return self._sheet.add(plan.step, series, call, *elements)
 
-    def tap(self, plan: Plan, series: Series, call: int, tensor: Tensor, scale: float = 1) -> None:
+    def tap(self, plan: Plan, series: Series, call: int, tensor: Tensor, scale: Scale = 1) -> None:
         if taps := plan.taps.get(series.kind):
-            check_readable(tensor)
+            check_readable(local_values(tensor))
             with (
                 torch.no_grad(),
                 torch.autocast(tensor.device.type, enabled=False),
@@ -112,7 +127,9 @@ class Observer:
                 torch.random.fork_rng([tensor.device] if tensor.is_cuda else []),
             ):
                 value = tensor.detach()
-                if scale != 1:
+                if isinstance(scale, Tensor):
+                    scale = scale.to(value.device)
+                if isinstance(scale, Tensor) or scale != 1:
                     # In half precision, unscaling would round small gradients to zero.
                     value = value.to(torch.promote_types(value.dtype, torch.float32)) * scale
                 for tap in taps:
@@ -122,8 +139,13 @@ class Observer:
         self.session.journal.unobserved(plan.step, f"{series.kind} {series.name!r}", reason)
 
     def _observe_unusual(
-        self, plan: Plan, track: Track, call: int, tensor: Tensor, scale: float
+        self, plan: Plan, track: Track, call: int, tensor: Tensor, scale: Any
     ) -> bool:
+        if self.device.holds(tensor) or isinstance(scale, Tensor):
+            axis = track.unit_axis
+            seen = None if axis is None else track.histories[call]
+            self.device.observe(plan.step, track.series, call, tensor, scale, axis, seen)
+            return True
         dense, address, code, count = locate(tensor)
         history, units, stride, implied = None, 0, 0, 0
         if is_sparse(tensor):
@@ -158,3 +180,7 @@ class Observer:
             version = internals.version(tensor)
             self._latest = _Reading(key, row, track, weakref.ref(tensor), version, finite)
         return finite
+
+
+def _locate_none(tensor: Tensor) -> tuple[int, int, torch.Size] | None:
+    return None

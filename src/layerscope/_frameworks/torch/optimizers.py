@@ -6,9 +6,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from layerscope._frameworks.torch.clearing import ClearingCheck
+from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.parameters import ParameterProbe
 from layerscope._record.metrics import as_number
-from layerscope._record.session import Phase, Session
+from layerscope._record.session import Phase
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -23,12 +24,12 @@ class OptimizerProbe:
     def __init__(
         self,
         optimizer: Optimizer,
-        session: Session,
+        observer: Observer,
         on_gradients: Callable[["OptimizerProbe"], None],
         before_update: Callable[["OptimizerProbe"], None],
         on_stepped: Callable[["OptimizerProbe"], None],
     ) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self._observer, session = optimizer, observer, observer.session
         self.parameters: list[ParameterProbe] = []
         # Those that needed no gradient as the step began.
         self.frozen: list[ParameterProbe] = []
@@ -104,7 +105,10 @@ class OptimizerProbe:
         self._stepped_under_scaler = True
         self._begin()
         # A fused optimizer is called even on overflow, and skips the update by itself.
-        if as_number(getattr(self.optimizer, "found_inf", None) or 0):
+        overflow = getattr(self.optimizer, "found_inf", None)
+        if self._session.late.holds(overflow) and self._session.options.on_non_finite != "raise":
+            self._session.skip_step(overflow)
+        elif overflow is not None and as_number(overflow):
             self._skip()
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._follow(kwargs["closure"])}
@@ -148,8 +152,7 @@ class OptimizerProbe:
             return
         self._gradients_due = False
         self._on_gradients(self)
-        if (stale := self._clearing.take_verdict(self.parameters)) is not None:
-            self._session.journal.scalar(self._session.step, "stale_gradient", float(stale))
+        self._clearing.note_verdict(self.parameters)
         plan = self._session.plan
         if plan.recorded:
             for probe in self.frozen:
@@ -157,7 +160,7 @@ class OptimizerProbe:
         if "grad" in plan.wanted:
             # A fused optimizer receives gradients that are still scaled.
             scale = getattr(self.optimizer, "grad_scale", None)
-            unscale = 1.0 if scale is None else inverse(as_number(scale))
+            unscale = 1.0 if scale is None else self._observer.inverse(scale)
             self.gradients_finite &= ParameterProbe.take_gradients(
                 self.parameters, plan, self._session.sheet, self.call, unscale
             )
@@ -172,8 +175,3 @@ class OptimizerProbe:
                 )
         finally:
             self._on_stepped(self)
-
-
-def inverse(loss_scale: float) -> float:
-    """A scale that has collapsed to zero cannot be undone."""
-    return 1 / loss_scale if loss_scale > 0 else 1.0

@@ -8,9 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from layerscope._frameworks.torch.device import DeviceBaseline, Scale
 from layerscope._frameworks.torch.leaves import tensor_leaves
-from layerscope._frameworks.torch.memory import UnreadableError, is_sparse, locate, locate_plain
+from layerscope._frameworks.torch.memory import (
+    UnreadableError,
+    check_readable,
+    is_sparse,
+    locate,
+    locate_plain,
+)
 from layerscope._frameworks.torch.observer import Observer, Track
+from layerscope._frameworks.torch.shards import local_values
 from layerscope._frameworks.torch.structure import Slot
 from layerscope._record.plan import Plan
 from layerscope._summary.sheet import Baseline, Sheet
@@ -46,6 +54,7 @@ class ParameterProbe:
         # The step in which the weight was last remembered, as a sample or as a whole copy.
         self._remembered_in = -1
         self._baseline: Baseline | None = None
+        self._on_device: DeviceBaseline | None = None
         self._copy: Tensor | None = None
         observer.announce(step, self._weight, parameter, slot.names[1:])
 
@@ -55,6 +64,7 @@ class ParameterProbe:
     @staticmethod
     def take_values(probes: Iterable["ParameterProbe"], plan: Plan, sheet: Sheet) -> None:
         jobs: list[int] = []
+        others = []
         for probe in probes:
             if job := plan.is_usual and probe._job(probe._weight):
                 jobs += job
@@ -63,21 +73,29 @@ class ParameterProbe:
                 else:
                     jobs[-1] = 0  # No baseline is taken.
             else:
-                probe.take_value(plan)
+                others.append(probe)
+        if others:
+            with others[0]._observer.device.batch():
+                for probe in others:
+                    probe.take_value(plan)
         sheet.add_batch(plan.step, 0, jobs)
 
     @staticmethod
     def take_gradients(
-        probes: Iterable["ParameterProbe"], plan: Plan, sheet: Sheet, call: int, scale: float
+        probes: Iterable["ParameterProbe"], plan: Plan, sheet: Sheet, call: int, scale: Any
     ) -> bool:
         jobs: list[int] = []
-        finite = True
+        others, finite = [], True
         for probe in probes:
             grad = probe.parameter.grad
-            if plain := plan.is_usual and grad is not None and locate_plain(grad):
+            if plain := plan.is_usual and grad is not None and probe._observer.locate_plain(grad):
                 jobs += probe._gradient.series.index, plain[0], plain[1], prod(plain[2]), 0
             else:
-                finite &= probe.take_gradient(plan, call, scale)
+                others.append(probe)
+        if others:
+            with others[0]._observer.device.batch():
+                for probe in others:
+                    finite &= probe.take_gradient(plan, call, scale)
         return sheet.add_batch(plan.step, call, jobs, scale) and finite
 
     @staticmethod
@@ -112,7 +130,7 @@ class ParameterProbe:
         if self.thawed and "update" in plan.wanted and self._remembered_in != plan.step:
             self._remember(plan)
 
-    def take_gradient(self, plan: Plan, call: int, scale: float) -> bool:
+    def take_gradient(self, plan: Plan, call: int, scale: Scale) -> bool:
         """This and `take_update` return False if what they took was found not to be finite."""
         grad = self.parameter.grad
         return grad is None or self._observer.observe(plan, self._gradient, call, grad, scale)
@@ -125,8 +143,12 @@ class ParameterProbe:
             return True
         if self._copy is not None:
             return self._take_whole_update(plan, call, self._copy)
-        if (baseline := self._baseline) is not None:
-            _held, address, code, count = locate(self.parameter)
+        if self._on_device is not None:
+            device, series = self._observer.device, self._update.series
+            weight = local_values(self.parameter)
+            device.observe_update(plan.step, series, call, weight, self._on_device)
+        elif (baseline := self._baseline) is not None:
+            _held, address, code, count = locate(local_values(self.parameter))
             if code == baseline.code and count == baseline.count:
                 series = self._update.series
                 return self._sheet.add_update(plan.step, series, call, address, baseline)
@@ -145,13 +167,17 @@ class ParameterProbe:
         self._copy, self._remembered_in = None, -1
 
     def _remember(self, plan: Plan) -> None:
-        parameter = self.parameter
+        parameter, device = local_values(self.parameter), self._observer.device
+        on_device, self._on_device = device.holds(parameter), None
+        lossy = is_sparse(parameter) or (parameter.is_complex() and not on_device)
         try:
-            held, address, code, count = locate(parameter)
-            lossy = held is not parameter and (parameter.is_complex() or is_sparse(parameter))
             if lossy or "update" in plan.taps:
-                self._copy, self._baseline = parameter.detach().clone(), None
+                check_readable(parameter)
+                self._copy, self._baseline = self.parameter.detach().clone(), None
+            elif on_device:
+                self._copy, self._baseline, self._on_device = None, None, device.remember(parameter)
             else:
+                _held, address, code, count = locate(parameter)
                 baseline, self._copy = self._baseline, None
                 if baseline is None or baseline.code != code or baseline.count != count:
                     baseline = self._baseline = Baseline(code, count, parameter.element_size())

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from layerscope._errors import NonFiniteError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.capture import Capture
+from layerscope._frameworks.torch.device_incidents import HOPELESS_SCALE, Hindsight
 from layerscope._frameworks.torch.finiteness import float_values, non_finite, spoiled
 from layerscope._frameworks.torch.inventory import Inventory
 from layerscope._frameworks.torch.layers import LayerProbe, Pass
@@ -18,11 +19,10 @@ from layerscope._frameworks.torch.leaves import tensor_leaves
 from layerscope._frameworks.torch.memory import locate_plain
 from layerscope._frameworks.torch.optimizers import OptimizerProbe
 from layerscope._record.live import first_nan
+from layerscope._record.metrics import as_number
 from layerscope._record.plan import Plan
 
 _LOCAL_INCIDENT_BYTES = 10**9
-# A gradient that overflows at this loss scale does not do so because of the scale.
-_HOPELESS_SCALE = 2.0**-8
 _SMALLEST_FLOAT16 = 2.0**-24
 _CHEAP_ELEMENTS = 1 << 16
 
@@ -41,6 +41,7 @@ class Sentry:
             most_bytes = 0 if session.writer.folder.remote else _LOCAL_INCIDENT_BYTES
         # None once the incident has been written, or if none is wanted.
         self._capture = Capture(session, most_bytes) if most_bytes else None
+        self._hindsight = Hindsight(session, listens=bool(most_bytes))
         self._output_is_bad = self._has_updated = self._is_scaled = False
         # Optimizers whose gradients may be left over from a step that raised.
         self._excused: set[OptimizerProbe] = set()
@@ -50,6 +51,7 @@ class Sentry:
         self.on_call = guard("the incident", self._on_call)
         self._on_output = guard("the incident", self._add_output)
         self._keep = guard("the incident", self._write_incident)
+        self._look_back = guard("the incident", self._write_earlier_incident)
         self._on_accumulated = guard("the check for NaN", self._check_accumulated)
         self.start_step()
 
@@ -65,8 +67,8 @@ class Sentry:
 
     def end_step(self) -> None:
         self._keep_if_forward_was_bad()
-        if self._capture is not None:
-            self._capture.clear()
+        self._put_capture_away()
+        self._look_back(False)
         self._output_is_bad = self._has_updated = self._is_scaled = False
 
     def forget(self, optimizer: OptimizerProbe) -> None:
@@ -80,6 +82,8 @@ class Sentry:
     def detach(self) -> None:
         self.unhook()
         self._keep_if_forward_was_bad()
+        self._put_capture_away()
+        self._look_back(True)
         self._capture = None
 
     def notice_scaler(self) -> None:
@@ -109,17 +113,45 @@ class Sentry:
     def after_update(self, optimizer: OptimizerProbe) -> None:
         backups, self._backups = self._backups, []
         if optimizer.skipped:
-            if self._loss_scale() < _HOPELESS_SCALE:
+            is_late = self._session.late.holds(self._pass.gradients.unscale)
+            if not is_late and self._loss_scale() < HOPELESS_SCALE:
                 self._keep("gradient")
+            if self._raises and self._is_on_device(optimizer):
+                self._check_weights(optimizer)
             return
-        suspect = self._raises or (self._capture is not None and not optimizer.updates_finite)
-        if suspect and (bad := spoiled({p: p for p in _parameters(optimizer)})):
+        # On a device that would be a second wait. There, the next step's gradients tell.
+        at_once = self._raises and (backups or not self._is_on_device(optimizer))
+        if at_once or (self._capture is not None and not optimizer.updates_finite):
+            self._check_weights(optimizer, backups)
+        self._has_updated = True
+
+    def _is_on_device(self, optimizer: OptimizerProbe) -> bool:
+        return any(map(self._session.late.holds, _parameters(optimizer)))
+
+    def _check_weights(
+        self, optimizer: OptimizerProbe, backups: Sequence[tuple[Tensor, Tensor]] = ()
+    ) -> None:
+        if bad := spoiled({p: p for p in _parameters(optimizer)}):
             for parameter, backup in backups:
                 parameter.detach().copy_(backup)
             self._keep("update")
             if self._raises:
                 self._raise_for_update(bad)
-        self._has_updated = True
+
+    def _put_capture_away(self) -> None:
+        if self._capture is None:
+            return
+        if self._session.late.in_use and not self._session.paused:
+            unscale = self._pass.gradients.unscale if self._is_scaled else None
+            self._hindsight.hold(self._capture, unscale)
+        else:
+            self._capture.clear()
+
+    def _write_earlier_incident(self, wait: bool) -> None:
+        structure = self._inventory.structure
+        if self._capture is not None and (write := self._hindsight.review(structure, wait)):
+            self._capture = None
+            write()
 
     def _on_call(self, probe: LayerProbe, args: Any, kwargs: dict[str, Any]) -> None:
         if self._session.paused:
@@ -138,16 +170,18 @@ class Sentry:
             self._keep("output" if self._output_is_bad else "loss")
 
     def _write_incident(self, cause: str) -> None:
+        self._write_earlier_incident(wait=True)
         if self._capture is None or self._session.paused:
             return
         capture, self._capture = self._capture, None
+        self._hindsight.stop()
         if self._has_updated:
             capture.note("An optimizer had already changed the weights in this step.")
-        capture.write(self._inventory.structure, cause, self._loss_scale())
+        capture.write(self._inventory.structure, cause, self._loss_scale(), self._session.step)
         capture.clear()
 
     def _loss_scale(self) -> float:
-        return 1 / self._pass.gradients.unscale
+        return 1 / as_number(self._pass.gradients.unscale)
 
     def _has_bad_gradient(self, optimizer: OptimizerProbe) -> bool:
         if not optimizer.gradients_finite:
@@ -165,9 +199,14 @@ class Sentry:
         values = sentinel.grad
         if values is not None and locate_plain(values) is None:
             values = float_values(values)
+        if values is not None and self._session.late.holds(values):
+            self._hindsight.check_gradient(values)
+            return False
         return not (values is None or math.isfinite(values.sum().item()) or values.isfinite().all())
 
     def _check_gradients(self, optimizer: OptimizerProbe) -> None:
+        if self._session.late.holds(getattr(optimizer.optimizer, "found_inf", None)):
+            return  # The scaler's own verdict has just been waited for.
         # Those yet to step are checked too, so that a bad step changes no weight at all.
         waiting = [
             other
@@ -182,6 +221,8 @@ class Sentry:
         }
         if bad := non_finite(gradients):
             self._excused = set(self._optimizers)
+            if self._is_on_device(optimizer):
+                self._check_weights(optimizer)
             self._raise_for_gradients(bad, gradients, [p.parameter for p in optimizer.parameters])
         self._excused.discard(optimizer)
 
@@ -244,8 +285,9 @@ class Sentry:
         session.complete_step()
         guard("statistics", session.flusher.flush)()
         first = guard("the check for NaN", first_nan)(session.writer.folder, session.step)
+        rank = f" on rank {session.writer.origin.rank}" * (session.writer.world_size > 1)
         raise NonFiniteError(
-            f"At step {session.step}, {what}"
+            f"At step {session.step}{rank}, {what}"
             + (f" The first NaN that was seen is in {first}." if first else "")
             + f" For the cause, run: layerscope diagnose {session.writer.path}"
         )

@@ -30,8 +30,8 @@ class UnattendedWatcher(TorchWatcher):
         super().__init__(session, models, optimizers)
         self.has_seen_backward = False
         # Losses wait in the first list until an optimizer uses their gradients.
-        self._unused_losses: list[tuple[Tensor, float]] = []
-        self._losses: list[float] = []
+        self._unused_losses: list[tuple[Tensor, float | Tensor]] = []
+        self._losses: list[float | Tensor] = []
         self._claims: dict[OptimizerProbe, list[ParameterProbe]] = {}
         on_backward = session.boundary.guard("the loss", self._on_backward)
 
@@ -46,7 +46,7 @@ class UnattendedWatcher(TorchWatcher):
             self._use_losses()
         losses, self._losses = self._losses, []
         if losses:
-            self._session.journal.scalar(self._session.step, "loss", sum(losses), "user")
+            self._session.log(self._session.step, "loss", *losses)
         super().end_step(plan)
 
     def detach(self) -> None:
@@ -74,8 +74,12 @@ class UnattendedWatcher(TorchWatcher):
 
     def _use_losses(self) -> None:
         unused, self._unused_losses = self._unused_losses, []
-        self._losses += [loss.item() * unscale for loss, unscale in unused]
-        self._session.loss_is_bad |= not math.isfinite(sum(self._losses))
+        device = self._observer.device
+        for loss, unscale in unused:
+            value = device.copy_number(loss) if device.holds(loss) else loss.item()
+            self._losses.append(value * unscale)
+        known = (loss for loss in self._losses if not isinstance(loss, Tensor))
+        self._session.loss_is_bad |= not math.isfinite(sum(known))
 
     def _on_gradients(self, optimizer: OptimizerProbe) -> None:
         self._use_losses()

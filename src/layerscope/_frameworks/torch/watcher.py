@@ -13,18 +13,23 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals, scalers
-from layerscope._frameworks.torch.arrays import to_array
+from layerscope._frameworks.torch.arrays import to_array, to_array_later
 from layerscope._frameworks.torch.compiled import Compilers
 from layerscope._frameworks.torch.dataflow import Survey
 from layerscope._frameworks.torch.inventory import Inventory
 from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, Pass
 from layerscope._frameworks.torch.observer import Observer
-from layerscope._frameworks.torch.optimizers import OptimizerProbe, inverse, unwrap_optimizer
+from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
+from layerscope._frameworks.torch.pieces import own_piece
+from layerscope._frameworks.torch.ranks import Rank, in_job
+from layerscope._frameworks.torch.ranks_internals import sharded_inner
+from layerscope._frameworks.torch.ranks_observer import RankObserver
 from layerscope._frameworks.torch.sentry import Sentry
-from layerscope._record.metrics import as_number, numeric_array
+from layerscope._record.metrics import numeric_array
 from layerscope._record.plan import Plan
 from layerscope._record.session import Phase, Session
+from layerscope._record.snapshots import Arriving
 
 # Up to this stride, idle hooks cost less than removing and restoring them.
 _KEEP_HOOKS_STRIDE = 2
@@ -35,7 +40,8 @@ class TorchWatcher:
         self, session: Session, models: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
         self._session = session
-        self._observer = Observer(session)
+        session.snapshots.share = partial(own_piece, session)
+        self._observer = (RankObserver if in_job(session) else Observer)(session)
         self._pass = Pass(
             self._observer, self._enter, lambda out: self._sentry.notice_non_finite_output(out)
         )
@@ -48,7 +54,7 @@ class TorchWatcher:
         self._entries_known = False
         self._survey_due = True
         self._trained_in_train_mode = True
-        self._loss_scale: float | None = None
+        self._loss_scale: float | Tensor | None = None
         # These three serve loops with no optimizer.
         session.counts_calls, session.has_optimizer = not optimizers, bool(optimizers)
         self._has_seen_gradients = False
@@ -66,6 +72,8 @@ class TorchWatcher:
         )
         scalers.listen(self._scaler_listener)
         self._compilers = Compilers(self._pass)
+        observer = self._observer
+        self._rank = Rank(observer, self._inventory) if isinstance(observer, RankObserver) else None
 
     def start_step(self, plan: Plan) -> None:
         inventory = self._inventory
@@ -76,6 +84,8 @@ class TorchWatcher:
             if inventory.refresh(plan.step):
                 self._hooks, self._survey_due = None, True
             self._trained_in_train_mode = self._any_trained_model_in_train_mode()
+            if self._rank:
+                self._rank.start_step()
         needed = not LAYER_KINDS.isdisjoint(plan.wanted)
         idle = not plan.recorded and self._session.stride <= _KEEP_HOOKS_STRIDE
         if not (idle and self._entries_known):
@@ -105,7 +115,9 @@ class TorchWatcher:
             self._hooks, self._survey_due = None, True
         self._take_state(plan)
 
-    def to_array(self, tensor: Any) -> NDArray[Any]:
+    def to_array(self, tensor: Any) -> NDArray[Any] | Arriving:
+        if self._observer.device.holds(tensor):
+            return to_array_later(tensor)
         return to_array(tensor) if isinstance(tensor, Tensor) else numeric_array(tensor)
 
     def catch_up(self) -> None:
@@ -131,13 +143,15 @@ class TorchWatcher:
         for probe in self._inventory.layers.values():
             probe.detach()
         self._compilers.detach()
+        if self._rank:
+            self._rank.detach()
         self._sentry.detach()
         self._list_layers_that_never_ran()
         self._list_optimizers_that_never_stepped()
 
     def _new_probe(self, optimizer: Optimizer) -> OptimizerProbe:
         return OptimizerProbe(
-            optimizer, self._session, self._on_gradients, self._before_update, self._on_stepped
+            optimizer, self._observer, self._on_gradients, self._before_update, self._on_stepped
         )
 
     def _ends_step(self, optimizer: OptimizerProbe) -> bool:
@@ -168,6 +182,8 @@ class TorchWatcher:
         session.open_step()
         if self._first_entry is None:
             self._first_entry, probe.takes_batch = probe, True
+        if self._rank:
+            self._rank.note_forward(probe.layer.path)
         if not self._pass.in_graph:
             # A graph reports only the call's tensors, which is too little to replay it.
             self._sentry.on_call(probe, args, kwargs)
@@ -238,9 +254,9 @@ class TorchWatcher:
                 buffer.take_value(plan)
         if "optimizer_state" in plan.wanted:
             for optimizer in self._optimizers:
+                states = (sharded_inner(optimizer.optimizer) or optimizer.optimizer).state
                 for probe in optimizer.parameters:
-                    state = optimizer.optimizer.state.get(probe.parameter, {})
-                    probe.take_optimizer_state(plan, state)
+                    probe.take_optimizer_state(plan, states.get(probe.parameter, {}))
 
     def _take_lazy_parameters(self, plan: Plan) -> None:
         """They came to be in this step's forward pass, and no optimizer has changed them yet."""
@@ -277,7 +293,9 @@ class TorchWatcher:
     def _on_stepped(self, optimizer: OptimizerProbe) -> None:
         if self._ends_step(optimizer):
             if self._loss_scale is not None:
-                self._session.journal.scalar(self._session.step, "loss_scale", self._loss_scale)
+                self._session.scalar("loss_scale", self._loss_scale)
+            if self._rank:
+                self._rank.note_step()
             self._session.complete_step()
         self._sentry.after_update(optimizer)
 
@@ -285,21 +303,20 @@ class TorchWatcher:
         session, number = self._session, self._optimizers.index(optimizer)
         groups = optimizer.optimizer.param_groups
         for index, group in enumerate(groups):
-            if group.get("lr") is None:
+            if (rate := group.get("lr")) is None:
                 continue
-            rate = as_number(group["lr"])
             if number == index == 0:
-                session.journal.scalar(session.step, "lr", rate)
+                session.scalar("lr", rate)
             if len(groups) > 1 or len(self._optimizers) > 1:
-                session.journal.scalar(session.step, f"lr/{number}/{index}", rate)
+                session.scalar(f"lr/{number}/{index}", rate)
 
     def _on_scaled(self, scaler: GradScaler) -> None:
-        self._pass.gradients.unscale = inverse(scaler.get_scale())
+        self._pass.gradients.unscale = self._observer.inverse(internals.loss_scale(scaler))
         self._sentry.notice_scaler()
 
     def _before_scaler_step(self, scaler: GradScaler, stepped: Any) -> None:
         for optimizer in self._probes_of(stepped):
-            self._loss_scale = scaler.get_scale()
+            self._loss_scale = internals.loss_scale(scaler)
             optimizer.before_scaler_step()
 
     def _after_scaler_step(self, scaler: GradScaler, stepped: Any) -> None:

@@ -1,0 +1,159 @@
+"""Rows and numbers that are still on a device when they are observed, and reach the host later."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any, Protocol
+
+from layerscope._record.boundary import Boundary
+from layerscope._record.metrics import as_number
+from layerscope._summary.rows import RawRows, Series
+from layerscope._summary.sheet import Sheet
+
+# Training that is this far ahead of the thread waits for it, so that memory stays bounded.
+_MOST_IN_TRANSIT = 32
+_PATIENCE_SECONDS = 600.0
+
+
+class Courier(Protocol):
+    """A framework's means of getting values off a device without waiting for it."""
+
+    def holds(self, value: object) -> bool:
+        """Tell whether reading this value now would mean waiting."""
+
+    def defer(self, action: Callable[..., None], values: Sequence[Any]) -> None:
+        """Have the thread call ``action`` with these as floats, once the rows so far are made."""
+
+    def add_number(self, step: int, series: Series, call: int, value: Any) -> None:
+        """Add the row of a single number that it holds."""
+
+    def ship(self) -> None:
+        """Start copying all that has been observed to the host."""
+
+
+@dataclass
+class Parcel:
+    """What travels in one copy."""
+
+    step: int
+    # How many rows the host's sheet had as the parcel was opened, and as each row was observed.
+    floor: int
+    places: list[int] = field(default_factory=list)
+    actions: list[Callable[[], None]] = field(default_factory=list)
+    has_rows: bool = False
+
+
+class Late:
+    """Makes rows on a thread, in a sheet of its own, and sorts them in among the host's."""
+
+    def __init__(self, host: Sheet, boundary: Boundary) -> None:
+        self.courier: Courier | None = None
+        # None until something has come from a device.
+        self.sheet: Sheet | None = None
+        # What the latest recorded step's summaries cost the device, and all of them the thread.
+        self.device_seconds = self.cpu_seconds = 0.0
+        # Is told the step, the series and whether there was a NaN, of what was not finite.
+        self.on_non_finite: Callable[[int, Series, bool], None] | None = None
+        # The latest step of which everything has arrived.
+        self.last_step = -1
+        self._host, self._boundary = host, boundary.sibling()
+        self._parcels: deque[Parcel] = deque()
+        self._in_transit: deque[tuple[Parcel, Callable[[Sheet], None]]] = deque()
+        self._changed = threading.Condition()
+        self._stopping = False
+
+    @property
+    def waiting(self) -> int:
+        return self.sheet.length - self.sheet.collected if self.sheet else 0
+
+    @property
+    def in_use(self) -> bool:
+        return self.sheet is not None
+
+    def holds(self, value: object) -> bool:
+        return self.courier is not None and self.courier.holds(value)
+
+    def when_known(self, action: Callable[..., None], *values: Any) -> None:
+        """Call ``action`` with these as floats: now if none is on a device, and else later."""
+        if any(map(self.holds, values)):
+            self.after_rows(action, *values)
+        else:
+            action(*map(as_number, values))
+
+    def after_rows(self, action: Callable[..., None], *values: Any) -> None:
+        """As `when_known`, but in any case only once the rows observed so far are there."""
+        if self.courier and (self.in_use or any(map(self.holds, values))):
+            self.courier.defer(action, values)
+        else:
+            action(*map(as_number, values))
+
+    def end_step(self, step: int) -> None:
+        if self.courier and self.in_use:
+            self.after_rows(partial(setattr, self, "last_step", step))
+            self.courier.ship()
+
+    def open(self, step: int) -> Parcel:
+        """From now until the parcel has arrived, the host's further rows are held back."""
+        if self.sheet is None:
+            self.sheet = Sheet()
+            name, arguments = "layerscope-device", (self.sheet,)
+            threading.Thread(target=self._run, name=name, args=arguments, daemon=True).start()
+        self._parcels.append(parcel := Parcel(step, self._host.length))
+        return parcel
+
+    def send(self, parcel: Parcel, make_rows: Callable[[Sheet], None]) -> None:
+        """``make_rows`` waits for the device, and adds to ``places`` for each row that it makes."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._in_transit) < _MOST_IN_TRANSIT)
+            self._in_transit.append((parcel, make_rows))
+            self._changed.notify_all()
+
+    def catch_up(self) -> None:
+        """Wait for all that has been observed."""
+        if not (self.courier and self.in_use):
+            return
+        self._boundary.guard("statistics", self.courier.ship)()
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self._in_transit, _PATIENCE_SECONDS):
+                steps = self._in_transit[0][0].step, self._in_transit[-1][0].step
+                self._boundary.lose("statistics", TimeoutError("the device is stuck"), steps)
+
+    def collect(self, released: int) -> list[RawRows]:
+        """Hand over the rows that have arrived, and the host's up to number ``released``."""
+        batches: list[RawRows] = []
+        while self.sheet and self._parcels and self._parcels[0].has_rows:
+            for place, rows in groupby(self._parcels.popleft().places):
+                batches += self._host.collect(place)
+                batches += self.sheet.collect(self.sheet.collected + len(list(rows)))
+        if self._parcels:
+            released = min(released, self._parcels[0].floor)
+        return batches + self._host.collect(released)
+
+    def close(self) -> None:
+        with self._changed:
+            self._stopping, self.courier, self.on_non_finite = True, None, None
+            self._changed.notify_all()
+
+    def _run(self, sheet: Sheet) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._in_transit or self._stopping)
+                if not self._in_transit:
+                    return
+            self._deliver(*self._in_transit[0], sheet)
+            self.cpu_seconds = time.thread_time()
+            with self._changed:
+                self._in_transit.popleft()
+                self._changed.notify_all()
+
+    def _deliver(self, parcel: Parcel, make_rows: Callable[[Sheet], None], sheet: Sheet) -> None:
+        boundary = self._boundary.sibling(lambda: parcel.step)
+        boundary.guard("statistics", make_rows)(sheet)
+        parcel.has_rows = True
+        actions, parcel.actions = parcel.actions, []
+        for action in actions:
+            boundary.guard("scalars", action)()
