@@ -59,9 +59,10 @@ def _rows(run: Run, kinds: list[str], step: int | None) -> Any:
         ]
         if asked or not steps:
             item = asked[0] if asked else lacking[max(lacking)]
+            nearest = _nearest(steps, item.step) or "none"
             raise NotRecordedError(
                 f"The snapshot of step {item.step} of {run.path} is not whole. Of {item.kind} "
-                f"{item.name!r}, {item.reason}. Nearest whole: {_nearest(steps, item.step) or 'none'}."
+                f"{item.name!r}, {item.reason}. Nearest whole: {nearest}."
             )
     if stored.empty:
         raise NotRecordedError(
@@ -81,8 +82,9 @@ def _choose_step(run: Run, steps: list[int], step: int | None) -> int:
     if isinstance(step, bool) or not isinstance(step, int | np.integer):
         raise UsageError(f"step must be a whole number; got {step!r:.80}.")
     if step not in steps:
+        nearest = _nearest(steps, step)
         raise NotRecordedError(
-            f"{run.path} has no such snapshot at step {step}. Nearest stored: {_nearest(steps, step)}."
+            f"{run.path} has no such snapshot at step {step}. Nearest stored: {nearest}."
         )
     return int(step)
 

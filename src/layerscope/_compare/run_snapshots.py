@@ -34,13 +34,16 @@ class Snapshots:
 
     def __init__(self, side: Side, reader: SnapshotReader) -> None:
         self.side, self._reader = side, reader
-        self._rows = reader.rows()
+        self._rows, lacking = reader.survey()
+        # A kind that a rank has yet to finish would look like a model with fewer tensors.
+        self._unfinished = {(item.step, item.kind) for item in lacking}
         self._steps = self._rows["step"].to_numpy()
         self.steps: set[int] = set(np.unique(self._steps).tolist())
         self.names: list[str] = self._rows["name"].unique().to_pylist()
 
     def at(self, step: int) -> dict[tuple[Label, int], index.Entry]:
         entries = index.entries_of(self._rows.take(np.flatnonzero(self._steps == step)))
+        entries = [entry for entry in entries if (step, entry.kind) not in self._unfinished]
         labelled = ((self.side.label(entry.kind, entry.name), entry) for entry in entries)
         return {(label, entry.call): entry for label, entry in labelled if label}
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from layerscope._record.boundary import Boundary
 from layerscope._record.options import Options
 from layerscope._record.plan import Tap
+from layerscope._record.stand_in import StandIn
 from layerscope._store.writer import RunWriter
 from layerscope._summary.rows import Series
 
@@ -26,16 +27,31 @@ class Arriving(NamedTuple):
     start: Callable[[], Callable[[], NDArray[Any]]]
 
 
+class Piece(NamedTuple):
+    """What this rank holds of a tensor, and where that lies, as in the store's ``Place``."""
+
+    tensor: Any
+    offset: tuple[int, ...]
+    full_shape: tuple[int, ...]
+    part: int = 0
+    parts: int = 1
+    # Whether it is rank 0's to store.
+    spare: bool = False
+
+
 class Snapshots:
     def __init__(
         self,
         writer: RunWriter,
         options: Options,
         boundary: Boundary,
-        to_array: Callable[[Any], NDArray[Any]],
+        to_array: Callable[[Any], NDArray[Any] | Arriving],
     ) -> None:
         self._writer, self._options, self._boundary = writer, options, boundary
         self._to_array = to_array
+        # Where ranks share tensors: gives a Piece, the tensor itself, or None if another stores it.
+        self.share: Callable[[Series, Any], Any] = lambda _, tensor: tensor
+        self._stand_in = StandIn(writer)
         self._stage: Stage | None = None
         self._batches: dict[int, Batch] = {}
         self._demanded: int | None = None
@@ -64,7 +80,7 @@ class Snapshots:
         stage, batch = self._open_stage(), _new_batch(step)
 
         def tap(_: int, series: Series, call: int, tensor: Any) -> None:
-            stage.put(batch, series.kind, series.name, call, self._to_array(tensor))
+            self._put(batch, series, call, tensor)
 
         fill(tap)
         stage.commit(batch, tag)
@@ -83,7 +99,19 @@ class Snapshots:
 
     def _take(self, step: int, series: Series, call: int, tensor: Any) -> None:
         batch = self._batches.get(step) or self._batches.setdefault(step, _new_batch(step))
-        self._open_stage().put(batch, series.kind, series.name, call, self._to_array(tensor))
+        self._put(batch, series, call, tensor)
+
+    def _put(self, batch: "Batch", series: Series, call: int, tensor: Any) -> None:
+        own, place, needed = self.share(series, tensor), None, None
+        if own is None and tensor is not None:
+            return
+        if isinstance(own, Piece):
+            if own.spare and not self._stand_in.possible:
+                return
+            needed = self._stand_in.is_needed if own.spare else None
+            own, place = own.tensor, (own.offset, own.full_shape, own.part, own.parts)
+        array = self._to_array(own)
+        self._open_stage().put(batch, series.kind, series.name, call, array, place, needed)
 
     def _open_stage(self) -> "Stage":
         if self._stage is None:
@@ -93,7 +121,9 @@ class Snapshots:
 
             run, settings = self._writer, self._options.snapshot_settings()
             self._stage = Stage(
-                lambda note: SnapshotWriter(run.folder, run.origin, settings, run.start_step, note),
+                lambda note: SnapshotWriter(
+                    run.folder, run.origin, settings, run.start_step, note, run.world_size
+                ),
                 self._boundary,
                 self._options.snapshot_memory,
             )

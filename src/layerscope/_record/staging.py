@@ -13,10 +13,14 @@ from numpy.typing import NDArray
 from layerscope._record.boundary import Boundary
 from layerscope._record.flusher import PATIENCE_SECONDS, STORAGE_TOPIC
 from layerscope._record.ring import Ring
+from layerscope._record.snapshots import Arriving
+from layerscope._store.tensors.layout import Place
 from layerscope._store.tensors.writer import SnapshotWriter
 
 # The share of the memory cap that is left for compressing.
 _SCRATCH_SHARE = 8
+
+_Store = Callable[[NDArray[Any]], None]
 
 
 @dataclass
@@ -32,6 +36,7 @@ class _Job(NamedTuple):
     work: Callable[[], None]
     batch: Batch
     holds_memory: bool = False
+    arriving_bytes: int = 0
 
 
 class Stage:
@@ -44,6 +49,7 @@ class Stage:
         self._writer = open_writer(self._note_progress)
         self._boundary = boundary
         self._ring = Ring(memory - memory // _SCRATCH_SHARE)
+        self._arriving_bytes = 0
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._progress_at = time.monotonic()
@@ -51,18 +57,47 @@ class Stage:
         self._thread = threading.Thread(target=self._run, name="layerscope-snapshots", daemon=True)
         self._thread.start()
 
-    def put(self, batch: Batch, kind: str, name: str, call: int, array: NDArray[Any]) -> None:
+    def put(
+        self,
+        batch: Batch,
+        kind: str,
+        name: str,
+        call: int,
+        array: NDArray[Any] | Arriving,
+        place: tuple[Any, ...] | None = None,
+        is_needed: Callable[[int], bool] | None = None,
+    ) -> None:
         """Return once the caller is free to change the array. Wait if the store is behind."""
         if batch.lost:
             return
-        size = array.nbytes
+        where = Place(*place) if place else None
 
-        def store() -> None:
-            batch.entries.append(self._writer.put(batch.step, kind, name, call, array))
+        def store(values: NDArray[Any]) -> None:
+            if is_needed is None or is_needed(batch.step):
+                batch.entries.append(self._writer.put(batch.step, kind, name, call, values, where))
+
+        if isinstance(array, Arriving):
+            self._put_arriving(batch, array, store)
+        else:
+            self._put_copy(batch, array, store)
+
+    def _put_arriving(self, batch: Batch, array: Arriving, store: _Store) -> None:
+        """Its copy brings memory of its own, which is only counted here."""
+
+        def has_room() -> bool:
+            return not self._jobs or self._ring.could_hold(self._arriving_bytes + array.nbytes)
 
         with self._changed:
+            if self._wait(batch, has_room):
+                arrived = array.start()
+                self._arriving_bytes += array.nbytes
+                self._submit(_Job(lambda: store(arrived()), batch, arriving_bytes=array.nbytes))
+
+    def _put_copy(self, batch: Batch, array: NDArray[Any], store: _Store) -> None:
+        size = array.nbytes
+        with self._changed:
             if not self._ring.could_hold(size):
-                self._submit(_Job(store, batch))
+                self._submit(_Job(lambda: store(array), batch))
                 self._wait(batch, lambda: not self._jobs)
             elif self._wait(batch, lambda: self._ring.has_room(size)):
                 original, room = array, self._ring.take(size)
@@ -73,7 +108,7 @@ class Stage:
                     self._lose(batch, InterruptedError(repr(interruption)))
                     raise
                 finally:
-                    self._submit(_Job(store, batch, holds_memory=True))
+                    self._submit(_Job(lambda: store(array), batch, holds_memory=True))
 
     def commit(self, batch: Batch, tag: str | None = None) -> None:
         with self._changed:
@@ -134,6 +169,7 @@ class Stage:
             if not job.batch.lost and not attempt(job):
                 job.batch.lost = True
             with self._changed:
+                self._arriving_bytes -= job.arriving_bytes
                 if self._jobs.popleft().holds_memory:
                     self._ring.give_back_oldest()
                 self._changed.notify_all()

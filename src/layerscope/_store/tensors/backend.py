@@ -83,13 +83,13 @@ def index_file(name: str) -> str:
 
 
 def open_for_writing(
-    folder: Folder, origin: Origin, settings: SnapshotSettings, start_step: int
+    folder: Folder, origin: Origin, settings: SnapshotSettings, start_step: int, world_size: int = 1
 ) -> Backend:
     if settings.store == "zarr":
         return ZarrBackend(folder)
     from layerscope._store.tensors import icechunk_backend  # An optional dependency.
 
-    return icechunk_backend.open_for_writing(folder, origin, settings, start_step)
+    return icechunk_backend.open_for_writing(folder, origin, settings, start_step, world_size)
 
 
 def open_for_reading(folder: Folder, store: str, version: str | None = None) -> Backend:

@@ -2,50 +2,64 @@
 
 import itertools
 import json
+import random
 import threading
+import time
 import uuid
 import warnings
 
-from zarr.core.buffer import cpu, default_buffer_prototype
+from zarr.core.buffer import cpu
 
-from layerscope._errors import LayerscopeWarning, StorageError, UsageError
+from layerscope._errors import LayerscopeWarning, UsageError
 from layerscope._store.folder import Folder
 from layerscope._store.segments import Origin
 from layerscope._store.tensors.backend import Backend, index_file
 from layerscope._store.tensors.icechunk_calls import icechunk, in_forked_child, settle
 from layerscope._store.tensors.icechunk_names import check_name
+from layerscope._store.tensors.icechunk_reading import Reader, get_key, read_key
 from layerscope._store.tensors.icechunk_repo import Contents, Repository
-from layerscope._store.tensors.icechunk_versions import require_repository, resolve
+from layerscope._store.tensors.icechunk_tags import Tagger
 from layerscope._store.tensors.settings import SnapshotSettings
 
 # Icechunk refuses a commit that changes nothing, as a snapshot of unchanged tensors would be.
-_STAMP = "_commit/zarr.json"
+_STAMP = "_commit"
+# Each commit lists every rank's arrays, and has to catch up with every other rank's commit.
+_MOST_RANKS = 16
 # The slowest link that is still waited for.
 _BYTES_PER_SECOND = 1 << 18
 _SECONDS_PER_KEY = 0.05
+# Not the global generator, whose state is the training's.
+_JITTER = random.SystemRandom()
 
 
 def check(folder: Folder, settings: SnapshotSettings, start_step: int | None) -> None:
     """Refuse what ``open_for_writing`` would, before a new attempt has changed the run."""
     _check_settings(settings)
     if repository := Repository.open(folder):
-        _find_base(repository, settings.branch, start_step)
+        _find_base(repository, settings.branch, start_step, None)
 
 
 def open_for_writing(
-    folder: Folder, origin: Origin, settings: SnapshotSettings, start_step: int
+    folder: Folder, origin: Origin, settings: SnapshotSettings, start_step: int, world_size: int
 ) -> Backend:
     _check_settings(settings)
+    if world_size > _MOST_RANKS and origin.rank == 0:
+        warnings.warn(
+            f"Icechunk takes the ranks' commits one at a time. If more than {_MOST_RANKS} of these "
+            f'{world_size} ranks store shards or activations, use store="zarr".',
+            LayerscopeWarning,
+            stacklevel=2,
+        )
     repository = Repository.open_or_create(folder)
-    base = _find_base(repository, settings.branch, start_step)
+    move = _find_base(repository, settings.branch, start_step, origin.attempt)
     repository.note_branch(origin.attempt, settings.branch)
-    if base is not None:
-        repository.point_branch(settings.branch, base)
-    return _Writer(repository, origin.attempt, settings)
+    if move is not None:
+        repository.point_branch(settings.branch, *move)
+    return _Writer(repository, origin, settings, world_size)
 
 
 def open_for_reading(folder: Folder, version: str | None) -> Backend:
-    return _Reader(folder, version)
+    return Reader(folder, version)
 
 
 def _check_settings(settings: SnapshotSettings) -> None:
@@ -57,10 +71,15 @@ def _check_settings(settings: SnapshotSettings) -> None:
         )
 
 
-def _find_base(repository: Repository, branch: str, start_step: int | None) -> str | None:
-    """Return the commit to start a branch from, or None if the run is on that branch already."""
-    current = repository.latest_branch()
-    if branch == current:
+def _find_base(
+    repository: Repository, branch: str, start_step: int | None, attempt: int | None
+) -> tuple[str, str | None] | None:
+    """Return the commit to start a branch from, and its tip now; None if the run is on it."""
+    # In this order: a rank notes its branch, and only then commits to it.
+    tip = repository.tip(branch) if branch in repository.branch_names() else None
+    current = repository.latest_branch(attempt)
+    latest = repository.commit(tip).contents if tip else None
+    if branch == current or (latest and latest.attempt == attempt):
         return None
     if branch in repository.tag_names():
         raise UsageError(f"{branch!r} is a tag of this run. Choose another name for the branch.")
@@ -76,17 +95,12 @@ def _find_base(repository: Repository, branch: str, start_step: int | None) -> s
             history,
         )
     )
-    if branch in repository.branch_names() and repository.tip(branch) not in {c.id for c in kept}:
+    if tip and tip not in {commit.id for commit in kept}:
         raise UsageError(
             f"This run has gone on from branch {branch!r} to {current!r}, and a resume continues "
             f"the latest attempt. Pass branch={current!r}, or a new name to fork from it."
         )
-    return kept[0].id
-
-
-async def _get(session: icechunk.Session, key: str) -> bytes | None:
-    value = await session.store.get(key, default_buffer_prototype())
-    return None if value is None else value.to_bytes()
+    return kept[0].id, tip
 
 
 async def _set(session: icechunk.Session, key: str, data: bytes | None) -> None:
@@ -96,74 +110,15 @@ async def _set(session: icechunk.Session, key: str, data: bytes | None) -> None:
         await session.store.set(key, cpu.Buffer.from_bytes(data))
 
 
-def _read(repository: Repository, session: icechunk.Session, key: str) -> bytes:
-    if (data := repository.call(lambda: _get(session, key), 60)) is None:
-        raise FileNotFoundError(f"{key} is not in the repository of {repository.folder.path}")
-    return data
-
-
-class _Reader:
-    """Shows one commit. For a branch or the whole run, ``index_names`` moves on to the newest."""
-
-    def __init__(self, folder: Folder, version: str | None) -> None:
-        self._folder = folder
-        self._repository = None if version is None else require_repository(folder)
-        self._version = resolve(self._repository, version) if self._repository and version else None
-        self._session: icechunk.Session | None = None
-        self._names: list[str] = []
-
-    def read(self, key: str) -> bytes:
-        if self._session is None:
-            self.index_names()
-        if self._repository is None or self._session is None:
-            raise FileNotFoundError(f"{self._folder.path} has no repository")
-        return _read(self._repository, self._session, key)
-
-    def index_names(self) -> list[str]:
-        repository = self._repository = self._repository or Repository.open(self._folder)
-        if repository is None:
-            return []
-        if self._version is None:
-            commit = repository.tip(repository.latest_branch())
-        elif self._version.branch:
-            commit = repository.tip(self._version.branch)
-        else:
-            commit = self._version.commit
-        if self._session is None or self._session.snapshot_id != commit:
-            names = list(repository.index_names(commit))
-            self._session, self._names = repository.reading(commit), names
-        return list(self._names)
-
-    def read_index(self, name: str) -> bytes:
-        return self._folder.read(index_file(name))
-
-    def write(self, key: str, data: bytes) -> None:
-        raise self._read_only()
-
-    def delete(self, key: str) -> None:
-        raise self._read_only()
-
-    def publish(self, name: str, index: bytes, step: int, tag: str | None) -> None:
-        raise self._read_only()
-
-    def retract(self, name: str) -> None:
-        raise self._read_only()
-
-    def flush(self) -> None:
-        """Nothing is ever written."""
-
-    def close(self) -> None:
-        """No file is held open."""
-
-    def _read_only(self) -> StorageError:
-        return StorageError(f"The run at {self._folder.path} was opened for reading.")
-
-
 class _Writer:
     """Chunks and indexes are stored at once, so only their names wait for the commit."""
 
-    def __init__(self, repository: Repository, attempt: int, settings: SnapshotSettings) -> None:
-        self._repository, self._attempt, self._settings = repository, attempt, settings
+    def __init__(
+        self, repository: Repository, origin: Origin, settings: SnapshotSettings, world_size: int
+    ) -> None:
+        self._repository, self._origin, self._settings = repository, origin, settings
+        self._signature = f", rank {origin.rank}" if world_size > 1 else ""
+        self._tagger = Tagger(repository, origin, world_size)
         self._open_session: icechunk.Session | None = None
         self._opening = threading.Lock()
         self._changed: dict[str, None] = {}
@@ -186,7 +141,7 @@ class _Writer:
         self._change(key, data)
 
     def read(self, key: str) -> bytes:
-        return _read(self._repository, self._session, key)
+        return read_key(self._repository, self._session, key)
 
     def delete(self, key: str) -> None:
         self._change(key, None)
@@ -203,7 +158,7 @@ class _Writer:
             del self._published[name]  # The caller takes this snapshot as lost.
             raise
         if tag:
-            self._tag(tag, commit, asked=True)
+            self._tagger.tag(tag, commit, step, asked=True)
         if settings.tag_snapshots:
             if self._untagged and self._untagged[0] != step:
                 self._tag_step()
@@ -240,62 +195,54 @@ class _Writer:
     def _commit(self) -> str:
         steps = list(self._published.values()) or [self._step]
         first, last = min(steps), max(steps)
-        contents = Contents(self._attempt, first, last, list(self._published), self._retracted)
+        attempt, rank = self._origin
+        contents = Contents(attempt, first, last, list(self._published), self._retracted)
         stamp = {"zarr_format": 3, "node_type": "group", "attributes": {"id": uuid.uuid4().hex}}
-        self.write(_STAMP, json.dumps(stamp).encode())
-        message = f"Step {last}" if first == last else f"Steps {first} to {last}"
-        repository, branch, tries = self._repository, self._settings.branch, itertools.count()
-
-        async def landed() -> str | None:
-            """A commit can succeed with only its answer lost."""
-            tip, latest = await repository.tip_contents(branch)
-            return tip if latest == contents else None
-
-        async def commit() -> str:
-            if next(tries) and (tip := await landed()):
-                return tip
-            try:
-                return await self._session.commit_async(message, contents.as_metadata())
-            except icechunk.ConflictError:
-                if tip := await landed():
-                    return tip
-            await self._move_to_tip()
-            return await self._session.commit_async(message, contents.as_metadata())
-
-        with repository.lock():
-            commit_id = repository.call(commit, len(self._changed) * _SECONDS_PER_KEY)
+        self.write(f"{_STAMP}{rank or ''}/zarr.json", json.dumps(stamp).encode())
+        steps_held = f"Step {last}" if first == last else f"Steps {first} to {last}"
+        with self._repository.lock():
+            # Each lost race is another rank's commit, so the job as a whole always gets on.
+            for losses in itertools.count():
+                began = time.monotonic()
+                if commit_id := self._try_commit(steps_held + self._signature, contents):
+                    break
+                if losses:
+                    # Ranks that tried again at once would collide again.
+                    time.sleep(_JITTER.uniform(0, min(losses, 4) * (time.monotonic() - began)))
         self._changed, self._published, self._retracted, self._step = {}, {}, [], last
         self._open_session = None
         return commit_id
 
+    def _try_commit(self, message: str, contents: Contents) -> str | None:
+        """Return None, having caught up with the branch, if someone else committed first."""
+        repository, branch, tries = self._repository, self._settings.branch, itertools.count()
+        base = self._session.snapshot_id
+
+        async def commit() -> str | None:
+            # A commit can succeed with only its answer lost.
+            if next(tries) and (landed := await repository.find_commit(branch, contents, base)):
+                return landed
+            try:
+                return await self._session.commit_async(message, contents.as_metadata())
+            except icechunk.ConflictError:
+                if landed := await repository.find_commit(branch, contents, base):
+                    return landed
+            try:
+                await self._session.rebase_async(icechunk.ConflictDetector())
+            except icechunk.RebaseFailedError:
+                await self._move_to_tip()
+            return None
+
+        return repository.call(commit, len(self._changed) * _SECONDS_PER_KEY)
+
     async def _move_to_tip(self) -> None:
-        """Repeat the changes after someone else's commit. No other writer has these arrays."""
+        """Repeat the changes after a commit that clashes. No other writer has these arrays."""
         session = await self._repository.writing(self._settings.branch)
         for key in list(self._changed):
-            await _set(session, key, await _get(self._session, key))
+            await _set(session, key, await get_key(self._session, key))
         self._open_session = session
 
     def _tag_step(self) -> None:
         if self._untagged:
             (step, commit), self._untagged = self._untagged, None
-            self._tag(f"step-{step}", commit, asked=False)
-
-    def _tag(self, name: str, commit: str, asked: bool) -> None:
-        """The snapshot is safe by now, so a failure here is only a warning."""
-        try:
-            check_name(name, "tag")
-            branches = self._repository.branch_names()
-            numbered = (f"{name}.{number}" for number in itertools.count(2))
-            given = next(
-                tag
-                for tag in itertools.chain([name], numbered)
-                if tag not in branches and self._repository.add_tag(tag, commit)
-            )
-        except (OSError, UsageError) as error:
-            problem = f"It has no tag {name!r}: {error}"
-        else:
-            if given == name or not asked:
-                return
-            problem = f"The name {name!r} is taken, and a tag never moves, so its tag is {given!r}."
-        message = f"The snapshot was kept as version {commit}. {problem}"
-        warnings.warn(message, LayerscopeWarning, stacklevel=2)
+            self._tagger.tag(f"step-{step}", commit, step, asked=False)

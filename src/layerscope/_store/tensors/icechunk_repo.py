@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import tempfile
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from layerscope._errors import FormatError
@@ -73,10 +75,9 @@ class Repository:
 
     @classmethod
     def open_or_create(cls, folder: Folder) -> Self:
-        with _lock(folder):
-            if found := cls.open(folder):
-                return found
-            call(folder, lambda: _create(folder))
+        if found := cls.open(folder):
+            return found
+        _create(folder)
         return cls(folder)
 
     def call(self, work: Callable[[], Awaitable[T]], extra_seconds: float = 0) -> T:
@@ -98,12 +99,7 @@ class Repository:
         return self.call(lambda: self._repository.lookup_tag_async(tag))
 
     def commit(self, commit_id: str) -> Commit:
-        if commit_id not in self._commits:
-            info = self.call(lambda: self._repository.lookup_snapshot_async(commit_id))
-            self._commits[commit_id] = Commit(
-                info.id, info.parent_id, info.written_at, info.message, self._contents(info)
-            )
-        return self._commits[commit_id]
+        return self._commits.get(commit_id) or self.call(lambda: self._look_up(commit_id))
 
     def ancestry(self, commit_id: str | None) -> Iterator[Commit]:
         """Yield a commit, then each one before it."""
@@ -126,16 +122,30 @@ class Repository:
     async def writing(self, branch: str) -> icechunk.Session:
         return await self._repository.writable_session_async(branch)
 
-    async def tip_contents(self, branch: str) -> tuple[str, Contents | None]:
-        tip = await self._repository.lookup_branch_async(branch)
-        return tip, self._contents(await self._repository.lookup_snapshot_async(tip))
+    async def find_commit(self, branch: str, contents: Contents, base: str) -> str | None:
+        """Return the commit with these contents, if the branch has had one since ``base``."""
+        commit_id: str | None = await self._repository.lookup_branch_async(branch)
+        while commit_id is not None and commit_id != base:
+            commit = await self._look_up(commit_id)
+            if commit.contents == contents:
+                return commit_id
+            commit_id = commit.parent
+        return None
 
-    def point_branch(self, branch: str, commit_id: str) -> None:
+    def point_branch(self, branch: str, commit_id: str, seen: str | None) -> None:
+        """Do nothing unless the branch is still at ``seen``: another rank may have been first."""
+        repository = self._repository
+
         async def point() -> None:
-            if branch in await self._repository.list_branches_async():
-                await self._repository.reset_branch_async(branch, commit_id)
-            else:
-                await self._repository.create_branch_async(branch, commit_id)
+            try:
+                if seen is None:
+                    await repository.create_branch_async(branch, commit_id)
+                else:
+                    await repository.reset_branch_async(branch, commit_id, from_snapshot_id=seen)
+            except (icechunk.IcechunkError, icechunk.ConflictError):
+                exists = branch in await repository.list_branches_async()
+                if not exists or await repository.lookup_branch_async(branch) == seen:
+                    raise
 
         with self.lock():
             self.call(point)
@@ -172,12 +182,24 @@ class Repository:
                     branches[int(match[1])] = branch
         return dict(sorted(branches.items()))
 
-    def latest_branch(self) -> str:
-        return next(reversed(self.attempt_branches().values()), "main")
+    def latest_branch(self, before: int | None = None) -> str:
+        """Return the branch of the latest attempt, or of the latest one before this."""
+        branches = self.attempt_branches().items()
+        return next(
+            (name for k, name in reversed(branches) if before is None or k < before), "main"
+        )
 
     def note_branch(self, attempt: int, branch: str) -> None:
         text = json.dumps({"branch": branch}) + "\n"
         self.folder.write(f"{BRANCHES}/a{attempt:03d}.json", text.encode())
+
+    async def _look_up(self, commit_id: str) -> Commit:
+        if commit_id not in self._commits:
+            info = await self._repository.lookup_snapshot_async(commit_id)
+            self._commits[commit_id] = Commit(
+                info.id, info.parent_id, info.written_at, info.message, self._contents(info)
+            )
+        return self._commits[commit_id]
 
     def _contents(self, info: icechunk.SnapshotInfo) -> Contents | None:
         if (stored := info.metadata.get(_KEY)) is None:
@@ -198,14 +220,21 @@ def _lock(folder: Folder) -> AbstractContextManager[object]:
     return filelock.FileLock(os.path.join(folder.path, ".icechunk.lock"), timeout=30)
 
 
-async def _create(folder: Folder) -> None:
-    # A writer that died while creating it has left files, and Icechunk wants none.
-    for directory in ("snapshots", "transactions", "refs/branch.main"):
-        for file in folder.list(f"{REPOSITORY}/{directory}"):
-            folder.delete(f"{REPOSITORY}/{directory}/{file}")
+def _create(folder: Folder) -> None:
+    """Copy an empty repository in, which any number of ranks can do at once, or after a kill.
+
+    Icechunk's own way refuses a place that holds any file. Every first commit has the same id.
+    """
     # Icechunk 1 cannot open what Icechunk 2 makes by default.
     version: dict[str, Any] = {} if icechunk.__version__.startswith("1.") else {"spec_version": 1}
-    await icechunk.Repository.create_async(open_storage(folder), **version)
+    with tempfile.TemporaryDirectory() as scratch:
+        storage = icechunk.local_filesystem_storage(scratch)
+        call(folder, lambda: icechunk.Repository.create_async(storage, **version))
+        files = [file for file in Path(scratch).rglob("*") if file.is_file()]
+        for file in sorted(files, key=lambda file: file.name == "ref.json"):
+            name = f"{REPOSITORY}/{file.relative_to(scratch).as_posix()}"
+            with suppress(FileExistsError):
+                folder.write(name, file.read_bytes(), exclusive=True)
 
 
 def _config() -> icechunk.RepositoryConfig:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from layerscope._store.columns import to_arrow
 from layerscope._store.segments import Origin
 from layerscope._store.tensors.codecs import checksum
-from layerscope._store.tensors.layout import Stored, writer_name
+from layerscope._store.tensors.layout import Place, Stored, writer_name
 
 _SHAPE = pa.list_(pa.int64())
 SCHEMA = pa.schema(
@@ -32,6 +32,8 @@ SCHEMA = pa.schema(
         "stored_bytes": pa.int64(),
         "offset": _SHAPE,
         "full_shape": _SHAPE,
+        "part": pa.int64(),
+        "parts": pa.int64(),
         "tag": pa.string(),
         "attempt": pa.int64(),
         "rank": pa.int64(),
@@ -49,6 +51,11 @@ class Entry:
     name: str
     call: int
     stored: Stored
+    place: Place
+
+    @property
+    def is_whole(self) -> bool:
+        return self.place.parts == 1 and self.place.full_shape == self.stored.shape
 
 
 class Mark(NamedTuple):
@@ -73,21 +80,26 @@ def parse_mark(name: str) -> Mark | None:
     return mark if mark.name == name else None
 
 
+def table_of(rows: Sequence[tuple[Mark, Entry, str]]) -> pa.Table:
+    """Each row comes with its index's mark, and its tag."""
+    records = [
+        {"step": mark.step, "kind": entry.kind, "name": entry.name, "call": entry.call}
+        | {"tag": tag, "sequence": mark.sequence}
+        | mark.origin._asdict()
+        | entry.stored._asdict()
+        | entry.place._asdict()
+        for mark, entry, tag in rows
+    ]
+    columns = [_column([row[field.name] for row in records], field.type) for field in SCHEMA]
+    return pa.Table.from_arrays(columns, schema=SCHEMA)
+
+
 def encode(
     origin: Origin, sequence: int, step: int, entries: Sequence[Entry], tag: str | None
 ) -> tuple[Mark, bytes]:
-    shared = {"step": step, "tag": tag or "", "sequence": sequence, **origin._asdict()}
-    rows = [
-        {"kind": entry.kind, "name": entry.name, "call": entry.call}
-        | {"offset": (0,) * len(entry.stored.shape), "full_shape": entry.stored.shape}
-        | entry.stored._asdict()
-        | shared
-        for entry in entries
-    ]
-    columns = [_column([row[field.name] for row in rows], field.type) for field in SCHEMA]
-    sink = pa.BufferOutputStream()
+    mark, sink = Mark(origin, sequence, step, 0), pa.BufferOutputStream()
     pq.write_table(
-        pa.Table.from_arrays(columns, schema=SCHEMA),
+        table_of([(mark, entry, tag or "") for entry in entries]),
         sink,
         compression="zstd",
         use_dictionary=False,
@@ -95,22 +107,29 @@ def encode(
         store_schema=False,
     )
     data: bytes = sink.getvalue().to_pybytes()
-    return Mark(origin, sequence, step, checksum(data)), data
+    return mark._replace(checksum=checksum(data)), data
 
 
 def decode(mark: Mark, data: bytes) -> pa.Table:
     """Raises ValueError if the file is damaged."""
     if checksum(data) != mark.checksum:
         raise ValueError("its checksum does not match")
-    return pq.ParquetFile(pa.BufferReader(data)).read(SCHEMA.names, use_threads=False)
+    table = pq.ParquetFile(pa.BufferReader(data)).read(SCHEMA.names, use_threads=False)
+    # The earliest runs lack these.
+    for name, value in Place._field_defaults.items():
+        if name not in table.column_names:
+            table = table.append_column(name, _column([value] * len(table), pa.int64()))
+    return table.select(SCHEMA.names)
 
 
 def entries_of(table: pa.Table) -> list[Entry]:
-    entries = []
-    for row in table.select(["kind", "name", "call", *Stored._fields]).to_pylist():
-        row["shape"], row["chunk_shape"] = tuple(row["shape"]), tuple(row["chunk_shape"])
-        entries.append(Entry(row.pop("kind"), row.pop("name"), row.pop("call"), Stored(**row)))
-    return entries
+    def values(name: str) -> Any:
+        listed = table[name].to_pylist()
+        return map(tuple, listed) if SCHEMA.field(name).type == _SHAPE else listed
+
+    stored = map(Stored, *map(values, Stored._fields))
+    places = map(Place, *map(values, Place._fields))
+    return list(map(Entry, *map(values, ("kind", "name", "call")), stored, places))
 
 
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array:

@@ -41,6 +41,20 @@ class Stored(NamedTuple):
             yield chunk_key(self.array, self.slot, position, store)
 
 
+class Place(NamedTuple):
+    """A tensor is ``parts`` blocks joined along the first axis. This is a box in one of them."""
+
+    offset: Shape
+    # The block's shape.
+    full_shape: Shape
+    part: int = 0
+    parts: int = 1
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Place":
+        return cls((0,) * len(shape), shape)
+
+
 def zarr_dtype(name: str) -> np.dtype[Any]:
     """Return the type in which Zarr holds these values; for bfloat16 and float8, their bits."""
     if name not in _ZARR_TYPES:

@@ -14,6 +14,7 @@ from layerscope._store.events import Catalog, role_of
 from layerscope._store.names import parse_kinds
 from layerscope._store.reader import RunReader
 from layerscope._store.selection import Selection, Steps, parse_steps
+from layerscope._store.tensors.assembly import Unfinished
 from layerscope._store.tensors.backend import index_file
 from layerscope._store.tensors.reader import Found, SnapshotReader
 from layerscope._store.tensors.slicing import parse_index
@@ -33,12 +34,16 @@ class Tensors:
         return TensorQuery(self._reader, self._catalog, name, kind, call)
 
     def frame(self) -> pd.DataFrame:
-        rows = self._reader.rows()
+        return self.survey()[0]
+
+    def survey(self) -> tuple[pd.DataFrame, list[Unfinished]]:
+        """Return the whole tensors, and those that lack a piece at that same moment."""
+        rows, lacking = self._reader.survey()
         columns = ["step", "kind", "name", "call", "dtype", "shape", "stored_bytes", "hash", "tag"]
         frame: pd.DataFrame = rows.select(columns).to_pandas()
         frame["shape"] = pd.Series(list(map(tuple, rows["shape"].to_pylist())), dtype=object)
         frame["tag"] = frame["tag"].where(frame["tag"] != "")
-        return frame
+        return frame, lacking
 
 
 class TensorQuery:
@@ -118,17 +123,30 @@ class TensorQuery:
                 f"{reader.path}/{index_file(damaged[0].name)} is damaged. Restore it from a "
                 "copy, or read another step."
             )
+        unfinished = [
+            item
+            for kind in (self._kind, *["custom"] * (self._kind == "weight"))
+            for item in reader.unfinished(kind, self._owner(kind))
+            if item.call == self._call
+        ]
+        dropped = step in reader.dropped_steps()
+        here = [item for item in unfinished if step in (None, item.step)]
+        if (here and not dropped) or (unfinished and not found):
+            last = (here or unfinished)[-1]
+            whole = _nearest([item for item in found if item.call == self._call], last.step)
+            raise NotRecordedError(
+                f"{what} is not whole at step {last.step}: {last.reason}. "
+                + (f"Nearest whole: {whole}." if whole else "It is whole at no step.")
+                + (" Open the run with rank=N for one rank's piece." * (reader.rank is None))
+            )
         if calls := sorted({item.call for item in found if step in (None, item.mark.step)}):
             where = "" if step is None else f" at step {step}"
             raise NotRecordedError(f"{what} has calls {calls}{where}, not {self._call}.")
         if found and step is not None:
-            steps = sorted({item.mark.step for item in found})
-            after = bisect_left(steps, step)
-            nearest = " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))
-            dropped = step in reader.dropped_steps()
             why = ": max_snapshot_bytes dropped that snapshot" if dropped else ""
             raise NotRecordedError(
-                f"{what} is not stored at step {step}{why}. Nearest stored: {nearest}."
+                f"{what} is not stored at step {step}{why}. "
+                f"Nearest stored: {_nearest(found, step)}."
             )
         raise NotRecordedError(self._explain_name())
 
@@ -151,6 +169,12 @@ class TensorQuery:
         if kind not in kinds:
             hint += f" The snapshots hold only {', '.join(kinds)}; see watch's option `snapshot`."
         return f"No {kind} named {name!r} is stored.{hint}"
+
+
+def _nearest(found: list[Found], step: int) -> str:
+    steps = sorted({item.mark.step for item in found})
+    after = bisect_left(steps, step)
+    return " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))
 
 
 def _whole(value: Any, argument: str) -> int:

@@ -3,7 +3,9 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,22 +16,28 @@ from numpy.typing import NDArray
 from layerscope._errors import FormatError, LayerscopeWarning, NotRecordedError, StorageError
 from layerscope._store.reader import RunReader
 from layerscope._store.tensors import cap_note, codecs, index, layout
+from layerscope._store.tensors.assembly import Found, Placed, Row, Unfinished, assemble_all
 from layerscope._store.tensors.backend import ARRAYS, index_file, open_for_reading
 from layerscope._store.tensors.chunks import content_hash
-from layerscope._store.tensors.index import Mark
-from layerscope._store.tensors.layout import Shape, Stored
-from layerscope._store.tensors.slicing import Places, gather
+from layerscope._store.tensors.index import Entry, Mark
+from layerscope._store.tensors.layout import Place, Shape
+from layerscope._store.tensors.slicing import Places, gather, within
 from layerscope._summary.formats import numpy_dtype
+
+__all__ = ["Found", "SnapshotReader"]
 
 # What a step starts from. A resume at that step does not make these untrue.
 _STATE_KINDS = pa.array(["weight", "buffer", "optimizer_state"])
 _KEY = ["step", "kind", "name", "call"]
 
 
-class Found(NamedTuple):
-    mark: Mark
-    call: int
-    stored: Stored
+class _Assembled(NamedTuple):
+    """A step that several ranks wrote."""
+
+    # Each index, and how many of its rows were in view.
+    sources: list[tuple[Mark, int]]
+    whole: pa.Table
+    unfinished: list[Unfinished]
 
 
 class SnapshotReader:
@@ -42,23 +50,93 @@ class SnapshotReader:
         self._backend = open_for_reading(run_reader.folder, self._store, version)
         self._marks: dict[str, Mark | None] = {}
         self._tables: dict[Mark, pa.Table] = {}
+        self._assembled: dict[int, _Assembled] = {}
         self.damaged: dict[Mark, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SnapshotReader, (self._run, self._version)
 
+    @property
+    def rank(self) -> int | None:
+        """The rank whose own pieces are shown in place of whole tensors, if any."""
+        return self._run.rank
+
     def rows(self, step: int | None = None) -> pa.Table:
-        """Return the index rows in force, by step: one for each tensor and call."""
-        tables = [table for _, table in self._visible(step)]
-        if not tables:
-            return index.SCHEMA.empty_table()
-        table = pa.concat_tables(tables)
+        """Return the index rows in force, by step: one for each whole tensor and call."""
+        return self.survey(step)[0]
+
+    def survey(self, step: int | None = None) -> tuple[pa.Table, list[Unfinished]]:
+        """Return ``rows``, and the tensors that lack a rank's piece at that same moment."""
+        groups = groupby(self._visible(step), lambda item: item[0].step)
+        steps = [self._assemble(number, list(visible)) for number, visible in groups]
+        if not steps:
+            return index.SCHEMA.empty_table(), []
+        table = pa.concat_tables(done.whole for done in steps)
         numbered = table.select(_KEY).append_column("row", pa.array(np.arange(len(table))))
         last = numbered.group_by(_KEY).aggregate([("row", "max")])["row_max"]
-        return table.take(np.sort(last.to_numpy()))
+        lacking = [item for done in steps for item in done.unfinished if item.missing]
+        return table.take(np.sort(last.to_numpy())), lacking
 
     def find(self, kind: str, name: str, step: int | None = None) -> list[Found]:
-        """Return every call of a tensor, by step."""
+        """Return every call of a tensor that is whole, by step."""
+        tensors = assemble_all(self._in_view(self._named(kind, name, step))).values()
+        return [item for item in tensors if isinstance(item, Found)]
+
+    def unfinished(self, kind: str, name: str, step: int | None = None) -> list[Unfinished]:
+        """Return the calls that some rank has stored a piece of, and that ``find`` leaves out."""
+        rows = self._named(kind, name, step)
+        shown = assemble_all(self._in_view(rows))
+        reason = f"rank {self.rank} stored no piece of it. Of equal shards, only one is stored"
+        return [
+            item
+            for key in assemble_all(rows)
+            if isinstance(item := shown.get(key, Unfinished(*key, reason)), Unfinished)
+        ]
+
+    def read(self, found: Found, places: Sequence[Places]) -> NDArray[Any]:
+        """Return a tensor's values at every combination of places."""
+        stored = found.stored
+        if found.rivals:
+            warnings.warn(
+                f"Ranks {found.mark.origin.rank} and {found.rivals[0]} saved different values "
+                f"under one name at step {found.mark.step}. These are the former's; open the run "
+                f"with rank={found.rivals[0]} for the latter's.",
+                LayerscopeWarning,
+                stacklevel=2,
+            )
+        if stored.array:
+            return self._read_piece(Placed(found.mark, (), stored), places)
+        values = np.empty([len(axis) for axis in places], numpy_dtype(stored.dtype))
+        for piece in found.pieces:
+            # The ranks' single numbers make up a vector.
+            spans = list(map(within, places, piece.offset, piece.stored.shape or (1,)))
+            if all(len(own) for own, _ in spans):
+                wanted = [own for own, _ in spans][: len(piece.stored.shape)]
+                values[tuple(target for _, target in spans)] = self._read_piece(piece, wanted)
+        return values
+
+    def dropped_steps(self) -> list[int]:
+        steps: list[int] = (cap_note.read(self._run.folder) or {}).get("steps", [])
+        return steps
+
+    def _assemble(self, step: int, visible: list[tuple[Mark, pa.Table]]) -> _Assembled:
+        sources = [(mark, len(table)) for mark, table in visible]
+        if not any(mark.origin.rank or _has_pieces(table) for mark, table in visible):
+            return _Assembled(sources, pa.concat_tables(table for _, table in visible), [])
+        if step not in self._assembled or self._assembled[step].sources != sources:
+            rows = [(mark, entry) for mark, table in visible for entry in index.entries_of(table)]
+            tags = {mark: table["tag"][0].as_py() for mark, table in visible if len(table)}
+            whole, unfinished = [], []
+            for key, item in assemble_all(self._in_view(rows)).items():
+                if isinstance(item, Found):
+                    entry = Entry(*key[1:], item.stored, Place.whole(item.stored.shape))
+                    whole.append((item.mark, entry, tags[item.mark]))
+                else:
+                    unfinished.append(item)
+            self._assembled[step] = _Assembled(sources, index.table_of(whole), unfinished)
+        return self._assembled[step]
+
+    def _named(self, kind: str, name: str, step: int | None) -> list[Row]:
         visible = self._visible(step)
         if not visible:
             return []
@@ -69,28 +147,32 @@ class SnapshotReader:
         ends = np.cumsum([len(table) for _, table in visible])
         sources = np.searchsorted(ends, np.flatnonzero(wanted.to_numpy()), side="right")
         marks = [visible[source][0] for source in sources]
-        found = {
-            (mark.step, entry.call): Found(mark, entry.call, entry.stored)
-            for mark, entry in zip(marks, index.entries_of(table.filter(wanted)), strict=True)
-        }
-        return list(found.values())
+        return list(zip(marks, index.entries_of(table.filter(wanted)), strict=True))
 
-    def read(self, found: Found, places: Sequence[Places]) -> NDArray[Any]:
-        """Return a tensor's values at every combination of places."""
-        stored = found.stored
-        values = gather(stored, places, partial(self._read_chunk, found))
+    def _in_view(self, rows: list[Row]) -> list[Row]:
+        """One rank sees its own pieces as tensors, and the one copy of what all ranks hold."""
+        if self.rank is None:
+            return rows
+        own = [
+            (mark, replace(entry, place=Place.whole(entry.stored.shape)))
+            for mark, entry in rows
+            if mark.origin.rank == self.rank
+        ]
+        held = set(map(_identity, own))
+        replicas = (row for row in rows if row[1].is_whole and row[1].kind != "custom")
+        return own + [row for row in replicas if _identity(row) not in held]
+
+    def _read_piece(self, piece: Placed, places: Sequence[Places]) -> NDArray[Any]:
+        stored = piece.stored
+        values = gather(stored, places, partial(self._read_chunk, piece))
         values = values.view(numpy_dtype(stored.dtype))
         whole = values.shape == stored.shape and all(isinstance(axis, range) for axis in places)
         # A chunk's checksum cannot tell that it is a sound chunk of another tensor.
         if whole and content_hash(values) != stored.hash:
             raise self._damage(
-                found, f"{ARRAYS}/{stored.array}", f"slot {stored.slot} holds other values"
+                piece, f"{ARRAYS}/{stored.array}", f"slot {stored.slot} holds other values"
             )
         return values
-
-    def dropped_steps(self) -> list[int]:
-        steps: list[int] = (cap_note.read(self._run.folder) or {}).get("steps", [])
-        return steps
 
     def _visible(self, step: int | None) -> list[tuple[Mark, pa.Table]]:
         """Return the indexes in view, by step. Within a step, a later one wins."""
@@ -118,6 +200,7 @@ class SnapshotReader:
         for name in known.keys() - self._marks.keys():
             if gone := known[name]:
                 self._tables.pop(gone, None)
+                self._assembled.pop(gone.step, None)
         return [mark for mark in self._marks.values() if mark]
 
     def _table(self, mark: Mark) -> pa.Table | None:
@@ -140,30 +223,41 @@ class SnapshotReader:
             )
         return table
 
-    def _read_chunk(self, found: Found, position: Shape) -> NDArray[Any]:
-        stored, dtype = found.stored, layout.zarr_dtype(found.stored.dtype)
+    def _read_chunk(self, piece: Placed, position: Shape) -> NDArray[Any]:
+        stored, dtype = piece.stored, layout.zarr_dtype(piece.stored.dtype)
         key = layout.chunk_key(stored.array, stored.slot, position, self._store)
         file = f"{ARRAYS}/{key}"
         try:
             data = codecs.decode(self._backend.read(key), stored.compression)
         except FileNotFoundError:
-            if found.mark not in self._list():
+            if piece.mark not in self._list():
                 raise NotRecordedError(
-                    f"The snapshot of step {found.mark.step} has just been dropped, to keep the "
+                    f"The snapshot of step {piece.mark.step} has just been dropped, to keep the "
                     "run under max_snapshot_bytes."
                 ) from None
-            raise self._damage(found, file, "it is missing") from None
+            raise self._damage(piece, file, "it is missing") from None
         except (ValueError, RuntimeError) as error:
-            raise self._damage(found, file, str(error)) from None
+            raise self._damage(piece, file, str(error)) from None
         except OSError as error:
             raise StorageError(f"Cannot read {self.path}/{file}: {error}") from error
         if len(data) != math.prod(stored.chunk_shape) * dtype.itemsize:
-            raise self._damage(found, file, "it has the wrong size")
+            raise self._damage(piece, file, "it has the wrong size")
         return np.frombuffer(data, dtype).reshape(stored.chunk_shape)
 
-    def _damage(self, found: Found, file: str, reason: str) -> FormatError:
+    def _damage(self, piece: Placed, file: str, reason: str) -> FormatError:
         self._run.damaged[file] = reason
         return FormatError(
-            f"{self.path}/{file}, part of the snapshot of step {found.mark.step}, is damaged: "
+            f"{self.path}/{file}, part of the snapshot of step {piece.mark.step}, is damaged: "
             f"{reason}. Restore it from a copy, or read another step."
         )
+
+
+def _has_pieces(table: pa.Table) -> bool:
+    return len(table) > 0 and (
+        pc.max(table["parts"]).as_py() > 1 or not table["shape"].equals(table["full_shape"])
+    )
+
+
+def _identity(row: Row) -> tuple[object, ...]:
+    mark, entry = row
+    return mark.origin.attempt, mark.step, entry.kind, entry.name, entry.call

@@ -68,6 +68,15 @@ def gather(
     return values
 
 
+def within(places: Places, start: int, length: int) -> tuple[Places, slice]:
+    """Return the places that lie in a stretch, counted from its start, and which ones they are."""
+    which = slice(bisect_left(places, start), bisect_left(places, start + length))
+    part = places[which]
+    if isinstance(part, range):
+        return range(part.start - start, part.stop - start, part.step), which
+    return part - start, which
+
+
 def _whole(item: Any) -> int:
     if isinstance(item, bool):
         raise TypeError("True and False are not places")

@@ -4,7 +4,7 @@ import math
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,10 @@ from layerscope._store.folder import Folder
 from layerscope._store.segments import Origin
 from layerscope._store.tensors import cap, cap_note, codecs, index, layout
 from layerscope._store.tensors.backend import open_for_writing
+from layerscope._store.tensors.cap_verdicts import Verdicts
 from layerscope._store.tensors.chunks import content_hash, flat_blocks
 from layerscope._store.tensors.index import Entry
-from layerscope._store.tensors.layout import Shape, Stored
+from layerscope._store.tensors.layout import Place, Shape, Stored
 from layerscope._store.tensors.settings import SnapshotSettings
 
 __all__ = ["Entry", "SnapshotWriter"]
@@ -46,13 +47,15 @@ class SnapshotWriter:
         settings: SnapshotSettings,
         start_step: int,
         on_progress: Callable[[], None],
+        world_size: int = 1,
     ) -> None:
         self._folder = folder
         self._origin = origin
         self._settings = settings
         self._start_step = start_step
+        self._world_size = world_size
         self._on_progress = on_progress
-        self._backend = open_for_writing(folder, origin, settings, start_step)
+        self._backend = open_for_writing(folder, origin, settings, start_step, world_size)
         self._groups: set[str] = set()
         self._arrays: dict[tuple[str, str, int, str, Shape], _Array] = {}
         self._sequence = 0
@@ -60,13 +63,22 @@ class SnapshotWriter:
         self._known: OrderedDict[str, Stored] = OrderedDict()
         self._inherited: dict[str, Stored] = {}
         self._must_inherit = origin.attempt > 0
-        self._ledger = None if settings.max_bytes is None else cap.Ledger()
+        self._ledger = None if settings.max_bytes is None else cap.Ledger(world_size)
+        self._verdicts = Verdicts(folder, origin.attempt) if world_size > 1 else None
         # The cap must spare what a commit may yet refer to.
         self._uncommitted: weakref.WeakSet[Entry] = weakref.WeakSet()
         self._dropped: set[int] = set()
         self._warned = False
 
-    def put(self, step: int, kind: str, name: str, call: int, array: NDArray[Any]) -> Entry:
+    def put(
+        self,
+        step: int,
+        kind: str,
+        name: str,
+        call: int,
+        array: NDArray[Any],
+        place: Place | None = None,
+    ) -> Entry:
         """Write a tensor's values, unless the store has them. Only ``commit`` shows them."""
         try:
             name.encode()
@@ -85,13 +97,13 @@ class SnapshotWriter:
         self._known.move_to_end(digest)
         if len(self._known) > _REMEMBERED_TENSORS:
             self._known.popitem(last=False)
-        entry = Entry(kind, name, call, stored)
+        entry = Entry(kind, name, call, stored, place or Place.whole(array.shape))
         self._uncommitted.add(entry)
         return entry
 
     def commit(self, step: int, entries: Sequence[Entry], tag: str | None = None) -> None:
         """Make these entries appear, together or not at all."""
-        if not entries and tag is None:
+        if not entries and (tag is None or self._origin.rank):
             return
         rows = list({(entry.kind, entry.name, entry.call): entry for entry in entries}.values())
         mark, data = index.encode(self._origin, self._sequence, step, rows, tag)
@@ -109,7 +121,11 @@ class SnapshotWriter:
         self._backend.flush()
 
     def close(self) -> None:
-        self._backend.close()
+        try:
+            if self._verdicts and self._ledger and self._settings.max_bytes is not None:
+                self._thin(self._ledger, self._settings.max_bytes)
+        finally:
+            self._backend.close()
 
     def _write(self, kind: str, name: str, call: int, values: NDArray[Any], digest: str) -> Stored:
         store, dtype = self._settings.store, values.dtype.name
@@ -148,21 +164,25 @@ class SnapshotWriter:
 
     def _new_array(self, kind: str, name: str) -> _Array:
         writer = layout.writer_name(self._origin)
-        for group in ("", f"{writer}/", f"{writer}/{kind}/"):
+        # In Icechunk, two ranks that both made the root would be in conflict.
+        makes_root = self._origin.rank == 0 or self._settings.store == "zarr"
+        for group in [""] * makes_root + [f"{writer}/", f"{writer}/{kind}/"]:
             if group not in self._groups:
                 self._backend.write(f"{group}zarr.json", layout.GROUP_METADATA)
                 self._groups.add(group)
         return _Array(f"{writer}/{kind}/{layout.array_label(len(self._arrays), name)}")
 
     def _inherit(self) -> None:
-        """Learn what this rank's earlier attempts stored."""
+        """Learn what earlier attempts stored: this rank, and its share of any that are gone."""
         marks = [
             mark
             for mark in map(index.parse_mark, self._backend.index_names())
-            if mark and mark.origin.rank == self._origin.rank and mark.origin < self._origin
+            if mark
+            and mark.origin.attempt < self._origin.attempt
+            and mark.origin.rank % self._world_size == self._origin.rank
         ]
         marks.sort(key=lambda mark: (abs(mark.step - self._start_step), -mark.origin.attempt))
-        ledger = self._ledger and cap.Ledger()
+        ledger = self._ledger and cap.Ledger(self._world_size)
         for mark in marks if ledger else marks[:_RESUMED_INDEXES]:
             try:
                 data = self._backend.read_index(mark.name)
@@ -170,11 +190,12 @@ class SnapshotWriter:
             except (FileNotFoundError, ValueError):
                 # The reader reports it. Here it only means that there is less to share.
                 continue
-            entries = index.entries_of(table)
+            entries, own = index.entries_of(table), mark.origin.rank == self._origin.rank
             if ledger:
-                ledger.hold(entries)
-                ledger.add(mark, len(data), entries, any(table["tag"].to_pylist()))
-            if len(self._inherited) < _REMEMBERED_TENSORS:
+                ledger.hold(entries, own)
+                ledger.add(mark, len(data) * own, entries, any(table["tag"].to_pylist()))
+            # Never another rank's data: that rank may come back, and delete it under the cap.
+            if own and len(self._inherited) < _REMEMBERED_TENSORS:
                 for entry in entries:
                     self._inherited.setdefault(entry.stored.hash, entry.stored)
             self._on_progress()
@@ -192,9 +213,24 @@ class SnapshotWriter:
             return None
         return stored
 
+    def _condemned(self, ledger: cap.Ledger, max_bytes: int) -> Iterator[cap.Snapshot]:
+        """Yield each snapshot to drop, which the caller releases before it takes the next."""
+        if (verdicts := self._verdicts) is None:
+            while ledger.size > max_bytes and (snapshot := ledger.next_to_drop()):
+                yield snapshot
+            return
+        verdicts.catch_up()
+        yield from ledger.among(verdicts.condemned)
+        while ledger.size > max_bytes:
+            spared = verdicts.last_shared_step(self._backend.index_names())
+            if (snapshot := ledger.next_to_drop(spared)) is None:
+                return
+            verdicts.propose(snapshot.key)
+            yield from ledger.among(verdicts.condemned)
+
     def _thin(self, ledger: cap.Ledger, max_bytes: int) -> None:
         # The note, the indexes, then the data: a kill anywhere leaves every index whole.
-        while ledger.size > max_bytes and (snapshot := ledger.next_to_drop()):
+        for snapshot in self._condemned(ledger, max_bytes):
             self._dropped.add(snapshot.key.step)
             cap_note.write(self._folder, self._origin, max_bytes, self._dropped)
             # Last commit first, so that a kill here leaves what an earlier kill could have.
@@ -209,7 +245,7 @@ class SnapshotWriter:
                 self._backend.delete(key)
                 self._on_progress()
             ledger.unused.remove(stored)
-        if ledger.size > max_bytes and not self._warned:
+        if ledger.size > max_bytes and not self._warned and not ledger.next_to_drop():
             self._warned = True
             warnings.warn(
                 f"The snapshots take {ledger.size:,} bytes, over max_snapshot_bytes="

@@ -1,0 +1,49 @@
+"""How the ranks of a job come to drop the same snapshots, without waiting for one another."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from layerscope._store.folder import Folder
+from layerscope._store.tensors.cap import Key
+from layerscope._store.tensors.index import parse_mark
+
+_DIRECTORY = "thinned_snapshots/verdicts"
+
+
+class Verdicts:
+    """A row of numbered files. Whichever rank creates the next one decides for all."""
+
+    def __init__(self, folder: Folder, attempt: int) -> None:
+        self._folder, self._attempt = folder, attempt
+        self._count = 0
+        self.condemned: set[Key] = set()
+
+    def catch_up(self) -> None:
+        with suppress(FileNotFoundError):
+            while True:
+                data = self._folder.read(self._next_name())
+                self._count += 1
+                with suppress(ValueError, TypeError):
+                    self.condemned.add(Key(**json.loads(data)))
+
+    def propose(self, key: Key) -> None:
+        """Another rank's proposal may come first, and then stands in place of this one."""
+        with suppress(FileExistsError):
+            data = json.dumps(key._asdict()).encode()
+            self._folder.write(self._next_name(), data, exclusive=True)
+        self.catch_up()
+
+    def last_shared_step(self, index_names: Iterable[str]) -> int | None:
+        """Return the latest step that every rank has stored: after a kill, the last whole one."""
+        steps = defaultdict(set)
+        for mark in map(parse_mark, index_names):
+            if mark and mark.origin.attempt == self._attempt:
+                steps[mark.origin.rank].add(mark.step)
+        shared = set.intersection(*steps.values()) if steps else set()
+        gone = {key.step for key in self.condemned if key[::2] == (self._attempt, False)}
+        return max(shared - gone, default=None)
+
+    def _next_name(self) -> str:
+        return f"{_DIRECTORY}/a{self._attempt:03d}-n{self._count:08d}.json"
