@@ -19,6 +19,7 @@ from layerscope._frameworks.patches import precede
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.compiled import admit_global_hooks
 from layerscope._frameworks.torch.growing import GrowingWatcher
+from layerscope._frameworks.torch.ranks_tables import true_parameters
 from layerscope._frameworks.torch.subject import TorchSubject
 from layerscope._frameworks.torch.surroundings import Surroundings, innermost
 from layerscope._frameworks.torch.unattended import parameters_of
@@ -105,7 +106,7 @@ class _Finder:
         is_idle = not watcher and id(module) in self._idle
         if is_idle and not differentiable:
             return
-        parameters = list(module.parameters())
+        parameters = true_parameters(module)
         # A loss has no parameters, and a slice of a model has none of its own.
         if all(watcher and watcher.holds(parameter) for parameter in parameters):
             self.settled[id(module)] = module
@@ -171,7 +172,7 @@ class _Finder:
         models: list[nn.Module] = []
         keys: set[int] = set()
         for model in (found, *around.models_in_training()):
-            own = {id(p) for p in model.parameters() if not (watcher and watcher.holds(p))}
+            own = {id(p) for p in true_parameters(model) if not (watcher and watcher.holds(p))}
             if own - keys and self._is_ours(model):
                 models.append(model)
                 keys |= own

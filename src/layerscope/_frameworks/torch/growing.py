@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from layerscope._frameworks.torch.layers import Hooks, LayerProbe
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
+from layerscope._frameworks.torch.ranks_internals import sharded_inner
+from layerscope._frameworks.torch.ranks_tables import true_parameters
 from layerscope._frameworks.torch.returned import ReturnedGradients
 from layerscope._frameworks.torch.unattended import UnattendedWatcher, parameters_of
 from layerscope._record.plan import Plan
@@ -40,7 +42,8 @@ class GrowingWatcher(UnattendedWatcher):
         return id(part) in structure.layers or id(part) in structure.parameters
 
     def follows(self, optimizer: Optimizer) -> bool:
-        return bool(self._probes_of(optimizer))
+        shares = (sharded_inner(probe.optimizer) for probe in self._optimizers)
+        return bool(self._probes_of(optimizer)) or optimizer in shares
 
     def join_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if probe := self._inventory.layers.get(id(module)):
@@ -56,7 +59,7 @@ class GrowingWatcher(UnattendedWatcher):
             del self.models[name]
         self.models.update(added)
         known = set(inventory.parameters.values())
-        kept = {id(parameter) for model in self.models.values() for parameter in model.parameters()}
+        kept = {id(p) for model in self.models.values() for p in true_parameters(model)}
         for probe in list(self._optimizers):
             if kept.isdisjoint(parameters_of(probe.optimizer)):
                 self._drop(probe)

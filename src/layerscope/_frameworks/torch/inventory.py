@@ -11,6 +11,7 @@ from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.layers import LayerProbe, Pass
 from layerscope._frameworks.torch.optimizers import OptimizerProbe
 from layerscope._frameworks.torch.parameters import BufferProbe, ParameterProbe
+from layerscope._frameworks.torch.ranks_internals import partitioner_of
 from layerscope._frameworks.torch.structure import Layer, Structure
 from layerscope._record.census import Census
 from layerscope._record.filters import LayerFilter
@@ -57,7 +58,7 @@ class Inventory:
             trained = [
                 (parameter.requires_grad or id(parameter) in self._thawed)
                 and (not self._optimizers or id(parameter) in self._held_by)
-                for parameter in module.parameters()
+                for parameter in self.structure.tables.parameters(module)
             ]
             self._trained[id(module)] = any(trained) if trained else None
         return self._trained[id(module)]
@@ -74,7 +75,9 @@ class Inventory:
             tensor = slot.tensor
             if tensor is None or chosen.isdisjoint(slot.layers) or not tensor.is_leaf:
                 continue
-            if is_lazy(tensor):
+            if reason := partitioner_of(tensor):
+                self._journal.unobserved(step, f"the parameter {slot.names[0]!r}", reason)
+            elif is_lazy(tensor):
                 self.has_lazy_parameters = True
             elif identity in earlier and earlier[identity].name == slot.names[0]:
                 self.parameters[identity] = earlier[identity]

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 UNREDUCED = "it is a Partial DTensor, whose values only a collective operation could tell"
 
@@ -28,8 +28,8 @@ def local_offset(shape: tuple[int, ...], mesh: Any, placements: Any) -> tuple[in
 
 def settled(tensor: Any) -> Tensor:
     """Return the result of the model's own collective, which its next operation would wait for."""
-    home = sys.modules.get("torch.distributed._functional_collectives")
-    pending = isinstance(tensor, getattr(home, "AsyncCollectiveTensor", ()))
+    home = "torch.distributed._functional_collectives"
+    pending = isinstance(tensor, loaded_class(home, "AsyncCollectiveTensor"))
     result: Tensor = tensor.trigger_wait() if pending else tensor
     return result
 
@@ -37,10 +37,65 @@ def settled(tensor: Any) -> Tensor:
 def partitioner_of(parameter: Tensor) -> str | None:
     """Say why a parameter that looks plain is only some unknown part of itself, if it is."""
     marks = vars(parameter)
-    if "ds_id" in marks:
-        return "DeepSpeed's ZeRO stage 3 keeps it in partitions"
+    if "ds_id" in marks or "_hp_mapping" in marks:
+        return "DeepSpeed's ZeRO trains it in partitions"
     if marks.get("_fsdp_flattened") or marks.get("_is_flat_param"):
         return "FullyShardedDataParallel keeps it in flat partitions; fully_shard is supported"
     if marks.get("tensor_model_parallel"):
         return "it is a tensor-parallel partition, but no DTensor"
     return None
+
+
+def sharded_inner(optimizer: Any) -> Any:
+    """Return the optimizer of this rank's share within a ZeroRedundancyOptimizer, if it is one."""
+    zero = loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
+    return getattr(optimizer, "optim", None) if isinstance(optimizer, zero) else None
+
+
+def running_ddp() -> Any:
+    """Return the DistributedDataParallel whose forward pass this is, if any."""
+    return getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+
+
+def spec_before_to_local(node: Any) -> Any:
+    """Return the mesh and placements of the DTensor that this autograd node unwrapped, if any."""
+    return getattr(node, "dtensor_spec", None)
+
+
+def blocking_calls() -> list[tuple[Any, str]]:
+    """Name the functions in which Python code waits for a collective operation."""
+    return [(dist.Work, "wait"), (dist, "_broadcast_coalesced")]
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return isinstance(module, loaded_class("torch.distributed.fsdp", "FSDPModule"))
+
+
+class Managed:
+    """A parameter under ``fully_shard``, whose module holds a gathered stand-in at times."""
+
+    def __init__(self, entry: Any) -> None:
+        self._entry = entry
+        info = entry._module_info
+        modules, keys = (info.module, *info.shared_modules), (info.param_name,)
+        self.places = list(zip(modules, (*keys, *info.shared_param_names), strict=True))
+        self.data_mesh = entry.mesh_info.mesh
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        parameter: nn.Parameter = self._entry.sharded_param
+        return parameter
+
+
+def managed_by(module: Any) -> list[Managed]:
+    if not is_fully_sharded(module):
+        return []
+    state = module._get_fsdp_state()
+    groups = vars(state).get("_fsdp_param_groups")
+    groups = [state._fsdp_param_group] if groups is None else groups
+    return [Managed(entry) for group in groups if group for entry in group.fsdp_params]
+
+
+def loaded_class(home: str, name: str) -> Any:
+    """Return a class for ``isinstance``. Nobody has made one if its module is not imported."""
+    return getattr(sys.modules.get(home), name, ())

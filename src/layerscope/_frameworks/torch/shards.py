@@ -1,6 +1,5 @@
 """The piece of a distributed tensor that this rank holds. Nothing here talks to another rank."""
 
-import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from layerscope._frameworks.torch.ranks_internals import (
     UNREDUCED,
+    loaded_class,
     local_offset,
     local_tensor,
     partitioner_of,
@@ -33,9 +33,11 @@ class Local(NamedTuple):
 
 
 def is_dtensor(tensor: object) -> bool:
-    # Importing it takes most of a second, and nobody can have made one without.
-    home = sys.modules.get("torch.distributed.tensor")
-    return isinstance(tensor, getattr(home, "DTensor", ()))
+    return isinstance(tensor, loaded_class("torch.distributed.tensor", "DTensor"))
+
+
+def is_split(tensor: Tensor | None) -> bool:
+    return tensor is not None and (is_dtensor(tensor) or partitioner_of(tensor) is not None)
 
 
 def local_values(tensor: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.ranks_internals import is_fully_sharded, loaded_class
+from layerscope._frameworks.torch.ranks_tables import ShardedTable, Tables
 from layerscope._record.filters import Candidate
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -28,6 +30,8 @@ class Layer:
 
     @property
     def type(self) -> str:
+        if is_fully_sharded(self.module):
+            return type(self.module).__name__.removeprefix("FSDP")
         # A scripted module keeps the name of the class that it was made from.
         scripted = isinstance(self.module, torch.jit.ScriptModule)
         return str(self.module.original_name) if scripted else type(self.module).__name__
@@ -61,6 +65,7 @@ class Structure:
         self._members: list[Iterable[Any]] = []
         self._buffer_tables: list[Mapping[str, Any]] = []
         self.roots = [unwrap(model) for model in models.values()]
+        self.tables = Tables(*self.roots)
         for prefix, root in zip(models, self.roots, strict=True):
             self._visit(root, prefix, root, ())
         # Held, so that no other object can take a member's identity.
@@ -104,8 +109,8 @@ class Structure:
                 self._visit(unwrap(child), join(path, key), root, (*ancestors, id(module)))
 
     def _add_slots(self, module: nn.Module, path: str, layer: Layer) -> None:
-        parameters, buffers = internals.own_parameters(module), internals.own_buffers(module)
-        if isinstance(parameters, dict):
+        parameters, buffers = self.tables.of(module), internals.own_buffers(module)
+        if isinstance(parameters, dict | ShardedTable):
             self._members += [parameters.values(), internals.own_children(module).values()]
             self._buffer_tables.append(buffers)
         for table, slots in ((parameters, self.parameters), (buffers, self.buffers)):
@@ -121,7 +126,8 @@ class Structure:
 def unwrap(module: nn.Module) -> nn.Module:
     """Return the module inside any wrappers for compiling, checkpointing or distributing."""
     children = internals.own_children(module)
-    for key in ("module",) if isinstance(module, _PARALLEL) else _WRAPPED:
+    parallel = (*_PARALLEL, loaded_class("deepspeed", "DeepSpeedEngine"))
+    for key in ("module",) if isinstance(module, parallel) else _WRAPPED:
         if key in children and (inner := children[key]) is not None:
             return unwrap(inner)
     return module

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.ranks_internals import sharded_inner
+from layerscope._frameworks.torch.ranks_tables import true_parameters
 from layerscope._frameworks.torch.structure import unwrap
 from layerscope._frameworks.torch.unattended import parameters_of
 
@@ -24,6 +26,8 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     """Return the optimizer that does the work inside any wrappers."""
     seen = [optimizer]
     while inner := [v for v in vars(seen[-1]).values() if _is(v, Optimizer) and v not in seen]:
+        if inner[0] is sharded_inner(seen[-1]):
+            break  # It has only this rank's share of the parameters.
         seen.append(inner[0])
     return seen[-1]
 
@@ -38,7 +42,10 @@ class Surroundings:
         children = {id(child) for module in modules for child in module.children()}
         self._tops = [module for module in modules if id(module) not in children]
         optimizers = dict.fromkeys(innermost(x) for x in found if _is(x, Optimizer))
-        self._optimizers = [x for x in optimizers if vars(x).get("param_groups")]
+        shares = [sharded_inner(x) for x in optimizers]
+        self._optimizers = [
+            x for x in optimizers if vars(x).get("param_groups") and x not in shares
+        ]
         self._names: dict[int, str] = {}
         self._places: dict[int, int] = {}
         # A stock trainer's count of steps, if one is running.
@@ -62,7 +69,7 @@ class Surroundings:
         )
 
     def optimizers_of(self, models: Iterable[nn.Module]) -> list[Optimizer]:
-        keys = {id(parameter) for model in models for parameter in model.parameters()}
+        keys = {id(parameter) for model in models for parameter in true_parameters(model)}
         holders = [x for x in self._optimizers if not keys.isdisjoint(parameters_of(x))]
         return sorted(holders, key=lambda optimizer: self._places.get(id(optimizer), 0))
 
