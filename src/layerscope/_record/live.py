@@ -31,6 +31,8 @@ _MOST_SECONDS_AT_CLOSE = 1.0
 _MOST_HEADLINES = 3
 # Fewer steps are sampled than by `diagnose`, so that the memory of the training stays flat.
 _MOST_CELLS = 100_000
+# In a larger job, rank 0 looks only at its own rows.
+_MOST_MERGED_RANKS = 16
 
 
 class _AbandonedError(Exception):
@@ -43,8 +45,8 @@ class _Reader(RunReader):
     # Each of Arrow's threads would take a core from the training, and keep a heap of its own.
     uses_threads = False
 
-    def __init__(self, folder: Folder, give_up: Callable[[], bool]) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Folder, give_up: Callable[[], bool], rank: int | None) -> None:
+        super().__init__(folder, rank=rank)
         self._give_up = give_up
 
     def batches(self, *args: Any, **kwargs: Any) -> Iterator[pa.RecordBatch]:
@@ -58,8 +60,9 @@ class _Reader(RunReader):
 
 
 class Live:
-    def __init__(self, folder: Folder, boundary: Boundary) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, boundary: Boundary, world_size: int = 1) -> None:
+        self._folder, self._ranks = folder, world_size
+        self._rank = 0 if world_size > _MOST_MERGED_RANKS else None
         self._findings: list[Finding] = []
         self._printed: set[tuple[str, str | None]] = set()
         self._rows = 0
@@ -90,7 +93,7 @@ class Live:
     def summarise(self) -> None:
         """Call once the run is closed."""
         deadline = time.monotonic() + _MOST_SECONDS_AT_CLOSE
-        if self._has_news and self._rows <= _MOST_ROWS_AT_CLOSE:
+        if self._has_news and self._rows * self._ranks <= _MOST_ROWS_AT_CLOSE:
             self._check(lambda: time.monotonic() > deadline)
         lines = [f"{finding.severity}: {headline(finding)}" for finding in self._findings]
         if self._suspect is not None and all(f.kind != "non_finite" for f in self._findings):
@@ -124,7 +127,7 @@ class Live:
     def _check(self, give_up: Callable[[], bool]) -> None:
         suspect, self._has_news = self._suspect, False
         try:
-            reader = _Reader(self._folder, give_up)
+            reader = _Reader(self._folder, give_up, self._rank)
             findings = diagnose_run(reader, most_cells=_MOST_CELLS)
             reader.forget_footers()
         except (_AbandonedError, LayerscopeError, OSError):
@@ -163,10 +166,10 @@ def _first_harm(stats: pa.Table | None, scalars: pa.Table) -> int | None:
     return min(steps, default=None)
 
 
-def first_nan(folder: Folder, step: int) -> str | None:
+def first_nan(folder: Folder, step: int, rank: int | None = None) -> str | None:
     """Name the first tensor that was seen to hold a NaN in a step that has been written."""
     columns = ["kind", "name", "nans", "order"]
-    rows = _Reader(folder, bool).read(columns=columns, steps=step).to_pylist()
+    rows = _Reader(folder, bool, rank).read(columns=columns, steps=step).to_pylist()
     row = min(rows, key=lambda row: row["order"] if row["nans"] else math.inf, default=None)
     return f"the {row['kind']} {row['name']!r}" if row and row["nans"] else None
 

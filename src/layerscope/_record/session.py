@@ -126,7 +126,7 @@ class Session:
         usual = _REMOTE_FLUSH_SECONDS if self.writer.folder.remote else _LOCAL_FLUSH_SECONDS
         flush_seconds = options.flush_seconds or usual
         quiet = options.quiet or job.rank > 0
-        self._live = live = None if quiet else Live(self.writer.folder, self.boundary)
+        self._live = live = None if quiet else Live(self.writer.folder, self.boundary, job.size)
         notice = self.boundary.sibling().guard("live findings", live.notice) if live else None
         self.flusher = Flusher(
             self.writer,

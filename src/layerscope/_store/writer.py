@@ -39,7 +39,6 @@ class RunWriter:
         meta: dict[str, Any],
         max_bytes: int,
         on_error: Callable[[Exception], None],
-        rank: int = 0,
         job: Job = ALONE,
         storage_options: Mapping[str, Any] | None = None,
         resume: bool = False,
@@ -51,7 +50,7 @@ class RunWriter:
             self.folder, meta, resume, start_step, job
         )
         self._claim.keep(attempt, on_error)
-        self.origin = Origin(attempt, job.rank or rank)
+        self.origin = Origin(attempt, job.rank)
         self.world_size = job.size
         # Every run has a rank that leads, even one that rank 0 does not write to.
         self.leads = created or job.rank == 0

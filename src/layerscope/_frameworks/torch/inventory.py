@@ -26,7 +26,7 @@ class Inventory:
         self.buffers: list[BufferProbe] = []
         # Parameters that no listed optimizer holds.
         self.loose: list[ParameterProbe] = []
-        self.has_lazy_parameters = False
+        self.has_lazy_parameters = self._is_partitioned = False
         self._models, self._optimizers, self._pass = models, optimizers, shared
         self._journal = shared.observer.session.journal
         self._filter = LayerFilter(shared.observer.session.options)
@@ -56,8 +56,12 @@ class Inventory:
         """Tell whether training changes any of its parameters; None if it has none."""
         if id(module) not in self._trained:
             trained = [
-                (parameter.requires_grad or id(parameter) in self._thawed)
-                and (not self._optimizers or id(parameter) in self._held_by)
+                # Of partitioned weights, a module shows only stand-ins.
+                (self._is_partitioned and not isinstance(parameter, nn.Parameter))
+                or (
+                    (parameter.requires_grad or id(parameter) in self._thawed)
+                    and (not self._optimizers or id(parameter) in self._held_by)
+                )
                 for parameter in self.structure.tables.parameters(module)
             ]
             self._trained[id(module)] = any(trained) if trained else None
@@ -76,6 +80,7 @@ class Inventory:
             if tensor is None or chosen.isdisjoint(slot.layers) or not tensor.is_leaf:
                 continue
             if reason := partitioner_of(tensor):
+                self._is_partitioned = True
                 self._journal.unobserved(step, f"the parameter {slot.names[0]!r}", reason)
             elif is_lazy(tensor):
                 self.has_lazy_parameters = True

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from layerscope._frameworks.torch.inventory import Inventory
 from layerscope._frameworks.torch.ranks_clock import WorkClock
-from layerscope._frameworks.torch.ranks_internals import partitioner_of, running_ddp
+from layerscope._frameworks.torch.ranks_internals import ignored_by, partitioner_of, running_ddp
 from layerscope._frameworks.torch.ranks_layout import Layout, Part, find_layout
 from layerscope._frameworks.torch.ranks_observer import RankObserver
 from layerscope._frameworks.torch.shards import is_dtensor, local_values
@@ -43,10 +43,13 @@ class Rank:
             inventory.survey_models(session.step)
         self._seen, structure = inventory.loose, inventory.structure
         layout, parameters = self._find_layout(), self._parameters()
-        is_sharded = any(map(is_dtensor, parameters))
-        is_spare = layout.batch.part and not (is_sharded or session.writer.leads)
-        if running_ddp() is not None and is_spare and layout.batch.parts > MOST_FULL_REPLICAS:
-            session.narrow = self._without_replicas
+        if (ddp := running_ddp()) is not None and not any(map(is_dtensor, parameters)):
+            own = ignored_by(ddp) & inventory.parameters.keys()
+            for identity in own:
+                self._observer.set_apart(inventory.parameters[identity].name)
+            is_spare = layout.batch.part and not (own or session.writer.leads)
+            if is_spare and layout.batch.parts > MOST_FULL_REPLICAS:
+                session.narrow = self._without_replicas
         if self._clock and layout.model.parts > 1:
             self.detach()
             reason = "the waits between tensor-parallel ranks cannot be told from work"

@@ -6,6 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+Shape = tuple[int, ...]
+
 UNREDUCED = "it is a Partial DTensor, whose values only a collective operation could tell"
 
 
@@ -20,10 +22,11 @@ def local_tensor(dtensor: Any) -> Tensor:
     return local
 
 
-def local_offset(shape: tuple[int, ...], mesh: Any, placements: Any) -> tuple[int, ...]:
+def local_box(shape: Shape, mesh: Any, placements: Any) -> tuple[Shape, Shape]:
+    """Return the shape of this rank's shard, and its offset."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    return compute_local_shape_and_global_offset(shape, mesh, placements)[1]
+    return compute_local_shape_and_global_offset(shape, mesh, placements)
 
 
 def settled(tensor: Any) -> Tensor:
@@ -55,6 +58,12 @@ def sharded_inner(optimizer: Any) -> Any:
 def running_ddp() -> Any:
     """Return the DistributedDataParallel whose forward pass this is, if any."""
     return getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+
+
+def ignored_by(ddp: Any) -> set[int]:
+    """Return the identities of the parameters whose gradients DDP does not average."""
+    names = ddp.parameters_to_ignore
+    return {id(parameter) for name, parameter in ddp.module.named_parameters() if name in names}
 
 
 def spec_before_to_local(node: Any) -> Any:

@@ -1,8 +1,9 @@
 """Works out which part of the global batch this rank has, and how its layers are split."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch.ranks_internals import Managed, spec_before_to_local
@@ -21,6 +22,8 @@ class Layout(NamedTuple):
     batch: Part = Part()
     # This rank's place among those that work on the same part of the batch.
     model: Part = Part()
+    # Whether all split weights are trained, so that whatever comes from them has a graph.
+    traceable: bool = False
 
     def of_plain(self, tensor: Tensor, is_batch: bool) -> Part:
         """Place a layer's input or output that is no DTensor, though it may come from one."""
@@ -29,12 +32,13 @@ class Layout(NamedTuple):
         if (spec := spec_before_to_local(tensor.grad_fn)) is not None:
             return self.batch.then(part_of(spec.mesh, spec.placements))
         # In doubt it counts as a part, so that a shard is never taken for the whole.
-        pieces = _pieces_behind(tensor) if tensor.grad_fn is not None else {self.model}
+        in_doubt = tensor.grad_fn is None and not (self.traceable and torch.is_grad_enabled())
+        pieces = {self.model} if in_doubt else _pieces_behind(tensor)
         return self.batch.then(max(pieces, key=lambda piece: piece[1], default=Part()))
 
 
 def find_layout(
-    world: Part, parameters: Iterable[Any], managed: Iterable[Managed], ddp: Any
+    world: Part, parameters: Sequence[Any], managed: Iterable[Managed], ddp: Any
 ) -> Layout:
     data_meshes = {id(entry.parameter): entry.data_mesh for entry in managed}
     # The size of each mesh dimension that splits the model, by how far apart its ranks are.
@@ -54,7 +58,7 @@ def find_layout(
             batch = batch.then(place)
     elif ddp is not None:
         batch = Part(ddp.process_group.rank(), ddp.process_group.size())
-    return Layout(batch, model)
+    return Layout(batch, model, all(p.requires_grad for p in parameters if is_dtensor(p)))
 
 
 def _dimensions(mesh: Any) -> dict[int, int]:
@@ -66,9 +70,8 @@ def _dimensions(mesh: Any) -> dict[int, int]:
     }
 
 
-def _pieces_behind(tensor: Tensor) -> set[tuple[int, int]]:
-    """Return the pieces of the nearest DTensors that a tensor was computed from."""
-    pieces: set[tuple[int, int]] = set()
+def specs_behind(tensor: Tensor) -> Iterator[Any]:
+    """Describe the nearest DTensors that a tensor was computed from."""
     waiting, seen = [tensor.grad_fn], set()
     while waiting:
         node = waiting.pop()
@@ -77,8 +80,12 @@ def _pieces_behind(tensor: Tensor) -> set[tuple[int, int]]:
         seen.add(node)
         if (spec := spec_before_to_local(node)) is None:
             waiting += [earlier for earlier, _ in node.next_functions]
-        elif any(placement.is_partial() for placement in spec.placements):
-            raise ShardError("it is computed from a Partial DTensor")
         else:
-            pieces.add(part_of(spec.mesh, spec.placements))
-    return pieces
+            yield spec
+
+
+def _pieces_behind(tensor: Tensor) -> set[tuple[int, int]]:
+    specs = list(specs_behind(tensor))
+    if any(placement.is_partial() for spec in specs for placement in spec.placements):
+        raise ShardError("it is computed from a Partial DTensor")
+    return {part_of(spec.mesh, spec.placements) for spec in specs}

@@ -7,12 +7,14 @@ from torch import Tensor, nn
 
 from layerscope._frameworks.torch.layers import LAYER_KINDS
 from layerscope._frameworks.torch.observer import Observer, Track
+from layerscope._frameworks.torch.pieces import Pieces
 from layerscope._frameworks.torch.ranks_layout import Layout, Part
 from layerscope._frameworks.torch.shards import ShardError, is_dtensor, local_values, part_of
 from layerscope._record.plan import Plan
-from layerscope._record.session import Session
+from layerscope._record.session import Session, storable
 
 _PLAIN = (Tensor, nn.Parameter)
+_PARAMETER_KINDS = ("weight", "grad", "update")
 
 
 class RankObserver(Observer):
@@ -24,7 +26,9 @@ class RankObserver(Observer):
         # By kind and name: where a plain tensor belongs, or why that cannot be said.
         self._places: dict[tuple[str, str], Part | str] = {}
         self._unplaced: dict[Track, str] = {}
-        self._updates: dict[str, Track] = {}
+        self._of_parameters: dict[tuple[str, str], Track] = {}
+        self._pieces = Pieces(self)
+        session.snapshots.share = self._pieces.own
 
     def track(self, kind: str, name: str, layer: str, unit_axis: int | None = None) -> Track:
         # A gradient's track is made once its value has been announced, and is split alike.
@@ -34,9 +38,14 @@ class RankObserver(Observer):
         track = Track(self.session.series(kind, name, layer, *part), unit_axis)
         if isinstance(place, str):
             self._unplaced[track] = place
-        if kind == "update":
-            self._updates[track.series.name] = track
+        if kind in _PARAMETER_KINDS:
+            self._of_parameters[kind, storable(name)] = track
         return track
+
+    def set_apart(self, name: str) -> None:
+        """Take a parameter that is not kept equal on all ranks as this rank's part of it."""
+        for kind in _PARAMETER_KINDS:
+            self._relabel(self._of_parameters[kind, storable(name)], self.layout.batch)
 
     def announce(self, step: int, track: Track, tensor: Any, aliases: Sequence[str] = ()) -> None:
         super().announce(step, track, tensor, aliases)
@@ -46,11 +55,13 @@ class RankObserver(Observer):
             if is_dtensor(tensor):
                 if series.kind == "weight":
                     # Updates are measured in the shard's own memory, and never pass `observe`.
-                    self._place(self._updates[series.name], tensor)
+                    self._place(self._of_parameters["update", series.name], tensor)
             elif series.kind in LAYER_KINDS:
                 is_batch = series.kind == "input" and series.layer in self.entries
                 self._places[key] = part = self.layout.of_plain(tensor, is_batch)
                 self._relabel(track, part)
+                if part != self.layout.batch:
+                    self._pieces.trace(series, tensor)
         except ShardError as error:
             self._places[key] = self._unplaced[track] = str(error)
 

@@ -284,10 +284,11 @@ class Sentry:
             optimizer.abandon_step()
         session.complete_step()
         guard("statistics", session.flusher.flush)()
-        first = guard("the check for NaN", first_nan)(session.writer.folder, session.step)
-        rank = f" on rank {session.writer.origin.rank}" * (session.writer.world_size > 1)
+        rank = session.writer.origin.rank if session.writer.world_size > 1 else None
+        first = guard("the check for NaN", first_nan)(session.writer.folder, session.step, rank)
+        where = "" if rank is None else f" on rank {rank}"
         raise NonFiniteError(
-            f"At step {session.step}{rank}, {what}"
+            f"At step {session.step}{where}, {what}"
             + (f" The first NaN that was seen is in {first}." if first else "")
             + f" For the cause, run: layerscope diagnose {session.writer.path}"
         )

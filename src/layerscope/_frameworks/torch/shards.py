@@ -11,7 +11,7 @@ from torch import Tensor
 from layerscope._frameworks.torch.ranks_internals import (
     UNREDUCED,
     loaded_class,
-    local_offset,
+    local_box,
     local_tensor,
     partitioner_of,
     settled,
@@ -78,4 +78,4 @@ def _position(
     copies = zip(mesh.get_coordinate(), placements, strict=True)
     owner = not any(place for place, placement in copies if placement.is_replicate())
     with torch.device("cpu"):
-        return local_offset(shape, mesh, placements), owner
+        return local_box(shape, mesh, placements)[1], owner
