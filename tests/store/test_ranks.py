@@ -11,7 +11,7 @@ from store.synthetic import stats
 from summary.oracle import assert_figures, assert_histogram
 from typer.testing import CliRunner
 
-from layerscope import LayerscopeError, open_run
+from layerscope import LayerscopeError, compare, open_run
 from layerscope._cli import app
 from layerscope._store import ranks_stream
 from layerscope._store.reader import RunReader
@@ -173,6 +173,15 @@ def test_a_dead_rank_is_named_and_its_parts_are_missed(tmp_path):
     assert rows["missing_parts"].tolist() == [0, 1, 0, 0, 1]
     assert rows["count"].tolist() == [40, 17, 40, 40, 30]
     assert "Missing: rank 1 from step 7" in show(tmp_path).output
+
+
+def test_a_comparison_leaves_out_what_lacks_a_part(job, tmp_path):
+    for number, rank in enumerate(start(tmp_path, 4)):
+        train(rank, number, range(8 if number == 1 else STEPS))
+        rank.die() if number == 1 else rank.close()
+    comparison = compare(tmp_path, job, names=["*.weight", "batch"])
+    assert comparison.passed
+    assert "lacks some ranks" in str(comparison)
 
 
 def test_one_watching_rank_is_not_taken_for_all(tmp_path):

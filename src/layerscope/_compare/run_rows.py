@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from layerscope._store.columns import to_numpy
 from layerscope._store.events import Catalog, read_catalog
+from layerscope._store.ranks_missing import missing_ranks, whole_rows
 from layerscope._store.reader import RunReader
 from layerscope._summary.formats import CODES
 from layerscope._summary.schema import LAST_CALL
@@ -65,7 +66,7 @@ class Side:
         self.wanted: Callable[[str], bool] = lambda name: True
         self.layers: dict[Label, str | None] = {}
         self._numbers = numbers
-        self._thinned = reader.thinned()
+        self._thinned, self.missing = reader.thinned(), missing_ranks(reader)
         self.files = reader.visible("stats")
         spans = [
             (file.first_step, file.last_step) for file in self.files + reader.visible("scalars")
@@ -113,14 +114,14 @@ class Side:
         whole = np.ones(len(steps), np.bool_)
         if self._lists_steps:
             whole = np.isin(steps, table["step"].to_numpy()[table["value"].to_numpy() == 1])
-        for stretch in (*self._thinned, *self.catalog.gaps):
+        for stretch in (*self._thinned, *self.missing, *self.catalog.gaps):
             inside = (steps >= stretch["first_step"]) & (steps <= stretch["last_step"])
             whole &= ~(inside & (steps % stretch["every"] != 0 if "every" in stretch else True))
         return whole
 
     def _statistics(self, steps: range) -> Iterator[Columns]:
         names = ["step", "kind", "name", "layer", "call", "order", "dtype", *FIGURES]
-        for batch in self.reader.batches(columns=names, steps=steps):
+        for batch in whole_rows(self.reader, names, steps):
             formats = [CODES.get(name, 0) for name in batch["dtype"].dictionary.to_pylist()]
             yield {
                 "key": _keys(

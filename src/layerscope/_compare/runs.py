@@ -204,3 +204,5 @@ def _notes(
             yield f"only the {side.role} logged {', '.join(lone[:5])}"
         if side.catalog.gaps or side.reader.damaged:
             yield f"the {side.role} has gaps or damaged files; `layerscope show` lists them"
+        if side.missing:
+            yield f"the {side.role} lacks some ranks, so tensors with parts there were left out"

@@ -1,5 +1,6 @@
 """How a table's rows lie in a Parquet file."""
 
+from functools import cache
 from typing import Any
 
 import pyarrow as pa
@@ -30,6 +31,7 @@ def _stored(schema: pa.Schema) -> pa.Schema:
 STORED: dict[TableName, pa.Schema] = {table: _stored(schema) for table, schema in SCHEMAS.items()}
 
 
+@cache
 def labels_of(table: TableName) -> list[str]:
     return [field.name for field in STORED[table] if pa.types.is_dictionary(field.type)]
 

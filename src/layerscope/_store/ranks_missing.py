@@ -1,13 +1,19 @@
 """Which ranks a run lacks, and from which step. File names alone tell."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from layerscope._store import manifest
+from layerscope._store.columns import to_arrow, to_numpy
+from layerscope._store.ranks_rows import MISSING
 from layerscope._store.reader import RunReader
 from layerscope._store.segments import Origin, Segment
+from layerscope._store.selection import Steps
 
 _MOST_NAMED = 6
 
@@ -45,6 +51,16 @@ def missing_ranks(reader: RunReader) -> list[dict[str, Any]]:
         {"ranks": ranks, "first_step": first, "last_step": last, "reason": reason}
         for (first, last, reason), ranks in sorted(stretches.items())
     ]
+
+
+def whole_rows(reader: RunReader, columns: list[str], steps: Steps) -> Iterator[pa.RecordBatch]:
+    """Yield statistics, without the rows that lack a part."""
+    if not reader.merges:
+        yield from reader.batches(columns=columns, steps=steps)
+        return
+    for batch in reader.batches(columns=[*columns, MISSING.name], steps=steps):
+        if len(rows := np.flatnonzero(to_numpy(batch[MISSING.name]) == 0)):
+            yield batch.take(to_arrow(rows))
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -1,11 +1,14 @@
 """Merges a table's ranks as a stream, in memory that neither ranks nor steps can grow.
 
-Ranks are read one after the other, and folded into the rows so far, so one file is open at a time.
+Ranks are read one after the other, and folded into the rows so far, so few files are open at once.
 Where those rows grow too many, the later steps are left for another pass.
 """
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +34,9 @@ class _Window:
         self._stats = stats
         self._batches: list[pa.RecordBatch] = []
         self._bytes = self._folded = 0
+
+    def overlaps(self, file: Segment) -> bool:
+        return file.first_step < self.steps.stop and file.last_step >= self.steps.start
 
     def add(self, batch: pa.RecordBatch) -> None:
         self._keep(ranks_rows.unjoined(batch))
@@ -76,30 +82,47 @@ class _Window:
 
 
 def merged(
-    files: Sequence[Segment], read: Read, world_size: int, thinned: Collection[Thinned]
+    files: Sequence[Segment], read: Read, world_size: int, threads: int
 ) -> Iterator[pa.RecordBatch]:
-    """Yield whole rows, sorted within each batch. ``read`` gives a file's rows in some steps."""
+    """Yield whole rows, sorted within each batch. ``read`` gives a file's rows in some steps.
+
+    With several ``threads``, what is wanted of each file must be small.
+    """
     if not files:
         return
-    stats = files[0].table == "stats"
     files = sorted(files, key=lambda file: file.origin.rank)
     first, end = min(f.first_step for f in files), max(f.last_step for f in files) + 1
     width = end - first
     while first < end:
-        window = _Window(range(first, min(first + width, end)), stats)
-        for _, own in groupby(files, lambda file: file.origin.rank):
-            for file in own:
-                if file.first_step < window.steps.stop and file.last_step >= first:
-                    for batch in read(file, window.steps):
-                        window.add(batch)
+        window = _Window(range(first, min(first + width, end)), files[0].table == "stats")
+        found = _read_ahead(filter(window.overlaps, files), read, window, threads)
+        for _, own in groupby(found, itemgetter(0)):
+            for _, batches in own:
+                for batch in batches:
+                    window.add(batch)
             window.end_rank(world_size)
         if (rows := window.finish()) is not None:
-            rows = _without_remnants(rows, thinned) if thinned else rows
-            yield from (
-                rows.slice(at, ROW_GROUP_ROWS) for at in range(0, len(rows), ROW_GROUP_ROWS)
-            )
+            starts = range(0, len(rows), ROW_GROUP_ROWS)
+            yield from (rows.slice(start, ROW_GROUP_ROWS) for start in starts)
         covered = len(window.steps)
         first, width = window.steps.stop, covered if covered < width else 2 * width
+
+
+def _read_ahead(
+    files: Iterable[Segment], read: Read, window: _Window, threads: int
+) -> Iterator[tuple[int, Iterable[pa.RecordBatch]]]:
+    """Yield each file's rank and rows, in order."""
+    if threads == 1:
+        yield from ((file.origin.rank, read(file, window.steps)) for file in files)
+        return
+    ahead: deque[tuple[int, Future[list[pa.RecordBatch]]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for file in files:
+            ahead.append((file.origin.rank, pool.submit(list, read(file, window.steps))))
+            if len(ahead) > 2 * threads:
+                rank, rows = ahead.popleft()
+                yield rank, rows.result()
+        yield from ((rank, rows.result()) for rank, rows in ahead)
 
 
 def widest_strides(thinned: Collection[Thinned]) -> list[Thinned]:
@@ -114,11 +137,11 @@ def widest_strides(thinned: Collection[Thinned]) -> list[Thinned]:
     return [stretch for stretch in stretches if stretch[2] > 1]
 
 
-def _without_remnants(rows: pa.RecordBatch, thinned: Collection[Thinned]) -> pa.RecordBatch:
+def without_remnants(rows: pa.RecordBatch, thinned: Collection[Thinned]) -> pa.RecordBatch:
     """Each rank thins by itself. What some keep of a step that others drop is no tensor's row."""
     finite = (to_numpy(rows["nans"]) | to_numpy(rows["infs"])) == 0
     partial = np.flatnonzero(finite & (to_numpy(rows[ranks_rows.MISSING.name]) > 0))
     steps, kept = to_numpy(rows["step"])[partial], np.ones(len(rows), np.bool_)
-    for first, last, stride in widest_strides(thinned):
+    for first, last, stride in thinned:
         kept[partial[(steps >= first) & (steps <= last) & (steps % stride != 0)]] = False
     return rows.take(to_arrow(np.flatnonzero(kept)))

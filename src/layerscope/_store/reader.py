@@ -28,6 +28,8 @@ from layerscope._store.tables import SCHEMAS, TableName
 _ANNOUNCEMENTS = frozenset({"layers", "tensors", "dataflow"})
 # A job of many ranks can have more files than are worth remembering, or opening for a check.
 _MOST_FOOTERS = 2048
+_REMOTE_THREADS = 16
+_THINNED_KEYS = ("first_step", "last_step", "every")
 
 
 class _Footer(NamedTuple):
@@ -85,11 +87,13 @@ class RunReader:
         reader._reads = reads
         return reader
 
-    def schema(self, table: TableName, columns: Sequence[str] | None = None) -> pa.Schema:
+    def schema(
+        self, table: TableName, columns: Sequence[str] | None = None, merged: bool = True
+    ) -> pa.Schema:
         stored, missing = parquet.STORED[table], ranks_rows.MISSING
         if columns is None:
             columns = [name for name in stored.names if name != "flush"]
-            columns += [missing.name] if table == "stats" and self.merges else []
+            columns += [missing.name] if table == "stats" and merged and self.merges else []
         return pa.schema(
             missing if name == missing.name else stored.field(name) for name in columns
         )
@@ -108,7 +112,7 @@ class RunReader:
         batches = self.batches(
             table, columns=columns, kinds=kinds, names=names, steps=steps, merged=merged
         )
-        return pa.Table.from_batches(list(batches), self.schema(table, columns))
+        return pa.Table.from_batches(list(batches), self.schema(table, columns, merged))
 
     def batches(
         self,
@@ -131,7 +135,7 @@ class RunReader:
             {label: frozenset(values) for label, values in labels if values is not None},
             parse_steps(steps),
         )
-        return self._batches(table, self.schema(table, columns).names, selection, merged)
+        return self._batches(table, self.schema(table, columns, merged).names, selection, merged)
 
     def names(self, kinds: Collection[str] | None = None) -> set[tuple[str, str]]:
         """Return each kind and name that has statistics."""
@@ -177,14 +181,13 @@ class RunReader:
 
     def thinned(self) -> list[dict[str, int]]:
         """Return the stretches of steps that the size cap thinned, each with its stride."""
+        return [dict(zip(_THINNED_KEYS, stretch, strict=True)) for stretch in self._thinned()]
+
+    def _thinned(self) -> list[ranks_stream.Thinned]:
         groups = groupby(self.visible("stats"), lambda s: (s.origin, s.stride))
-        joined = [
-            segments.joined(list(group), stride) for (_, stride), group in groups if stride > 1
-        ]
+        joined = [segments.joined(list(own), stride) for (_, stride), own in groups if stride > 1]
         stretches = [(whole.first_step, whole.last_step, whole.stride) for whole in joined]
-        if stretches and self.merges:
-            stretches = ranks_stream.widest_strides(stretches)
-        return [{"first_step": a, "last_step": b, "every": stride} for a, b, stride in stretches]
+        return ranks_stream.widest_strides(stretches) if stretches and self.merges else stretches
 
     def cutoff(self, attempt: int) -> int | None:
         """Return the attempt's first step that a later resume abandoned; 0 if it is out of view."""
@@ -241,13 +244,13 @@ class RunReader:
 
         files = [file for file in files if selection.has_step_in(file.first_step, file.last_step)]
         world_size = max([self.attempts.world_size(), *(file.origin.rank + 1 for file in files)])
-        shown = [
-            file._replace(last_step=min(file.last_step, self._end(cutoff(file.origin.attempt)) - 1))
-            for file in files
-        ]
-        thinned = {(f.first_step, f.last_step, f.stride) for f in shown if f.stride > 1}
-        for batch in ranks_stream.merged(files, read, world_size, thinned):
-            yield batch.select(columns)
+        threads = 1
+        if self.uses_threads and (table == "scalars" or selection.is_narrow):
+            threads = _REMOTE_THREADS if self.folder.remote else min(os.cpu_count() or 1, 4)
+        thinned = self._thinned() if any(file.stride > 1 for file in files) else []
+        for batch in ranks_stream.merged(files, read, world_size, threads):
+            if len(batch := ranks_stream.without_remnants(batch, thinned) if thinned else batch):
+                yield batch.select(columns)
 
     def _scan(
         self,
@@ -297,14 +300,15 @@ class RunReader:
         columns: list[str],
         selection: Selection,
     ) -> Iterator[pa.RecordBatch]:
-        footer = self._footer(file, segment)
+        footer, reader = self._footer(file, segment)
         groups = selection.groups(footer.bounds)
         if not groups:
             return
-        reader = parquet.open_reader(file, segment.table, metadata=footer.metadata)
+        reader = reader or parquet.open_reader(file, segment.table, metadata=footer.metadata)
         whole = flushes == range(segment.first_flush, segment.last_flush + 1)
         # Arrow's threads would call back into Python to fetch an object's bytes.
         threads = self.uses_threads and not self.folder.remote
+        schema = self.schema(segment.table, columns)
         for group in groups:
             wanted = selection.within(footer.bounds[group])
             keys = wanted.columns + ([] if whole else ["flush"])
@@ -330,23 +334,25 @@ class RunReader:
             except parquet.READ_ERRORS as error:
                 self._report(segment.name, error)
                 continue
-            schema = self.schema(segment.table, columns)
             batch = pa.RecordBatch.from_arrays(
                 [arrays[name][:length] for name in columns], schema=schema
             )
             yield batch if rows is None else batch.take(to_arrow(rows))
 
-    def _footer(self, file: pa.NativeFile, segment: Segment) -> _Footer:
+    def _footer(
+        self, file: pa.NativeFile, segment: Segment
+    ) -> tuple[_Footer, pq.ParquetFile | None]:
+        """Also return the file's reader, if one had to be opened."""
         footer = self._footers.get(segment)
-        if footer is None or footer.size != file.size():
-            metadata = parquet.open_reader(file, segment.table).metadata
-            bounds = [
-                bounds_of(metadata.row_group(i), segment) for i in range(metadata.num_row_groups)
-            ]
-            footer = _Footer(file.size(), metadata, bounds)
-            if len(self._footers) < _MOST_FOOTERS or not segment.origin.rank:
-                self._footers[segment] = footer
-        return footer
+        if footer is not None and footer.size == file.size():
+            return footer, None
+        reader = parquet.open_reader(file, segment.table)
+        metadata = reader.metadata
+        bounds = [bounds_of(metadata.row_group(i), segment) for i in range(metadata.num_row_groups)]
+        footer = _Footer(file.size(), metadata, bounds)
+        if len(self._footers) < _MOST_FOOTERS or not segment.origin.rank:
+            self._footers[segment] = footer
+        return footer, reader
 
     def _report(self, name: str, cause: Exception | str) -> None:
         if isinstance(cause, MemoryError | StorageError):

@@ -32,6 +32,14 @@ def read_group(
     if len(table) != length:
         raise ValueError("rows are missing")
     return {
-        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        name: _trimmed(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
         for name, column in zip(table.column_names, table.columns, strict=True)
     }
+
+
+def _trimmed(column: pa.Array) -> pa.Array:
+    """A decoded dictionary sits in a block of a megabyte, which even one row would keep alive."""
+    if not isinstance(column, pa.DictionaryArray):
+        return column
+    labels = pa.concat_arrays([column.dictionary])
+    return pa.DictionaryArray.from_arrays(column.indices, labels, safe=False)

@@ -19,6 +19,7 @@ Steps = int | range | slice | Iterable[int] | None
 Bounds = Mapping[str, tuple[Any, Any]]
 
 _END = 2**63 - 1
+_FEW = 8
 
 
 def parse_steps(steps: Steps) -> range | NDArray[np.int64] | None:
@@ -69,6 +70,12 @@ class Selection:
             lowest = max(start, first + (start - first) % stride)
             return lowest <= last and lowest < self.steps.stop
         return bool(np.searchsorted(self.steps, first) < np.searchsorted(self.steps, last, "right"))
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it takes only a few names or steps of a file."""
+        names = self.labels.get("name")
+        return any(some is not None and len(some) <= _FEW for some in (names, self.steps))
 
     def during(self, span: range) -> "Selection":
         """Leave out the steps beyond a span."""

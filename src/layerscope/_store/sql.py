@@ -7,7 +7,6 @@ import duckdb
 import pyarrow as pa
 
 from layerscope._errors import UsageError
-from layerscope._store.ranks_rows import MISSING
 from layerscope._store.reader import RunReader
 from layerscope._store.tables import SCHEMAS, TableName
 
@@ -32,8 +31,7 @@ class _Stream:
         self._merged = merged
         self._schema = pa.schema(
             (field.name, pa.string() if pa.types.is_dictionary(field.type) else field.type)
-            for field in reader.schema(table)
-            if merged or field != MISSING
+            for field in reader.schema(table, merged=merged)
         )
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
