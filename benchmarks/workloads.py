@@ -41,11 +41,11 @@ class GPT(nn.Module):
         return self.head(self.norm(x))
 
 
-def gpt(batch=8, context=128, **shape):
+def gpt(batch=8, context=128, wrap=lambda model: model, **shape):
     """A 7.3M-parameter byte-level GPT on Python's own help text."""
     torch.manual_seed(0)
     text = torch.tensor(list("".join(pydoc_data.topics.topics.values()).encode()))
-    model = GPT(context=context, **shape)
+    model = wrap(GPT(context=context, **shape))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
     order = torch.Generator().manual_seed(1)
 

@@ -221,9 +221,9 @@ class RunWriter:
             share = "this rank's share of " * (self.world_size > 1)
             self._on_error(
                 StorageError(
-                    f"The statistics take {size:,} bytes, over {share}max_bytes={self._run_bytes:,}, "
-                    "and only extremes and non-finite rows are left, which are never dropped. "
-                    "Raise max_bytes, or record fewer layers."
+                    f"The statistics take {size:,} bytes, over {share}max_bytes="
+                    f"{self._run_bytes:,}, and only extremes and non-finite rows are left, which "
+                    "are never dropped. Raise max_bytes, or record fewer layers."
                 )
             )
 
