@@ -242,7 +242,9 @@ def test_ranks_of_unequal_size_drop_the_same_steps(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The snapshots take")
 def test_the_cap_spares_the_last_whole_step_when_a_rank_dies(tmp_path):
-    Job(tmp_path, 2, max_bytes=1).train(range(4)).train(range(4, 7), ranks=[0])
+    job = Job(tmp_path, 2, max_bytes=1).train(range(4))
+    job.at_once(lambda rank: job.store(rank, 4, {"saved": (noise(0),)}, "custom"))
+    job.train(range(5, 8), ranks=[0])
     run = layerscope.open_run(tmp_path)
     assert steps_of(run) == [0, 3]
     check(run, [0, 3])

@@ -76,6 +76,9 @@ def _of_attempt(by_rank: Sequence[Sequence[Row]]) -> Found | Unfinished:
 def _join(rows: Sequence[Row]) -> Found | Unfinished:
     mark, first = rows[0]
     key = mark.step, first.kind, first.name, first.call
+    if any(-1 in entry.place.full_shape for _, entry in rows):
+        reason = "tensor parallelism splits it, and it is no DTensor that could tell how"
+        return Unfinished(*key, reason, missing=False)
     parts: dict[int, list[Row]] = defaultdict(list)
     for row in rows:
         parts[row[1].place.part].append(row)

@@ -90,6 +90,9 @@ class Ledger:
         """Return those of these snapshots that are here, and that may go."""
         return [s for snapshots in self._histories() for s in _loose(snapshots) if s.key in keys]
 
+    def model_steps(self) -> set[int]:
+        return {key.step for key in self._snapshots if not key.custom}
+
     def _holders(self, scale: float) -> int:
         return min(math.ceil(scale), self._world_size)
 
@@ -112,7 +115,8 @@ class Ledger:
 def _scale(entry: Entry) -> float:
     """Return how many times larger the whole tensor is than this piece."""
     count, place = math.prod(entry.stored.shape), entry.place
-    return math.prod(place.full_shape) * place.parts / count if count else 1
+    whole = count if -1 in place.full_shape else math.prod(place.full_shape)
+    return whole * place.parts / count if count else 1
 
 
 def _loose(snapshots: Sequence[Snapshot]) -> list[Snapshot]:

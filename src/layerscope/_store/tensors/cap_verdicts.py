@@ -35,15 +35,13 @@ class Verdicts:
             self._folder.write(self._next_name(), data, exclusive=True)
         self.catch_up()
 
-    def last_shared_step(self, index_names: Iterable[str]) -> int | None:
-        """Return the latest step that every rank has stored: after a kill, the last whole one."""
+    def last_shared_step(self, own_steps: set[int], index_names: Iterable[str]) -> int | None:
+        """Return the latest of these that every rank has stored: after a kill, the last whole."""
         steps = defaultdict(set)
         for mark in map(parse_mark, index_names):
             if mark and mark.origin.attempt == self._attempt:
                 steps[mark.origin.rank].add(mark.step)
-        shared = set.intersection(*steps.values()) if steps else set()
-        gone = {key.step for key in self.condemned if key[::2] == (self._attempt, False)}
-        return max(shared - gone, default=None)
+        return max(own_steps.intersection(*steps.values()), default=None)
 
     def _next_name(self) -> str:
         return f"{_DIRECTORY}/a{self._attempt:03d}-n{self._count:08d}.json"

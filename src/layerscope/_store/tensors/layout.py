@@ -45,7 +45,7 @@ class Place(NamedTuple):
     """A tensor is ``parts`` blocks joined along the first axis. This is a box in one of them."""
 
     offset: Shape
-    # The block's shape.
+    # The block's shape, or -1 on every axis if nobody knows where the box lies.
     full_shape: Shape
     part: int = 0
     parts: int = 1

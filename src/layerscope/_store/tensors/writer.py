@@ -222,7 +222,7 @@ class SnapshotWriter:
         verdicts.catch_up()
         yield from ledger.among(verdicts.condemned)
         while ledger.size > max_bytes:
-            spared = verdicts.last_shared_step(self._backend.index_names())
+            spared = verdicts.last_shared_step(ledger.model_steps(), self._backend.index_names())
             if (snapshot := ledger.next_to_drop(spared)) is None:
                 return
             verdicts.propose(snapshot.key)
