@@ -147,7 +147,7 @@ class Capture:
         if any(borrowed.has_changed() for borrowed in self._borrowed):
             self.note("An input was changed after the model got it, and is kept as changed.")
         if not self._calls:
-            self.note("No call of the model was seen, as with a compiled or scripted one.")
+            self.note("No call of the model was seen, as in a compiled function or a script.")
         arrays = {f"input{index}": value for index, value in enumerate(self._inputs)}
         paths = [layer.path for layer in structure.layers.values()]
         calls = []

@@ -34,9 +34,9 @@ class Compilers:
         self.follow_wants()
         if not Compilers._users:
             Compilers._shared.callback(_script_without_hooks())
-            Compilers._shared.callback(when_imported(COMPILER, self._guarded(_guard_hooks)))
         Compilers._users += 1
-        self._stop_waiting = when_imported(COMPILER, self._guarded(self._prepare))
+        prepare = self._session.boundary.guard("compiled layers", self._prepare)
+        self._stop_waiting = when_imported(COMPILER, prepare)
 
     def follow_wants(self) -> None:
         session, wants = self._session, self._pass.wants
@@ -54,11 +54,9 @@ class Compilers:
             # Graphs with our hooks would count towards the limit on recompiling.
             compiled_internals.forget_compiled_code()
 
-    def _guarded(self, function: Callable[[], None]) -> Guarded:
-        return self._session.boundary.guard("compiled layers", function)
-
     def _prepare(self) -> None:
         compiled_ops.define()
+        compiled_internals.adjust_settings(Compilers._shared)
         self._pass.wants.can_trace = True
         # What was compiled so far, also for another model of the class, ignores new hooks.
         compiled_internals.forget_compiled_code()
@@ -75,11 +73,6 @@ def admit_global_hooks(hooks: Iterable[Callable[..., None]], undo: ExitStack) ->
 def _remove_filter(entry: Any) -> None:
     with suppress(ValueError):
         cast(list[Any], warnings.filters).remove(entry)
-
-
-def _guard_hooks() -> None:
-    before = compiled_internals.skip_hook_guards(False)
-    Compilers._shared.callback(compiled_internals.skip_hook_guards, before)
 
 
 def _script_without_hooks() -> Callable[[], None]:

@@ -1,11 +1,13 @@
 """Every use of the compilers' private API. Only `leave_uncompiled` works before Dynamo is loaded."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 COMPILER = "torch._dynamo"
 
@@ -33,15 +35,30 @@ def keep_in_order(library: torch.library.Library, name: str) -> None:
     library._register_effectful_op(f"{library.ns}::{name}", EffectType.ORDERED)
 
 
+def never_recompute_latest() -> None:
+    """Take the operation that was just traced out of the checkpoint around it, if there is one."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if (mode := get_proxy_mode()) is not None:
+        for node in reversed(mode.tracer.graph.nodes):
+            node.meta.pop("recompute", None)
+            if "with_effects" in node.name or "layerscope" in str(node.target):
+                break
+
+
 def forget_compiled_code() -> None:
     torch._dynamo.reset_code_caches()
 
 
-def skip_hook_guards(skip: bool) -> bool:
-    """Set whether new graphs assume that a module without hooks gets none. Return the old value."""
-    config = torch._dynamo.config
-    before, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, skip
-    return bool(before)
+def adjust_settings(undo: ExitStack) -> None:
+    for config, name, value in (
+        # By default a graph assumes that a module without hooks never gets any.
+        (torch._dynamo.config, "skip_nnmodule_hook_guards", False),
+        # Inductor does this anyway. Without it, other backends fail on effects under DDP.
+        (torch._functorch.config, "unlift_effect_tokens", True),
+    ):
+        undo.callback(setattr, config, name, getattr(config, name))
+        setattr(config, name, value)
 
 
 def next_site() -> str:
@@ -61,6 +78,17 @@ def next_site() -> str:
 def is_real(tensor: Tensor) -> bool:
     """Tell a plain tensor from the stand-ins that tracing uses."""
     return type(tensor) is Tensor and not torch._is_functional_tensor(tensor)
+
+
+def renumber(handle: RemovableHandle) -> RemovableHandle:
+    """Give a new hook the number that its like have. A graph is compiled for its hooks' numbers."""
+    tables: list[Any] = [table() for table in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+    number = next(free for free in count(-1, -1) if free not in tables[0])
+    for table in tables:
+        if handle.id in table:
+            table[number] = table.pop(handle.id)
+    handle.id = number
+    return handle
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:

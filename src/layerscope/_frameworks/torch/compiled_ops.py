@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from layerscope._frameworks.torch import compiled_internals
+from layerscope._frameworks.torch import compiled_internals, internals
 from layerscope._frameworks.torch.dataflow import trace_flows
 from layerscope._frameworks.torch.gradients import catch_while_tracing
-from layerscope._frameworks.torch.leaves import MOST_LEAVES, tensor_leaves
+from layerscope._frameworks.torch.leaves import MOST_LEAVES, field_names, tensor_leaves
 
 
 class Site(NamedTuple):
@@ -124,6 +124,9 @@ def _report(
         named = dict(zip(outputs, tensors[first:], strict=True))
         site = site._replace(flows=trace_flows(place, tensors[:first], named))
     ticket = torch.ops.layerscope.observe(key, json.dumps(site), [t.detach() for t in tensors])
+    if internals.in_backward_pass():
+        return  # Tracing replays a checkpoint's calls from a cache, which adds nothing to the graph.
+    compiled_internals.never_recompute_latest()
     for index in differentiable:
         send = functools.partial(_send_gradient, key, ticket, label(site, index))
         catch_while_tracing(tensors[index], send)
@@ -176,4 +179,5 @@ def define() -> torch.library.Library:
         compiled_internals.keep_in_order(library, name)
     torch.compiler.allow_in_graph(torch.fx.node.has_side_effect(_report))
     torch.compiler.assume_constant_result(compiled_internals.next_site)
+    torch.compiler.assume_constant_result(field_names)
     return library

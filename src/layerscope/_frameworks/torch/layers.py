@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.compiled_internals import renumber
 from layerscope._frameworks.torch.compiled_ops import Wants, trace_hook
 from layerscope._frameworks.torch.compiled_relay import Relay
 from layerscope._frameworks.torch.dataflow import Survey
@@ -136,14 +137,14 @@ class LayerProbe:
         module, key = self.layer.module, self._relay.key
         if before and self._before_hook is None:
             hook = ModuleHook(self._pass, "inputs", self.before, key, self.is_root)
-            self._before_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
+            self._before_hook = renumber(module.register_forward_pre_hook(hook, with_kwargs=True))
         elif not before and self._before_hook is not None:
             self._before_hook.remove()
             self._before_hook = None
         if after and self._after_hook is None:
             hook = ModuleHook(self._pass, "activations", self.after, key, self.is_root)
-            self._after_hook = module.register_forward_hook(
-                hook, with_kwargs=True, always_call=True
+            self._after_hook = renumber(
+                module.register_forward_hook(hook, with_kwargs=True, always_call=True)
             )
         elif not after and self._after_hook is not None:
             self._after_hook.remove()

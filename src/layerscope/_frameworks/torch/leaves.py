@@ -29,6 +29,12 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
             yield from enumerate(value)
     elif isinstance(value, Mapping):
         yield from value.items()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield field.name, getattr(value, field.name, None)
+    else:
+        for name in field_names(type(value)):
+            yield name, getattr(value, name, None)
+
+
+def field_names(cls: type) -> tuple[str, ...]:
+    """The compiler calls this without tracing it, since it cannot look into every class."""
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return tuple(field.name for field in fields)

@@ -21,7 +21,6 @@ from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, 
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
-from layerscope._frameworks.torch.pieces import own_piece
 from layerscope._frameworks.torch.ranks import Rank, in_job
 from layerscope._frameworks.torch.ranks_internals import sharded_inner
 from layerscope._frameworks.torch.ranks_observer import RankObserver
@@ -40,7 +39,6 @@ class TorchWatcher:
         self, session: Session, models: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]
     ) -> None:
         self._session = session
-        session.snapshots.share = partial(own_piece, session)
         self._observer = (RankObserver if in_job(session) else Observer)(session)
         self._pass = Pass(
             self._observer, self._enter, lambda out: self._sentry.notice_non_finite_output(out)
@@ -353,6 +351,8 @@ class TorchWatcher:
             if not probe.has_run:
                 what = f"the activations of {probe.layer.path!r}"
                 reason = "the layer was never called in a recorded step"
+                if self._pass.is_compiled:
+                    reason += ", or only in a compiled branch, loop or transform"
                 session.journal.unobserved(max(session.step - 1, 0), what, reason)
 
     def _list_optimizers_that_never_stepped(self) -> None:
