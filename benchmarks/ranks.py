@@ -16,6 +16,7 @@ import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -23,7 +24,8 @@ import numpy as np
 import pyarrow as pa
 
 import layerscope
-from benchmarks.store import KINDS, fail, labels, make_rows, report, wait_until_idle
+from benchmarks.store import KINDS, fail, labels, make_rows, report
+from layerscope._store import planning
 from layerscope._store.jobs import Job
 from layerscope._store.tables import SCHEMAS
 from layerscope._store.writer import RunWriter
@@ -109,10 +111,13 @@ def write(folder, ranks, steps):
             for name, table in tables.items():
                 each = len(table) // steps
                 writer.append(name, table[first * each : stop * each])
-        wait_until_idle()
+        # Training would have left compaction the time to keep up.
+        while any(map(planning.next_merge, writer._files.values())):
+            time.sleep(0.01)
         for file in finished.glob(f"*/a000-r{rank:05d}*"):
             (killed / file.parent.name).mkdir(parents=True, exist_ok=True)
-            os.link(file, killed / file.relative_to(finished))
+            with suppress(FileNotFoundError):  # It has just been merged.
+                os.link(file, killed / file.relative_to(finished))
         writer.close()
     shutil.copy(finished / "run.json", killed)
 

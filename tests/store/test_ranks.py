@@ -173,6 +173,8 @@ def test_a_dead_rank_is_named_and_its_parts_are_missed(tmp_path):
     assert rows["missing_parts"].tolist() == [0, 1, 0, 0, 1]
     assert rows["count"].tolist() == [40, 17, 40, 40, 30]
     assert "Missing: rank 1 from step 7" in show(tmp_path).output
+    shown = json.loads(show(tmp_path, "--stat", "norm", "--kind", "weight", "--json").output)
+    assert [tensor["last_step"] for tensor in shown["tensors"]] == [9, 6]
 
 
 def test_a_comparison_leaves_out_what_lacks_a_part(job, tmp_path):

@@ -110,6 +110,14 @@ def finished(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch.append_column(MISSING, column_of(missing, MISSING.type))
 
 
+def shown(batch: pa.RecordBatch, columns: list[str]) -> pa.RecordBatch:
+    """A partition's norm goes only to those who also ask whether it is one."""
+    if "norm" in columns and MISSING.name not in columns:
+        whole = to_numpy(batch[MISSING.name]) == 0
+        batch = _with(batch, {"norm": np.where(whole, to_numpy(batch["norm"]), np.nan)})
+    return batch.select(columns)
+
+
 def _telling(batch: pa.RecordBatch, rows: Array, replicas: Array) -> Array:
     """Choose among replicas: one with a NaN, then an infinity, the lowest rank, its last row."""
     if len(replicas) == len(rows):

@@ -118,11 +118,15 @@ def _read_ahead(
     ahead: deque[tuple[int, Future[list[pa.RecordBatch]]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for file in files:
-            ahead.append((file.origin.rank, pool.submit(list, read(file, window.steps))))
+            ahead.append((file.origin.rank, pool.submit(_gather, read(file, window.steps))))
             if len(ahead) > 2 * threads:
                 rank, rows = ahead.popleft()
                 yield rank, rows.result()
         yield from ((rank, rows.result()) for rank, rows in ahead)
+
+
+def _gather(batches: Iterable[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    return list(batches)
 
 
 def widest_strides(thinned: Collection[Thinned]) -> list[Thinned]:

@@ -128,7 +128,8 @@ class RunReader:
 
         Names are exact. ``kinds`` means the source of scalars and the type of events. A batch
         is sorted by kind, name and step (events by arrival), and has dictionaries of its own.
-        Unless ``merged`` is off, the ranks' statistics and scalars are joined.
+        Unless ``merged`` is off, the ranks' statistics and scalars are joined. A row that
+        lacks a part then has a NaN for ``norm``, unless ``missing_parts`` is read along with it.
         """
         labels = zip(parquet.labels_of(table), (kinds, names), strict=False)
         selection = Selection(
@@ -233,8 +234,8 @@ class RunReader:
         # Read after the listing, so that every listed attempt is known.
         cutoff = self.attempts.cutoffs()
         # The files tell too, since an open run can be resumed on more ranks.
-        several = self.rank is None and any(file.origin.rank for file in files)
-        if table == "events" or not (merged and (several or ranks_rows.MISSING.name in columns)):
+        several = self.merges or (self.rank is None and any(file.origin.rank for file in files))
+        if table == "events" or not (merged and several):
             yield from self._scan(files, columns, selection, cutoff)
             return
         stored = ranks_rows.stored_columns(table, columns)
@@ -250,7 +251,7 @@ class RunReader:
         thinned = self._thinned() if any(file.stride > 1 for file in files) else []
         for batch in ranks_stream.merged(files, read, world_size, threads):
             if len(batch := ranks_stream.without_remnants(batch, thinned) if thinned else batch):
-                yield batch.select(columns)
+                yield ranks_rows.shown(batch, columns)
 
     def _scan(
         self,

@@ -154,6 +154,7 @@ def _key_range(bounds: Bounds) -> list[tuple[str, ...]]:
 def _is_among(column: pa.DictionaryArray, values: Collection[str]) -> NDArray[np.bool_]:
     wanted = [value in values for value in column.dictionary.to_pylist()]
     if sum(wanted) == 1:
-        return np.equal(to_numpy(column.indices), wanted.index(True))
-    mask: NDArray[np.bool_] = np.array(wanted, np.bool_)[to_numpy(column.indices)]
+        mask: NDArray[np.bool_] = to_numpy(column.indices) == wanted.index(True)
+    else:
+        mask = np.array(wanted, np.bool_)[to_numpy(column.indices)]
     return mask

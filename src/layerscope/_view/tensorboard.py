@@ -1,5 +1,6 @@
 """Writes a run as a TensorBoard event file, one batch of rows in memory at a time."""
 
+import math
 import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -79,7 +80,9 @@ class EventFile:
                 add(tag=f"custom.mean/{name}", simple_value=figures["mean"][at])
             else:
                 for stat, values in figures.items():
-                    add(tag=f"{kind}.{stat}/{name}", simple_value=values[at])
+                    # A row that lacks a rank's part has no norm.
+                    if stat != "norm" or not math.isnan(row["norm"]):
+                        add(tag=f"{kind}.{stat}/{name}", simple_value=values[at])
                 if len(buckets[0]):
                     _fill_histogram(add(tag=f"{kind}/{name}").histo, row, *buckets)
             yield event

@@ -128,8 +128,16 @@ def _loss_suffers(trace: Trace, index: int, stop: int, ratios: Floats, raised: b
         return False  # The loss jumped first, so the large step is its consequence.
     size = max(abs(start), abs(level), start - float(loss.values.min()), 1e-30)
     rise = (float(after.max()) - level - 3 * noise_of(before)) / size
-    final = float(np.median(loss.values[-max(len(loss.values) // 5, 1) :]))
+    stretch = max(len(loss.values) // 5, 1)
+    final = float(np.median(loss.values[-stretch:]))
     failed = final > level - 0.1 * size
+    # What spoils the loss after it has recovered is another fault.
+    later = loss.between(step + 1, np.inf)
+    stretches = np.array_split(later, max(2 * len(later) // max(stretch, 20), 1))
+    best = min(final, *(float(np.median(part)) for part in stretches))
+    # The first steps of a layer that is new, or newly trained, need only do no lasting harm.
+    is_new = index > 3 and not {step, step + 1}.isdisjoint(trace.model.deliberate_changes())
+    lost = best > level + (0.1 if is_new else -0.1) * size
     window = ratios[:, index : min(index + 10, int(np.searchsorted(trace.steps, stop - 1)))]
     violence, worst = (float(np.nanmax(across(window, q), initial=0)) for q in (0.5, 1))
     # A lone matrix, such as a soft prompt, is often meant to be written afresh.
@@ -141,7 +149,7 @@ def _loss_suffers(trace: Trace, index: int, stop: int, ratios: Floats, raised: b
     return (
         (settled and (stuck or wrecked))
         or rise > 10
-        or (rise > 0.5 and (failed or raised or violent))
+        or (rise > 0.5 and (lost or raised or violent))
     )
 
 
