@@ -332,3 +332,20 @@ def test_bad_arguments_are_refused(tmp_path):
         layerscope.watch(small(), "adam", path=tmp_path)
     with pytest.raises(layerscope.LayerscopeError, match="every"):
         KerasCallback(every="batch")
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="the other backends pack inside their own graphs")
+def test_the_device_path_sends_summaries_in_place_of_tensors(tmp_path, monkeypatch):
+    from recording.devices import assert_same_rows, table
+
+    def fit(name):
+        inner = optimizers.SGD(0.1, gradient_accumulation_steps=2)
+        model = small(optimizers.LossScaleOptimizer(inner, 1024.0))
+        with layerscope.watch(model, path=tmp_path / name):
+            model.fit(X, Y, **QUIETLY)
+        return table(tmp_path / name)
+
+    expected = fit("kernel")
+    monkeypatch.setenv("LAYERSCOPE_DEVICE_PATH", "1")
+    monkeypatch.delattr("layerscope._frameworks.keras.torch_channel.to_array")
+    assert_same_rows(fit("device"), expected)

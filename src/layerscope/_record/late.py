@@ -59,7 +59,7 @@ class Late:
         # Is told the step, the series and whether there was a NaN, of what was not finite.
         self.on_non_finite: Callable[[int, Series, bool], None] | None = None
         # The latest step of which everything has arrived.
-        self.last_step = -1
+        self.last_step = self._charged_step = -1
         self._host, self._boundary = host, boundary.sibling()
         self._parcels: deque[Parcel] = deque()
         self._in_transit: deque[tuple[Parcel, Callable[[Sheet], None]]] = deque()
@@ -95,6 +95,10 @@ class Late:
         if self.courier and self.in_use:
             self.after_rows(partial(setattr, self, "last_step", step))
             self.courier.ship()
+
+    def charge(self, step: int, device_seconds: float) -> None:
+        earlier = self.device_seconds if step == self._charged_step else 0.0
+        self._charged_step, self.device_seconds = step, earlier + device_seconds
 
     def open(self, step: int) -> Parcel:
         """From now until the parcel has arrived, the host's further rows are held back."""

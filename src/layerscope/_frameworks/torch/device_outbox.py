@@ -88,7 +88,7 @@ class Outbox:
     def _make_rows(self, sheet: Sheet) -> None:
         self._unload()
         if self.spans:
-            self._late.device_seconds = seconds_in(self.spans)
+            self._late.charge(self._parcel.step, seconds_in(self.spans))
         for reduced, rows, zeros in self._reductions:
             parts = [self._arrived[id(part)] for part in reduced.parts]
             for row, vector in zip(rows, packed_vectors(reduced, parts, zeros), strict=True):

@@ -46,9 +46,9 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def loss_scale(scaler: Any) -> Tensor | float:
-    """`get_scale` waits for the device. The tensor is the scaler's own, and changes in place."""
-    scale: Tensor | float | None = getattr(scaler, "_scale", None)
-    return scaler.get_scale() if scale is None else scale
+    """As `get_scale`, which waits for the device."""
+    scale = getattr(scaler, "_scale", None)
+    return scale.clone() if isinstance(scale, Tensor) else float(scaler.get_scale())
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
