@@ -200,15 +200,15 @@ class _Writer:
         stamp = {"zarr_format": 3, "node_type": "group", "attributes": {"id": uuid.uuid4().hex}}
         self.write(f"{_STAMP}{rank or ''}/zarr.json", json.dumps(stamp).encode())
         steps_held = f"Step {last}" if first == last else f"Steps {first} to {last}"
+        message, losses = steps_held + self._signature, 0
         with self._repository.lock():
+            began = time.monotonic()
             # Each lost race is another rank's commit, so the job as a whole always gets on.
-            for losses in itertools.count():
-                began = time.monotonic()
-                if commit_id := self._try_commit(steps_held + self._signature, contents):
-                    break
-                if losses:
-                    # Ranks that tried again at once would collide again.
-                    time.sleep(_JITTER.uniform(0, min(losses, 4) * (time.monotonic() - began)))
+            while (commit_id := self._try_commit(message, contents)) is None:
+                # Ranks that all tried again at once would collide again.
+                pause = min(losses, 4) * min(time.monotonic() - began, 1)
+                time.sleep(_JITTER.uniform(0, pause))
+                began, losses = time.monotonic(), losses + 1
         self._changed, self._published, self._retracted, self._step = {}, {}, [], last
         self._open_session = None
         return commit_id

@@ -23,6 +23,7 @@ BRANCHES = "branches"
 _KEY = "layerscope"
 # A commit rewrites each manifest that it touches, so each covers only this many snapshots.
 _MANIFEST_SLOTS = 32
+_LOCK_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,18 @@ class Repository:
         return call(self.folder, work, extra_seconds)
 
     def lock(self) -> AbstractContextManager[object]:
-        return _lock(self.folder)
+        """Object stores refuse the loser of a race. A folder would silently lose its commit."""
+        if self.folder.remote:
+            return nullcontext()
+        lock, tips = filelock.FileLock(os.path.join(self.folder.path, ".icechunk.lock")), None
+        # A long queue of ranks is waited for. A holder that has stopped is not.
+        while True:
+            try:
+                return lock.acquire(timeout=_LOCK_SECONDS)
+            except filelock.Timeout:
+                earlier, tips = tips, set(map(self.tip, self.branch_names()))
+                if tips == earlier:
+                    raise
 
     def branch_names(self) -> set[str]:
         return self.call(self._repository.list_branches_async)
@@ -211,13 +223,6 @@ class Repository:
             return Contents(attempt, first_step, step, *names)
         except (ValueError, KeyError, TypeError):
             raise FormatError(f"Commit {info.id} of {self.folder.path} is damaged.") from None
-
-
-def _lock(folder: Folder) -> AbstractContextManager[object]:
-    """Object stores refuse the loser of a race. A local folder would silently lose its commit."""
-    if folder.remote:
-        return nullcontext()
-    return filelock.FileLock(os.path.join(folder.path, ".icechunk.lock"), timeout=30)
 
 
 def _create(folder: Folder) -> None:
