@@ -66,7 +66,9 @@ def admit_global_hooks(hooks: Iterable[Callable[..., None]], undo: ExitStack) ->
     """Let hooks that do nothing while they are traced run between graphs, with no warning."""
     for hook in hooks:
         leave_uncompiled(hook, traceable=True)
-    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    warnings.filterwarnings(
+        "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
+    )
     undo.callback(_remove_filter, warnings.filters[0])
 
 

@@ -82,7 +82,9 @@ class Relay:
     def _await(self, label: str, ticket: int, claim: Claim) -> None:
         awaited = self._awaited.setdefault(label, {})
         awaited[ticket] = _Awaited(claim)
-        while awaited[oldest := next(iter(awaited))].claim.plan.step < claim.plan.step - _STEPS_KEPT:
+        while (
+            awaited[oldest := next(iter(awaited))].claim.plan.step < claim.plan.step - _STEPS_KEPT
+        ):
             del awaited[oldest]
 
     def _take_gradient(self, ticket: int, label: str, gradient: Tensor | None) -> None:

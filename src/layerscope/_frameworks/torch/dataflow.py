@@ -115,7 +115,9 @@ def _marks(edge: _Edge) -> list[str]:
     return marks
 
 
-def _trace_back(start: Any, is_known: Callable[[_Edge], bool]) -> Iterator[tuple[_Edge, str | None]]:
+def _trace_back(
+    start: Any, is_known: Callable[[_Edge], bool]
+) -> Iterator[tuple[_Edge, str | None]]:
     """Walk to the nearest earlier outputs and graphs, giving the operation that consumed each."""
     pending: list[tuple[Any, str | None]] = [(start, None)]
     seen = {start}
