@@ -83,17 +83,18 @@ def test_shards_on_the_device_path(ranks, alone, tmp_path):
     assert_same(layerscope.open_run(tmp_path / "run"), alone[1], 4)
 
 
-def shard_after_watch(rank, world, path):
+def wrap_after_watch(rank, world, way, path):
     model = Net()
     with layerscope.watch(model, path=path, quiet=True):
-        _, batch = spread(model, "fsdp", rank, world)
+        model, batch = spread(model, way, rank, world)
         train(model, new_optimizer(model), batch)
 
 
-def test_sharding_after_watch(ranks, alone, tmp_path):
-    ranks(4, shard_after_watch, tmp_path / "run")
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+def test_wrapping_after_watch_with_no_optimizer(ranks, alone, tmp_path, way):
+    ranks(2, wrap_after_watch, way, tmp_path / "run")
     kinds = ["weight", "grad", "update", "activation"]
-    assert_same(layerscope.open_run(tmp_path / "run"), alone[1], 4, kinds)
+    assert_same(layerscope.open_run(tmp_path / "run"), alone[1], 2, kinds)
 
 
 def tracked(rank, world, way, path):

@@ -8,6 +8,9 @@ import pytest
 import torch.distributed as dist
 
 import layerscope
+from layerscope._store import claims
+from layerscope._store.jobs import Job
+from layerscope._store.writer import RunWriter
 from tests.distributed.launcher import KILLED, join_group
 from tests.distributed.training import STEPS, Net, new_optimizer, record, spread, train
 
@@ -96,8 +99,6 @@ def closing_in_turn(rank, world, path, options):
 
 
 def resume_from_outside(path, options):
-    from layerscope._store.writer import RunWriter
-
     with pytest.raises(FileExistsError, match="is being written"):
         RunWriter(path, meta={}, max_bytes=1, on_error=print, resume=True, **options)
     return "refused"
@@ -230,3 +231,38 @@ def test_a_large_job_records_most_replicas_less_often(ranks, tmp_path):
     assert sorted(steps["step"]) == [0, 4]
     assert list(run.stats(kind="grad", name="head.bias")["count"]) == [3] * 6
     assert list(run.stats(kind="activation", name="head")["count"]) == [30] * 6
+
+
+def unannounced(rank, world, folder):
+    model = Net()
+    optimizer = new_optimizer(model)
+    with layerscope.watch(model, optimizer, path=folder / str(rank), quiet=True) as rec:
+        join_group(rank, world)
+        with pytest.warns(layerscope.LayerscopeWarning, match="one rank only"):
+            train(model, optimizer)
+    return rec.path
+
+
+def test_a_process_that_could_not_know_its_rank_says_so(ranks, tmp_path):
+    path, _ = ranks(2, unannounced, tmp_path, group=False)
+    assert "the other ranks" in [x["what"] for x in layerscope.open_run(path).meta["unobserved"]]
+
+
+def test_a_rank_on_another_machine_keeps_the_run_by_its_heartbeat(tmp_path, monkeypatch):
+    def writer(job, machine):
+        monkeypatch.setattr(claims, "_machine", lambda: machine)
+        meta = {"world_size": 2}
+        return RunWriter(
+            str(tmp_path), meta=meta, max_bytes=1, on_error=print, job=job, resume=True
+        )
+
+    monkeypatch.setattr(claims, "BEAT_SECONDS", 0.05)
+    first, second = writer(Job(0, 2, "a"), "here"), writer(Job(1, 2, "a"), "there")
+    first.close()
+    with pytest.raises(FileExistsError, match="is being written"):
+        writer(Job(0, 2, "b"), "here")
+    assert layerscope.open_run(tmp_path).meta["status"] == "running"
+    second.close()
+    resumed = writer(Job(1, 2, "b"), "here")
+    resumed.close()
+    assert resumed.origin == (1, 1)

@@ -183,7 +183,10 @@ def _process_start(pid: int) -> float | None:
 
 def _any_lives(folder: Folder, attempt: Attempt, rank: int | None = None) -> bool | None:
     """Return None where only the heartbeat can tell."""
-    if "job" not in attempt.writer:
+    # The rank that made a job's attempt may be just about to join it.
+    if "job" not in attempt.writer or (
+        rank is None and all(o.attempt != attempt.number for o in manifest.joined(folder))
+    ):
         return _process_lives(attempt.writer)
     for writer in manifest.unclosed_writers(folder, attempt.number, rank):
         if (alive := _process_lives(writer)) is not False:

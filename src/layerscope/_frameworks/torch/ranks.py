@@ -22,6 +22,13 @@ def in_job(session: Session) -> bool:
     return session.writer.world_size > 1 or (dist.is_available() and dist.is_initialized())
 
 
+def note_late_group(session: Session) -> None:
+    if in_job(session) and dist.get_world_size() > 1:
+        reason = "watch was called before init_process_group, with no RANK and WORLD_SIZE set"
+        session.journal.unobserved(session.step, "the other ranks", reason)
+        session.boundary.warn("ranks", f"This run covers one rank only, since {reason}.")
+
+
 class Rank:
     def __init__(self, observer: RankObserver, inventory: Inventory) -> None:
         self._observer, self._inventory = observer, inventory
@@ -29,6 +36,7 @@ class Rank:
         self._world = Part(session.writer.origin.rank, session.writer.world_size)
         self._clock = WorkClock(session) if self._world.parts > 1 else None
         self._seen: object = None
+        self.is_under_ddp = False
         session.for_metrics = local_values
         # A frozen model may be called before any step begins.
         self._find_layout()
@@ -43,7 +51,9 @@ class Rank:
             inventory.survey_models(session.step)
         self._seen, structure = inventory.loose, inventory.structure
         layout, parameters = self._find_layout(), self._parameters()
-        if (ddp := running_ddp()) is not None and not any(map(is_dtensor, parameters)):
+        ddp = running_ddp()
+        self.is_under_ddp = ddp is not None
+        if ddp is not None and not any(map(is_dtensor, parameters)):
             own = ignored_by(ddp) & inventory.parameters.keys()
             for identity in own:
                 self._observer.set_apart(inventory.parameters[identity].name)

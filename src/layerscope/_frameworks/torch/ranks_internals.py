@@ -1,10 +1,12 @@
 """Every use of the private API of torch.distributed, and of the libraries built on it."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import Variable
 
 Shape = tuple[int, ...]
 
@@ -58,6 +60,12 @@ def sharded_inner(optimizer: Any) -> Any:
 def running_ddp() -> Any:
     """Return the DistributedDataParallel whose forward pass this is, if any."""
     return getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+
+
+def after_averaging(action: Callable[[], None]) -> None:
+    """Act at the very end of this backward pass, later than the callback in which DDP finishes."""
+    queue = Variable._execution_engine.queue_callback
+    queue(lambda: queue(action))
 
 
 def ignored_by(ddp: Any) -> set[int]:

@@ -50,7 +50,8 @@ def _token_from_torchrun(rank: int) -> str | None:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         with suppress(RuntimeError, KeyError, ValueError):
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            return _agree(dist.TCPStore(host, port, timeout=_PATIENCE), rank)
+            store = dist.TCPStore(host, port, timeout=_PATIENCE)  # type: ignore[attr-defined]
+            return _agree(store, rank)
     return None
 
 

@@ -21,8 +21,8 @@ from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, 
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
-from layerscope._frameworks.torch.ranks import Rank, in_job
-from layerscope._frameworks.torch.ranks_internals import sharded_inner
+from layerscope._frameworks.torch.ranks import Rank, in_job, note_late_group
+from layerscope._frameworks.torch.ranks_internals import after_averaging, sharded_inner
 from layerscope._frameworks.torch.ranks_observer import RankObserver
 from layerscope._frameworks.torch.sentry import Sentry
 from layerscope._record.metrics import numeric_array
@@ -59,7 +59,8 @@ class TorchWatcher:
         self._gradient_hooks: dict[ParameterProbe, RemovableHandle] = {}
 
         guard = session.boundary.guard
-        self._on_accumulated = guard("gradients", self._take_accumulated)
+        self._on_accumulated = guard("gradients", self._note_accumulated)
+        self._on_final = guard("gradients", self._take_accumulated)
         if not optimizers:
             self._hook_gradients()
         self._sentry: Sentry = Sentry(self._inventory, self._optimizers, self._pass)
@@ -84,6 +85,8 @@ class TorchWatcher:
             self._trained_in_train_mode = self._any_trained_model_in_train_mode()
             if self._rank:
                 self._rank.start_step()
+            elif self._survey_due:
+                note_late_group(self._session)
         needed = not LAYER_KINDS.isdisjoint(plan.wanted)
         idle = not plan.recorded and self._session.stride <= _KEEP_HOOKS_STRIDE
         if not (idle and self._entries_known):
@@ -333,7 +336,13 @@ class TorchWatcher:
                     hook
                 )
 
-    def _take_accumulated(self, probe: ParameterProbe, parameter: Tensor) -> None:
+    def _note_accumulated(self, probe: ParameterProbe, _: Tensor) -> None:
+        if self._rank and self._rank.is_under_ddp:
+            after_averaging(partial(self._on_final, probe))
+        else:
+            self._take_accumulated(probe)
+
+    def _take_accumulated(self, probe: ParameterProbe) -> None:
         self._has_seen_gradients = True
         if self._first_entry is None:
             # No forward pass was seen, and this is the last moment before the weights change.
