@@ -1,4 +1,4 @@
-"""What recording every step costs when inductor compiles the model, by the method of overhead.py."""
+"""What recording every step costs under inductor, by the method of overhead.py."""
 
 import argparse
 import sys

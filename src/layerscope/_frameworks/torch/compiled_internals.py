@@ -1,4 +1,4 @@
-"""Every use of the compilers' private API. Only `leave_uncompiled` works before Dynamo is loaded."""
+"""Every use of the compilers' private API. Importing this does not load Dynamo."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

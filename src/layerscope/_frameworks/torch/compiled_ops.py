@@ -125,7 +125,7 @@ def _report(
         site = site._replace(flows=trace_flows(place, tensors[:first], named))
     ticket = torch.ops.layerscope.observe(key, json.dumps(site), [t.detach() for t in tensors])
     if internals.in_backward_pass():
-        return  # Tracing replays a checkpoint's calls from a cache, which adds nothing to the graph.
+        return  # Tracing replays a checkpoint from a cache, which adds nothing to the graph.
     compiled_internals.never_recompute_latest()
     for index in differentiable:
         send = functools.partial(_send_gradient, key, ticket, label(site, index))
