@@ -12,7 +12,7 @@ from layerscope._cli import app
 from layerscope._compare import run_rules
 from layerscope._compare.metrics import measure
 from layerscope._compare.tolerance import parse_tolerance, passing_similarity
-from layerscope._store.reader import RunReader
+from layerscope._store.row_groups import Decoder
 
 
 @pytest.fixture
@@ -194,11 +194,11 @@ def test_files_cut_differently_and_an_early_stop(tmp_path, monkeypatch):
     even = write(tmp_path / "a", *(stats(range(n, n + 10)) for n in range(0, 100, 10)))
     assert compare(write(tmp_path / "b", stats(range(37)), stats(range(37, 100))), even)
     odd = write(tmp_path / "c", stats(range(25)), stats(range(25, 100), zeros=1))
-    opened, read = [], RunReader._read
-    monkeypatch.setattr(RunReader, "_read", lambda *a: opened.append(a) or read(*a))
+    opened, read = [], Decoder.rows
+    monkeypatch.setattr(Decoder, "rows", lambda *a: opened.append(a) or read(*a))
     result = compare(odd, even)
     assert where(result)[:2] == (25, "fc0.weight") and set(result.table["steps"]) == {26}
-    assert max(a[2].first_step for a in opened if "mean" in a[4]) == 25
+    assert max(a[2].first_step for a in opened if "mean" in a[4].names) == 25
 
 
 def test_a_step_cut_short_is_not_a_missing_tensor(tmp_path):

@@ -72,6 +72,25 @@ def test_the_replica_that_drifts_is_named(tmp_path, monkeypatch, odd):
     assert faults(diagnose(open_run(tmp_path, rank=odd))) == []
 
 
+def test_a_slow_drift_is_dated_from_its_start(tmp_path):
+    def change(rank, step, kind, layer):
+        return rank == 1 and kind == "weight" and 4e-6 * max(step - 7, 0)
+
+    [finding] = faults(record(tmp_path, change))
+    assert (finding.step, finding.evidence["ranks"]) == (8, [1])
+
+
+def test_an_exchange_between_the_sampled_steps_is_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(rules, "_COMPARED_STEPS", 66)
+    findings = record(
+        tmp_path,
+        lambda rank, step, kind, layer: kind == "weight" and 0.01 * rank * (step % 40 > 0),
+        size=2,
+        steps=78,
+    )
+    assert only(findings, "replicas_diverged").severity == "info"
+
+
 def test_a_replica_that_is_seldom_written_is_not_taken_to_rejoin(tmp_path):
     findings = record(
         tmp_path,

@@ -8,34 +8,25 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from layerscope._errors import LayerscopeWarning, StorageError
 from layerscope._store import manifest, parquet, ranks_rows, ranks_stream, segments
 from layerscope._store.attempts import Attempts
 from layerscope._store.columns import to_arrow, to_numpy
 from layerscope._store.folder import Folder, open_folder
-from layerscope._store.row_groups import bounds_of, read_group
+from layerscope._store.row_groups import MOST_FOOTERS, Decoder
 from layerscope._store.segments import Origin, Segment
-from layerscope._store.selection import Bounds, Selection, Steps, parse_steps
+from layerscope._store.selection import Selection, Steps, parse_steps
 from layerscope._store.tables import SCHEMAS, TableName
 
 # What these events say of the model still holds after their step is abandoned.
 _ANNOUNCEMENTS = frozenset({"layers", "tensors", "dataflow"})
-# A job of many ranks can have more files than are worth remembering, or opening for a check.
-_MOST_FOOTERS = 2048
 _REMOTE_THREADS = 16
 _THINNED_KEYS = ("first_step", "last_step", "every")
-
-
-class _Footer(NamedTuple):
-    size: int
-    metadata: pq.FileMetaData
-    bounds: list[Bounds]
 
 
 class RunReader:
@@ -58,7 +49,8 @@ class RunReader:
         self.last_step = last_step
         # What queries so far could not read, and why.
         self.damaged: dict[str, str] = {}
-        self._footers: dict[Segment, _Footer] = {}
+        # Arrow's threads would call back into Python to fetch an object's bytes.
+        self._decoder = Decoder(self.uses_threads and not self.folder.remote, self._report)
         self.attempts = Attempts(self.folder, self.manifest, attempt, self._report)
         self._reads: Callable[[Segment], bool] = lambda _: True
         self._listed: dict[TableName, list[Segment]] = {}
@@ -169,10 +161,7 @@ class RunReader:
         for origin, first, last in holes:
             name = f"{table}/a{origin.attempt:03d}-r{origin.rank:05d}-f{first:08d}_{last:08d}-*"
             self._report(name, "it is missing")
-        kept = set(found)
-        for segment in list(self._footers):
-            if segment.table == table and segment not in kept:
-                self._footers.pop(segment, None)
+        self._decoder.keep_only(table, set(found))
         self._listed[table] = found
         return found
 
@@ -210,13 +199,13 @@ class RunReader:
 
     def forget_footers(self) -> None:
         """Free the largest part of a reader now. The rest waits for the collector of cycles."""
-        self._footers.clear()
+        self._decoder.footers.clear()
 
     def check_footers(self) -> None:
         """Find missing and truncated files without reading their rows."""
         for table in SCHEMAS:
             nothing = Selection({parquet.labels_of(table)[0]: ()})
-            files = self.segments(table)[: _MOST_FOOTERS // len(SCHEMAS) if self.merges else None]
+            files = self.segments(table)[: MOST_FOOTERS // len(SCHEMAS) if self.merges else None]
             deque(self._scan(files, ["step"], nothing, self.attempts.cutoffs()), maxlen=0)
 
     def _list(self, table: TableName) -> set[Segment]:
@@ -272,7 +261,8 @@ class RunReader:
                 continue
             try:
                 with self.folder.open(segment.name) as file:
-                    found = self._read(file, segment, range(first, last + 1), columns, wanted)
+                    flushes, schema = range(first, last + 1), self.schema(segment.table, columns)
+                    found = self._decoder.rows(file, segment, flushes, schema, wanted)
                     # An object can be merged away while it is open, and must then yield nothing.
                     yield from list(found) if self.folder.remote else found
             except FileNotFoundError:
@@ -292,68 +282,6 @@ class RunReader:
 
         # One listing mostly serves for the files that all ranks have merged meanwhile.
         return among(self._listed[gone.table]) or among(self.segments(gone.table))
-
-    def _read(
-        self,
-        file: pa.NativeFile,
-        segment: Segment,
-        flushes: range,
-        columns: list[str],
-        selection: Selection,
-    ) -> Iterator[pa.RecordBatch]:
-        footer, reader = self._footer(file, segment)
-        groups = selection.groups(footer.bounds)
-        if not groups:
-            return
-        reader = reader or parquet.open_reader(file, segment.table, metadata=footer.metadata)
-        whole = flushes == range(segment.first_flush, segment.last_flush + 1)
-        # Arrow's threads would call back into Python to fetch an object's bytes.
-        threads = self.uses_threads and not self.folder.remote
-        schema = self.schema(segment.table, columns)
-        for group in groups:
-            wanted = selection.within(footer.bounds[group])
-            keys = wanted.columns + ([] if whole else ["flush"])
-            others = [name for name in dict.fromkeys(columns) if name not in keys]
-            try:
-                arrays, rows = {}, None
-                length = footer.metadata.row_group(group).num_rows
-                # Keys come first, since bounds let through groups that hold no wanted row.
-                if keys:
-                    arrays = read_group(reader, group, keys, length, threads)
-                    mask = wanted.mask(pa.RecordBatch.from_pydict(arrays))
-                    if not whole:
-                        flush = to_numpy(arrays["flush"])
-                        mask &= (flush >= flushes.start) & (flush < flushes.stop)
-                    if not mask.any():
-                        continue
-                    if not mask.all():
-                        rows = np.flatnonzero(mask)
-                        length = int(rows[-1]) + 1
-                arrays |= read_group(reader, group, others, length, threads)
-            except FileNotFoundError:
-                raise
-            except parquet.READ_ERRORS as error:
-                self._report(segment.name, error)
-                continue
-            batch = pa.RecordBatch.from_arrays(
-                [arrays[name][:length] for name in columns], schema=schema
-            )
-            yield batch if rows is None else batch.take(to_arrow(rows))
-
-    def _footer(
-        self, file: pa.NativeFile, segment: Segment
-    ) -> tuple[_Footer, pq.ParquetFile | None]:
-        """Also return the file's reader, if one had to be opened."""
-        footer = self._footers.get(segment)
-        if footer is not None and footer.size == file.size():
-            return footer, None
-        reader = parquet.open_reader(file, segment.table)
-        metadata = reader.metadata
-        bounds = [bounds_of(metadata.row_group(i), segment) for i in range(metadata.num_row_groups)]
-        footer = _Footer(file.size(), metadata, bounds)
-        if len(self._footers) < _MOST_FOOTERS or not segment.origin.rank:
-            self._footers[segment] = footer
-        return footer, reader
 
     def _report(self, name: str, cause: Exception | str) -> None:
         if isinstance(cause, MemoryError | StorageError):

@@ -1,7 +1,8 @@
 """Faults of a job: replicas that drift apart, and a rank that holds up the rest."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from layerscope._store.ranks_missing import name_ranks
 # Replicas are equal to the bit, but two machines may sum them in different orders.
 _ROUNDING = 2e-5
 _COMPARED_STEPS = 96
-_MOST_LOOKS = 3
+_CLOSER_STEPS = 2000
 _TIMED_STEPS = 2000
 _WARM_UP_STEPS = 2
 _SLOWER = 1.3
@@ -43,17 +44,14 @@ def replicas_diverged(trace: Trace) -> Iterator[Finding]:
     if not trace.reader.merges or not len(trace.usable_steps):
         return
     shared = steps_of_all_ranks(trace.reader)
-    steps = _sample(trace.usable_steps, shared)
+    steps = _sample(trace.usable_steps, shared, _COMPARED_STEPS)
     found = compare_replicas(trace.reader, "weight", steps)
     onsets = _onsets(found)
     rejoined = {name for name, onset in onsets.items() if _rejoins(found[name], onset)}
     matrices = [name for name in found if trace.model.is_matrix(name)] or list(found)
     never_alike = {n for n, at in onsets.items() if not found[n].compared[:at].any()} - rejoined
     drifting = [name for name in onsets if name not in rejoined and name not in never_alike]
-
-    def earliest(names: set[str]) -> tuple[list[str], int]:
-        first = min(onsets[name] for name in names)
-        return [name for name in names if onsets[name] == first], int(steps[first])
+    earliest = partial(_earliest, onsets, steps)
 
     if never_alike and never_alike.issuperset(matrices):
         message = "The ranks' weights differ from the first recorded step on"
@@ -64,13 +62,12 @@ def replicas_diverged(trace: Trace) -> Iterator[Finding]:
         yield _finding(trace, "warning", *earliest(never_alike), message, advice)
         return
     # Where most weights rejoin, the rest have only begun to drift since the last exchange.
-    if len(drifting) > len(rejoined):
-        yield _drift(
-            trace,
-            *_first_apart(trace, {n: onsets[n] for n in drifting}, steps, shared),
-            len(drifting),
-        )
-    elif rejoined:
+    if len(drifting) > len(rejoined) and not _ever_rejoins(
+        trace, min(drifting, key=onsets.__getitem__)
+    ):
+        names, step = _first_apart(trace, *earliest(drifting), steps, shared)
+        yield _drift(trace, names, step, len(drifting))
+    elif rejoined := rejoined or set(drifting):
         message = "Weights drift apart and are made equal again, as in local SGD"
         advice = "If the ranks are meant to agree at every step, check for no_sync()."
         yield _finding(trace, "info", *earliest(rejoined), message, advice)
@@ -80,14 +77,20 @@ def replicas_diverged(trace: Trace) -> Iterator[Finding]:
         yield _finding(trace, "info", *earliest(never_alike), message, advice)
 
 
-def _sample(steps: Steps, shared: Steps) -> Steps:
-    both = np.intersect1d(steps, shared)
-    return np.union1d(spread(steps, _COMPARED_STEPS), spread(both, _COMPARED_STEPS))
+def _sample(steps: Steps, shared: Steps, most: int) -> Steps:
+    return np.union1d(spread(steps, most), spread(np.intersect1d(steps, shared), most))
 
 
-def _onsets(found: Replicas) -> dict[str, int]:
-    apart = {name: gaps.widest > _ROUNDING for name, gaps in found.items()}
-    return {name: int(flags.argmax()) for name, flags in apart.items() if flags.any()}
+def _onsets(found: Replicas, least: float = _ROUNDING) -> dict[str, int]:
+    """A drift counts once it passes ``least``, but began when the replicas ceased to be equal."""
+    onsets = {}
+    for name, (widest, _) in found.items():
+        if (widest > least).any():
+            onset = int((widest > least).argmax())
+            if len(equal := np.flatnonzero(widest[:onset] == 0)):
+                onset = int(equal[-1] + (widest[equal[-1] :] > 0).argmax())
+            onsets[name] = onset
+    return onsets
 
 
 def _rejoins(gaps: Gaps, onset: int) -> bool:
@@ -95,20 +98,27 @@ def _rejoins(gaps: Gaps, onset: int) -> bool:
     return bool(((gaps.widest == 0) & (gaps.compared >= gaps.compared[onset]))[onset:].any())
 
 
+def _ever_rejoins(trace: Trace, name: str) -> bool:
+    """A sample of the steps can miss every exchange, so follow one weight through them all."""
+    found = compare_replicas(trace.reader, "weight", trace.usable_steps, [name])
+    return any(_rejoins(found[name], onset) for onset in _onsets(found).values())
+
+
 def _first_apart(
-    trace: Trace, onsets: dict[str, int], steps: Steps, shared: Steps
+    trace: Trace, names: list[str], step: int, sampled: Steps, shared: Steps
 ) -> tuple[list[str], int]:
-    """Return the weights that were first to differ, and the step. A long run is only sampled."""
-    for look in range(_MOST_LOOKS + 1):
-        first, usable = min(onsets.values()), trace.usable_steps
-        between = usable[(usable > steps[max(first - 1, 0)]) & (usable <= steps[first])]
-        if len(between) < 2 or look == _MOST_LOOKS:
-            break
-        closer = _sample(between, shared)
-        # In a live run, the rows may have been thinned meanwhile.
-        if found := _onsets(compare_replicas(trace.reader, "weight", closer, list(onsets))):
-            steps, onsets = closer, found
-    return [name for name, onset in onsets.items() if onset == first], int(steps[first])
+    """Look among the steps that the sample passed over for the weights that first differ."""
+    usable, previous = trace.usable_steps, sampled[sampled < step].max()
+    steps = _sample(usable[(usable > previous) & (usable <= step)], shared, _CLOSER_STEPS)
+    onsets = _onsets(compare_replicas(trace.reader, "weight", steps, names), least=0)
+    return _earliest(onsets, steps, onsets) if onsets else (names, step)
+
+
+def _earliest(
+    onsets: dict[str, int], steps: Steps, names: Collection[str]
+) -> tuple[list[str], int]:
+    first = min(onsets[name] for name in names)
+    return [name for name in names if onsets[name] == first], int(steps[first])
 
 
 def _drift(trace: Trace, names: list[str], step: int, affected: int) -> Finding:
@@ -150,11 +160,12 @@ def _finding(
 
 def _dissenters(trace: Trace, name: str, step: int) -> list[int]:
     """Return the ranks that differ from most of their replicas; in a tie, from the lowest."""
-    ranks = []
+    gaps: dict[int, float] = {}
     for replicas in figures_by_rank(trace.reader, name, step):
         usual, _ = Counter(map(tuple, replicas.values())).most_common(1)[0]
-        ranks += [r for r, own in replicas.items() if distance(own, np.array(usual)) > _ROUNDING]
-    return sorted(ranks)
+        gaps |= {rank: float(distance(own, np.array(usual))) for rank, own in replicas.items()}
+    least = _ROUNDING if any(gap > _ROUNDING for gap in gaps.values()) else 0
+    return sorted(rank for rank, gap in gaps.items() if gap > least)
 
 
 def straggler(trace: Trace) -> Iterator[Finding]:
