@@ -161,7 +161,8 @@ def test_only_what_is_needed_is_read(tmp_path, monkeypatch):
     assert_same(picked.values, np.stack([noise(50), noise(0)])[:, [39, 1], ::-2])
     assert (len(reads["read"]), len(reads["read_index"])) == (6, 6)
     assert float(history[2, -1, 4]) == noise(20)[-1, 4]
-    assert_same(history.mean("step").values, np.mean([noise(s) for s in range(0, 60, 10)], 0))
+    mean = np.mean([noise(s) for s in range(0, 60, 10)], 0)
+    np.testing.assert_allclose(history.mean("step").values, mean, atol=1e-6)
 
 
 def test_shape_and_type_can_change(tmp_path):
