@@ -1,0 +1,64 @@
+"""The private parts of PyTorch that profiles and summaries use. Tests notice a change in each."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def same_version(tensor: Tensor) -> Iterator[None]:
+    """Hide changes from autograd. The block must put the values back."""
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor):
+        yield
+
+
+@contextmanager
+def calls_through(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
+    """Send each call to ``around(call, *args, **kwargs)``.
+
+    Unlike a pair of hooks, this encloses the module's own hooks, and the nodes that PyTorch adds
+    for its backward hooks.
+    """
+    call = module._call_impl
+    vars(module)["_call_impl"] = lambda *args, **kwargs: around(call, *args, **kwargs)
+    try:
+        yield
+    finally:
+        del vars(module)["_call_impl"]
+
+
+@contextmanager
+def shapes_only() -> Iterator[Callable[[Tensor], Tensor]]:
+    """Make tensors that have no memory. Yield a function that gives such a twin of a tensor."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    # It would print each error that it then raises.
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            yield mode.from_tensor
+    finally:
+        logger.disabled = disabled
+
+
+def operator_family(operation: Any) -> Any:
+    return getattr(operation, "_overloadpacket", None)
+
+
+def profiler_is_running() -> bool:
+    return bool(torch.autograd._profiler_enabled())
+
+
+def host_allocations(profiler: Any) -> list[int]:
+    """Return the bytes that the CPU's allocator gave out and (negative) took back, in order."""
+    events = [
+        event
+        for event in profiler.profiler.kineto_results.events()
+        if event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU
+    ]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
