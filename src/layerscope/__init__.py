@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from layerscope._api.compare_models import compare_models
     from layerscope._api.diagnose import diagnose
     from layerscope._api.files import load, save
+    from layerscope._api.profile import Profile, profile, summarize
     from layerscope._api.run import Run, open_run
     from layerscope._api.tap import tap
     from layerscope._api.track import track
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from layerscope._api.watch import watch
     from layerscope._compare.result import Comparison
     from layerscope._diagnose.finding import Finding
+    from layerscope._profile.monitor import Monitor
+    from layerscope._profile.summary import ModelSummary
+    from layerscope._profile.system import system
     from layerscope._record.recorder import Recorder
     from layerscope._summary.floats import Float
 
@@ -28,7 +32,10 @@ __all__ = [
     "Float",
     "LayerscopeError",
     "LayerscopeWarning",
+    "ModelSummary",
+    "Monitor",
     "NonFiniteError",
+    "Profile",
     "Recorder",
     "Run",
     "compare",
@@ -36,7 +43,10 @@ __all__ = [
     "diagnose",
     "load",
     "open_run",
+    "profile",
     "save",
+    "summarize",
+    "system",
     "tap",
     "track",
     "warm_start",
@@ -48,6 +58,9 @@ _HOMES = {
     "Comparison": "_compare.result",
     "Finding": "_diagnose.finding",
     "Float": "_summary.floats",
+    "Monitor": "_profile.monitor",
+    "ModelSummary": "_profile.summary",
+    "Profile": "_api.profile",
     "Recorder": "_record.recorder",
     "Run": "_api.run",
     "compare": "_api.compare",
@@ -55,7 +68,10 @@ _HOMES = {
     "diagnose": "_api.diagnose",
     "load": "_api.files",
     "open_run": "_api.run",
+    "profile": "_api.profile",
     "save": "_api.files",
+    "summarize": "_api.profile",
+    "system": "_profile.system",
     "tap": "_api.tap",
     "track": "_api.track",
     "warm_start": "_api.warm_start",

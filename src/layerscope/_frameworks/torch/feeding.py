@@ -276,3 +276,21 @@ def backward(loss: Tensor) -> None:
             "The loss has no gradient: every weight is frozen, or the output is detached."
         )
     loss.backward()
+
+
+def check_optimizer(optimizer: Any, model: nn.Module) -> None:
+    if optimizer is None:
+        return
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UnsupportedError(
+            f"optimizer must be one torch.optim.Optimizer, not {type(optimizer).__name__}."
+        )
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} runs the model itself, so its steps cannot be taken "
+            "apart. Leave the optimizer out."
+        )
+    trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    if trained.isdisjoint(map(id, model.parameters())):
+        raise UsageError("The optimizer holds none of this model's weights. Make it from them.")

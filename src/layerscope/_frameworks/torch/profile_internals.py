@@ -62,3 +62,7 @@ def host_allocations(profiler: Any) -> list[int]:
         if event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU
     ]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
