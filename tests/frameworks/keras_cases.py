@@ -1,6 +1,7 @@
 """Keras on the backend of this process. test_keras.py runs these once for each."""
 
 import copy
+import time
 from contextlib import nullcontext
 
 import numpy as np
@@ -349,3 +350,24 @@ def test_the_device_path_sends_summaries_in_place_of_tensors(tmp_path, monkeypat
     monkeypatch.setenv("LAYERSCOPE_DEVICE_PATH", "1")
     monkeypatch.delattr("layerscope._frameworks.keras.torch_channel.to_array")
     assert_same_rows(fit("device"), expected)
+
+
+def test_the_wait_for_data_is_timed_where_it_can_be_known(tmp_path):
+    class Slow(keras.utils.PyDataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, _):
+            time.sleep(0.04)
+            return X[:8], Y[:8]
+
+    model = small()
+    with layerscope.watch(model, path=tmp_path):
+        model.fit(Slow(), verbose=0)
+    steps = layerscope.open_run(tmp_path).steps()
+    assert "forward_seconds" not in steps
+    assert (steps["step_seconds"] >= steps["recorder_seconds"]).all()
+    if BACKEND == "tensorflow":
+        assert "data_seconds" not in steps
+    else:
+        assert steps["data_seconds"][2:6].sum() > 0.1

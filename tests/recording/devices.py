@@ -142,7 +142,7 @@ class Streams:
 
         class Event:
             def __init__(self, enable_timing=False, blocking=False):
-                outer.copies += blocking
+                outer.copies += blocking and not enable_timing
 
             def record(self, stream):
                 assert stream is outer.current

@@ -1,3 +1,5 @@
+import time
+
 import lightning
 import pytest
 import pytorch_lightning
@@ -143,3 +145,21 @@ def test_failing_and_resuming(tmp_path, path):
     assert list(second.weights) == [4, 5, 6, 7]
     second.weights = first.weights | second.weights
     assert_norms(layerscope.open_run(path), "grad", "net.0.weight", second.gradients())
+
+
+def test_phases_are_told_apart_within_the_trainers_closure(path):
+    class Slow(Module):
+        def on_before_batch_transfer(self, data, _):
+            time.sleep(0.04)
+            return data
+
+        def training_step(self, data, index):
+            loss = super().training_step(data, index)
+            time.sleep(0.02)
+            return loss
+
+    fit(Slow(), LightningCallback(path=path), accumulate_grad_batches=2)
+    steps = layerscope.open_run(path).steps()
+    assert (steps["data_seconds"] >= 0.075).all()
+    assert (steps["forward_seconds"] >= 0.035).all()
+    assert (steps["validation_seconds"] >= 0.15).tolist() == [False, False, True, False]

@@ -11,11 +11,13 @@ from layerscope._api.run import Run, open_run
 from layerscope._errors import NotRecordedError, UnsupportedError, UsageError, did_you_mean
 from layerscope._store.events import role_of
 from layerscope._store.names import parse_kinds
+from layerscope._store.timings import PHASES, STEP
 from layerscope._view.dashboard.queries import RunView
 from layerscope._view.plots import curves, pairs
 from layerscope._view.plots.canvas import BUCKETS, Answer, Canvas, Onset
 from layerscope._view.plots.grid import Grid, unpack
 from layerscope._view.plots.heatmap import heatmap
+from layerscope._view.plots.timing import breakdown
 
 
 class Plots:
@@ -99,6 +101,21 @@ class Plots:
         """Plot one statistic of every tensor of a kind, or of those within ``layer``."""
         grid, faults = self._grid(kind, stat, layer, _window(first, last)), self._faults(findings)
         return heatmap(grid, kind, stat, _onsets(faults), {fault["layer"] for fault in faults})
+
+    def timing(
+        self, *, first: int | None = None, last: int | None = None, findings: bool = True
+    ) -> Figure:
+        """Plot each step's length, and the share of it that each phase takes."""
+        window, known = _window(first, last), self._view.run()["costs"]
+        series = {
+            name: self._view.scalars(name=key, **window)
+            for name in (STEP, *PHASES)
+            if (key := f"recorder:{name}") in known
+        }
+        if STEP not in series:
+            raise NotRecordedError("No step of this run has been timed.")
+        _filled(series[STEP], "hi", STEP)
+        return breakdown(series, _onsets(self._faults(findings)))
 
     def compare_runs(
         self,

@@ -12,10 +12,12 @@ from layerscope._diagnose.rules import (
     gradients,
     loop,
     losses,
+    memory,
     non_finite,
     ranks,
     rounding,
     scales,
+    timing,
     units,
     updates,
 )
@@ -52,6 +54,9 @@ RULES: tuple[Rule, ...] = (
     scales.input_scale,
     ranks.replicas_diverged,
     ranks.straggler,
+    memory.memory_growth,
+    timing.slowdown,
+    timing.input_bound,
 )
 
 

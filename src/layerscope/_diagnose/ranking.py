@@ -32,6 +32,8 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
     "update_too_small": ("precision_loss",),
     "loss_spike": ("loss_spike",),
 }
+# These cost time or memory, but do the model no harm, so they come last, and in this order.
+_COSTS = ("straggler", "memory_growth", "slowdown", "input_bound")
 # A cause can take this many steps longer to show than its effect.
 _SLACK = 2
 
@@ -54,8 +56,11 @@ def rank(findings: Sequence[Finding], stride: int) -> list[Finding]:
         worst = min((f.severity for f in (leader, *explained)), key=SEVERITIES.index)
         consequences = (*leader.consequences, *explained)
         leaders.append(dataclasses.replace(leader, severity=worst, consequences=consequences))
-    # A slow rank costs time, but does the model no harm.
-    return sorted(leaders, key=lambda f: (SEVERITIES.index(f.severity), f.kind == "straggler"))
+    return sorted(leaders, key=lambda f: (SEVERITIES.index(f.severity), _cost(f)))
+
+
+def _cost(finding: Finding) -> int:
+    return _COSTS.index(finding.kind) if finding.kind in _COSTS else -1
 
 
 def _onset(finding: Finding) -> float:

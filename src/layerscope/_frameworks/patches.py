@@ -13,8 +13,7 @@ Undo = Callable[[], None]
 
 def precede(owner: Any, name: str, listener: Callable[..., object]) -> Undo:
     """Have ``listener`` hear the arguments of each call of a function, before the call."""
-    original, inherited = getattr(owner, name), name not in vars(owner)
-    listeners = [listener]
+    original, listeners = getattr(owner, name), [listener]
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -22,9 +21,21 @@ def precede(owner: Any, name: str, listener: Callable[..., object]) -> Undo:
             hear(*args, **kwargs)
         return original(*args, **kwargs)
 
+    restore = substitute(owner, name, patched)
+
     def undo() -> None:
-        # A patch that was wrapped in turn stays, doing nothing, until the one above it goes.
         listeners.clear()
+        restore()
+
+    return undo
+
+
+def substitute(owner: Any, name: str, patched: Callable[..., Any]) -> Undo:
+    """Put a wrapper in a function's place. It must do no harm if it is called once undone."""
+    original, inherited = getattr(owner, name), name not in vars(owner)
+
+    def undo() -> None:
+        # A patch that was wrapped in turn stays until the one above it goes.
         _spent[patched] = None if inherited else original
         while (current := vars(owner).get(name)) in _spent:
             if (below := _spent.pop(current)) is None:

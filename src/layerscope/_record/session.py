@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from layerscope._errors import NonFiniteError
 from layerscope._record.boundary import Boundary
 from layerscope._record.budget import Budget
+from layerscope._record.clock import StepClock
 from layerscope._record.flusher import STORAGE_TOPIC, Flusher
 from layerscope._record.journal import Journal
 from layerscope._record.late import Late
@@ -21,6 +22,7 @@ from layerscope._record.live import Live
 from layerscope._record.metrics import Metric
 from layerscope._record.options import Options
 from layerscope._record.plan import Plan, Tap
+from layerscope._record.resources import Resources
 from layerscope._record.snapshots import Arriving, Snapshots
 from layerscope._store.jobs import Job
 from layerscope._store.writer import RunWriter
@@ -96,6 +98,8 @@ class Session:
         self.journal = Journal()
         self.boundary = Boundary(self.journal, lambda: self.step)
         self.late = Late(self.sheet, self.boundary)
+        # A watcher that can tell a step's phases apart puts its own in this one's place.
+        self.clock = StepClock(self.boundary, self.journal, self.late)
         self.paused = False
         # Where set, no other step gets statistics. A cadence in epochs moves it along.
         self.only_step: int | None = None
@@ -138,10 +142,15 @@ class Session:
             flush_seconds,
             notice,
         )
+        self._resources = Resources(self.writer, self.snapshots, self.journal, self.boundary)
 
     @property
     def stride(self) -> int:
         return self.options.every * (self._budget.stride if self._budget else 1)
+
+    @property
+    def has_metrics(self) -> bool:
+        return bool(self._metrics)
 
     @property
     def upcoming_step(self) -> int:
@@ -236,6 +245,8 @@ class Session:
         if self.phase is Phase.COMPLETE:
             return
         self.phase = Phase.COMPLETE
+        self._resources.complete_step(self.step)
+        self.clock.finish(self.step)
         self.flusher.release()
         recorded = bool(self._started and self._started.recorded)
         self.late.after_rows(partial(self._list, self.step, time.time(), recorded), *self._skips)
@@ -293,6 +304,7 @@ class Session:
         # A pass that no optimizer followed is no step: its number is still the next to train.
         if self.phase is Phase.COMPLETE or (self.phase is Phase.OPEN and not self.has_optimizer):
             guard("the last step", self.end_step)()
+        self._resources.close()
         guard("a snapshot", self._take_last_snapshot)()
         if not began:
             reason = "no training step took place while the recorder was open"

@@ -10,6 +10,7 @@ import pyarrow as pa
 from layerscope._store.columns import to_numpy
 from layerscope._store.events import Catalog, Record
 from layerscope._store.names import Matches
+from layerscope._store.timings import PHASES, STEP
 
 
 def to_frame(table: pa.Table, sort_by: Sequence[str]) -> pd.DataFrame:
@@ -65,8 +66,8 @@ def step_frame(scalars: pd.DataFrame) -> pd.DataFrame:
     """Spread the recorder's scalars into one row for each step."""
     latest = scalars.drop_duplicates(["step", "name"], keep="last")
     wide = latest.pivot(index="step", columns="name", values="value")
-    always = ["time", "recorded", "skipped"]
-    wide = wide.reindex(columns=[*always, *(name for name in wide if name not in always)])
+    first = ["time", "recorded", "skipped", *(name for name in (STEP, *PHASES) if name in wide)]
+    wide = wide.reindex(columns=[*first, *(name for name in wide if name not in first)])
     for flag in ("recorded", "skipped"):
         wide[flag] = wide[flag] == 1
     return wide.rename_axis(columns=None).reset_index()

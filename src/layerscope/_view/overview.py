@@ -11,6 +11,7 @@ import pyarrow as pa
 from layerscope._errors import UsageError, did_you_mean
 from layerscope._store.events import Catalog
 from layerscope._store.reader import RunReader
+from layerscope._store.timings import WARM_UP_STEPS, Breakdown, read_breakdown
 from layerscope._summary.schema import KINDS
 from layerscope._view import rows
 from layerscope._view.trend import Axis, Floats, Integers, Trend, Trends, combine, relative
@@ -54,6 +55,7 @@ class Overview:
     recorded_steps: int
     skipped_steps: int
     scalars: dict[str, Trend]
+    timing: Breakdown | None
     first_non_finite: Onset | None
     stat: str | None
     layers: list[LayerRow]
@@ -90,6 +92,7 @@ def gather(
         trends, key=lambda t: (place.get(t.layer, len(place)), t.layer, t.name, KINDS.index(t.kind))
     )
     trends = {tensor: trends[tensor] for tensor in ordered}
+    warm = len(steps) > WARM_UP_STEPS
     return Overview(
         path=reader.path,
         ranks=_ranks(reader),
@@ -97,6 +100,7 @@ def gather(
         recorded_steps=len(recorded),
         skipped_steps=len(skipped),
         scalars=_scalar_trends(reader, steps),
+        timing=read_breakdown(reader, int(steps[WARM_UP_STEPS]) if warm else 0),
         first_non_finite=onset,
         stat=stat,
         layers=[] if stat else _layer_rows(trends, catalog),

@@ -20,6 +20,7 @@ def as_data(overview: Overview) -> dict[str, Any]:
             "recorded": overview.recorded_steps,
             "skipped": overview.skipped_steps,
         },
+        "timing": overview.timing and overview.timing._asdict(),
         "first_non_finite": onset and {"step": onset.step, "kind": onset.kind, "name": onset.name},
         **{key: meta[key] for key in ("gaps", "unobserved", "thinned", "damaged")},
         "missing_ranks": meta["missing_ranks"],

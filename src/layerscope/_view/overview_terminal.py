@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from layerscope._store.ranks_missing import name_ranks
+from layerscope._store.timings import Breakdown, duration
 from layerscope._view.overview import Overview
 from layerscope._view.sparkline import ASCII, UNICODE, Glyphs, sparkline
 from layerscope._view.text import counted, number, printable
@@ -28,6 +29,8 @@ def render(overview: Overview, width: int, *, ascii_only: bool = False) -> Rende
     parts: list[RenderableType] = [_title(overview)]
     if overview.scalars:
         parts.append(_scalars(overview.scalars, width, glyphs))
+    if overview.timing:
+        parts.append(_timing(overview.timing))
     parts += [Text(printable(note), "yellow") for note in _notes(overview)]
     if not overview.layers and not overview.tensors:
         hint = "This view has nothing to show. Try --stat std for every recorded tensor."
@@ -67,6 +70,11 @@ def _scalars(scalars: dict[str, Trend], width: int, glyphs: Glyphs) -> Renderabl
     if more := len(scalars) - len(shown):
         return Group(table, Text(f"and {counted(more, 'more scalar')}; see --json", "dim"))
     return table
+
+
+def _timing(timing: Breakdown) -> Text:
+    shares = (f"{phase} {share:.0%}" for phase, share in timing.shares.items() if share)
+    return Text(f"{duration(timing.step_seconds)} a step: {', '.join(shares)}")
 
 
 def _notes(overview: Overview) -> Iterator[str]:

@@ -55,6 +55,7 @@ def build_report(
     shelf.fit_all(of_all(Contents.main_heatmaps), 0.6, MOST_BUCKETS)
     shelf.fill(of_all(Contents.around_onsets), 0.3, _CLOSE_WIDTH)
     shelf.fill(of_all(Contents.suspect_curves), 0.1, _CURVE_WIDTH)
+    shelf.fit_all(of_all(Contents.costs), 0.1, MOST_BUCKETS)
     shelf.fit_all(of_all(Contents.other_heatmaps), 0.45, MOST_BUCKETS)
     splits = of_all(Contents.tag_splits)
     shelf.fill(splits, 0.4, shelf.width_for(splits, 0.4, MOST_BUCKETS))

@@ -42,6 +42,9 @@ class Contents:
     def scalars(self) -> list[Question]:
         return [Question(self, "scalars", {"name": name}) for name in self.outline["scalars"]]
 
+    def costs(self) -> list[Question]:
+        return [Question(self, "scalars", {"name": name}) for name in self.outline["costs"]]
+
     def main_heatmaps(self) -> list[Question]:
         return [self._heatmap(*view) for view in self._main_views()]
 
@@ -81,7 +84,7 @@ class Contents:
 
     def tag_splits(self) -> Iterator[Question]:
         tags = sorted(self.outline["tags"].items(), key=lambda tag: len(tag[1]))
-        groups = (self.scalars(), self.main_heatmaps(), self.other_heatmaps())
+        groups = (self.scalars(), self.main_heatmaps(), self.other_heatmaps(), self.costs())
         for questions in groups:
             for tag, values in tags:
                 for question in questions:

@@ -12,6 +12,7 @@ from layerscope._frameworks.keras.patches import Function
 from layerscope._frameworks.keras.scene import Pass, Scene
 from layerscope._record.metrics import as_number
 from layerscope._record.session import storable
+from layerscope._store.timings import DATA, UNSPLIT, VALIDATION
 
 
 class FitProbe:
@@ -86,7 +87,7 @@ class FitProbe:
         scene.session.has_optimizer, scene.session.counts_calls = True, False
         scene.refresh()
         scene.backend.opens_step()
-        scene.channel.signal(scene.host.begin_batch)
+        scene.channel.signal(self._on_batch)
         if scene.backend.stateless:
             variables = [*model.trainable_variables, *model.non_trainable_variables]
             values = dict(zip(map(id, variables), [*args[0][0], *args[0][1]], strict=True))
@@ -99,6 +100,21 @@ class FitProbe:
                 self._trackers[metric.name] = metric
                 scene.patches.wrap(metric, "update_state", partial(self._around_update, metric))
                 scene.patches.wrap(metric, "result", partial(self._around_result, metric))
+
+    def _on_batch(self) -> None:
+        self._lap(DATA)
+        self._scene.host.begin_batch()
+
+    def _lap(self, phase: str) -> None:
+        """The time between batches is known only where signals mark both ends of the work."""
+        session, backend = self._scene.session, keras.backend.backend()
+        options = session.options
+        # XLA may put off whatever no signal depends on.
+        sends_all = "update" in options.kinds and not (
+            options.include or options.exclude or options.include_types
+        )
+        if not session.late.in_use and (backend == "torch" or (backend == "jax" and sends_all)):
+            session.clock.lap(phase)
 
     def _around_update(
         self, metric: Any, update: Function, /, values: Any, *args: Any, **kwargs: Any
@@ -129,6 +145,7 @@ class FitProbe:
         account, end_batch = scene.account_of(current), scene.host.end_batch
 
         def end(*numbers: Any) -> None:
+            self._lap(UNSPLIT)
             account()
             end_batch(sources, *numbers)
 
@@ -145,6 +162,7 @@ class FitProbe:
     def _log_validation(self, logs: Mapping[str, Any]) -> None:
         session = self._scene.session
         self._catch_up()
+        self._lap(VALIDATION)
         for name, value in logs.items():
             if _is_number(value):
                 number = as_number(ops.convert_to_numpy(value))

@@ -20,12 +20,23 @@ def leave_uncompiled(function: Callable[..., Any], *, traceable: bool = False) -
 
     Unless it is ``traceable``, a call inside a graph ends that graph.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    _skip_frames(function, callees="SKIP")
     if not traceable:
         vars(function)["_torchdynamo_disable"] = True
+
+
+def leave_alone_uncompiled(wrapper: Callable[..., Any]) -> None:
+    """Have a wrapper run as written, while what it wraps is compiled as it would be without it."""
+    _skip_frames(wrapper, callees="DEFAULT")
+    vars(wrapper)["_torchdynamo_disable"] = True
+
+
+def _skip_frames(function: Callable[..., Any], callees: str) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, getattr(actions, callees))
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def keep_in_order(library: torch.library.Library, name: str) -> None:

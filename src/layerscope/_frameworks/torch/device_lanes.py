@@ -51,10 +51,10 @@ class Lane(NamedTuple):
     def timed(self, spans: list[Span]) -> Iterator[None]:
         """Enter the lane, and note how long the device takes over what is queued meanwhile."""
         with self.entered():
-            start = self._mark(enable_timing=True)
+            start = self.mark(enable_timing=True)
             yield
             if start is not None:
-                spans.append((start, self._mark(enable_timing=True)))
+                spans.append((start, self.mark(enable_timing=True)))
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -68,10 +68,10 @@ class Lane(NamedTuple):
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
         host.copy_(tensor, non_blocking=pinned)
         # A blocking event lets the thread that waits for it sleep rather than spin.
-        event = self._mark(blocking=True)
+        event = self.mark(blocking=True)
         return host, (lambda: None) if event is None else event.synchronize
 
-    def _mark(self, **options: bool) -> Any:
+    def mark(self, **options: bool) -> Any:
         if self.stream is None:
             return None
         event = streams_of(self.device).Event(**options)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import dataloader
 
 
 def _private(name: str, fallback: object) -> Callable[[], Any]:
@@ -19,6 +20,13 @@ _forward_gradients_enabled = _private("_is_fwd_grad_enabled", True)
 in_function_transform: Callable[[], bool] = _private("_are_functorch_transforms_active", False)
 
 NATIVE_LIBRARY: str | None = getattr(torch._C, "__file__", None)
+
+# The owner and name of what every backward pass goes through, and of what every batch does.
+BACKWARD_ENTRY: tuple[Any, str] = (
+    torch.autograd,
+    "_engine_run_backward" if hasattr(torch.autograd, "_engine_run_backward") else "backward",
+)
+LOADER_ENTRY: tuple[Any, str] = getattr(dataloader, "_BaseDataLoaderIter", None), "__next__"
 
 
 def in_backward_pass() -> bool:

@@ -68,12 +68,13 @@ class Pass:
         self,
         observer: Observer,
         enter: Callable[["LayerProbe", tuple[Any, ...], dict[str, Any]], Plan | None],
+        leave: Callable[[], None],
         on_non_finite_output: Callable[[Any], None],
     ) -> None:
         self.observer = observer
         self.gradients = GradientCatcher(observer)
         # Is told of each outermost call, and says what to observe in it, if anything.
-        self.enter = enter
+        self.enter, self.leave = enter, leave
         self.on_non_finite_output = on_non_finite_output
         # If set, is given the output of the outermost call in progress.
         self.on_output: Callable[[Any], None] | None = None
@@ -182,6 +183,7 @@ class LayerProbe:
                 shared.recursion -= 1
             else:
                 shared.outermost = shared.plan = None
+                shared.leave()
                 if shared.on_output is not None and len(rest) == 2:
                     shared.on_output(rest[1])
         if plan is None:

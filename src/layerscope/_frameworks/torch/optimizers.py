@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from layerscope._frameworks.torch.clearing import ClearingCheck
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.parameters import ParameterProbe
+from layerscope._frameworks.torch.stopwatch import Stopwatch
 from layerscope._record.metrics import as_number
 from layerscope._record.session import Phase
 
@@ -25,6 +26,7 @@ class OptimizerProbe:
         self,
         optimizer: Optimizer,
         observer: Observer,
+        stopwatch: Stopwatch,
         on_gradients: Callable[["OptimizerProbe"], None],
         before_update: Callable[["OptimizerProbe"], None],
         on_stepped: Callable[["OptimizerProbe"], None],
@@ -39,6 +41,7 @@ class OptimizerProbe:
         self.skipped = False
         self.gradients_finite = self.updates_finite = True
         self._session, self._on_gradients, self._on_stepped = session, on_gradients, on_stepped
+        self._stopwatch = stopwatch
         self._step = -1
         # A subclass that calls `super().step()` fires the hooks twice.
         self._depth = 0
@@ -49,6 +52,8 @@ class OptimizerProbe:
         guard = session.boundary.guard
         self._try_gradients = guard("gradients", self._take_gradients)
         self._before_update = guard("the check for NaN", before_update)
+        self._on_closure = guard("the step's time", stopwatch.end_update)
+        self._after_closure = guard("the step's time", stopwatch.begin_update)
         self._handles = [
             optimizer.register_step_pre_hook(guard("gradients", self._before)),
             optimizer.register_step_post_hook(guard("updates", self._after)),
@@ -103,16 +108,17 @@ class OptimizerProbe:
         if self._depth > 1:
             return args, kwargs
         self._stepped_under_scaler = True
-        self._begin()
+        named, placed = callable(kwargs.get("closure")), len(args) > 1 and callable(args[1])
+        self._begin(named or placed)
         # A fused optimizer is called even on overflow, and skips the update by itself.
         overflow = getattr(self.optimizer, "found_inf", None)
         if self._session.late.holds(overflow) and self._session.options.on_non_finite != "raise":
             self._session.skip_step(overflow)
         elif overflow is not None and as_number(overflow):
             self._skip()
-        if callable(kwargs.get("closure")):
+        if named:
             return args, kwargs | {"closure": self._follow(kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
+        if placed:
             return (args[0], self._follow(args[1]), *args[2:]), kwargs
         self._try_gradients()
         self._before_update(self)
@@ -128,17 +134,20 @@ class OptimizerProbe:
 
         def followed(*args: Any, **kwargs: Any) -> Any:
             self._in_closure = True
+            self._on_closure()
             try:
                 loss = closure(*args, **kwargs)
             finally:
                 self._in_closure = False
+            self._after_closure()
             self._try_gradients()
             self._before_update(self)
             return loss
 
         return followed
 
-    def _begin(self) -> None:
+    def _begin(self, has_closure: bool = False) -> None:
+        self._stopwatch.begin_update(has_closure)
         session = self._session
         # After the last listed optimizer, the others may still take their turn in its step.
         if session.phase is not Phase.COMPLETE or self._step == session.step:
@@ -167,6 +176,7 @@ class OptimizerProbe:
 
     def _finish(self) -> None:
         try:
+            self._stopwatch.end_update()
             self._take_gradients()
             plan = self._session.plan
             if "update" in plan.wanted:

@@ -25,6 +25,7 @@ from layerscope._frameworks.torch.ranks import Rank, in_job, note_late_group
 from layerscope._frameworks.torch.ranks_internals import after_averaging, sharded_inner
 from layerscope._frameworks.torch.ranks_observer import RankObserver
 from layerscope._frameworks.torch.sentry import Sentry
+from layerscope._frameworks.torch.stopwatch import Stopwatch
 from layerscope._record.metrics import numeric_array
 from layerscope._record.plan import Plan
 from layerscope._record.session import Phase, Session
@@ -40,8 +41,12 @@ class TorchWatcher:
     ) -> None:
         self._session = session
         self._observer = (RankObserver if in_job(session) else Observer)(session)
+        self._stopwatch = Stopwatch(session)
         self._pass = Pass(
-            self._observer, self._enter, lambda out: self._sentry.notice_non_finite_output(out)
+            self._observer,
+            self._enter,
+            self._stopwatch.end_call,
+            lambda output: self._sentry.notice_non_finite_output(output),
         )
         self._optimizers = [self._new_probe(optimizer) for optimizer in optimizers]
         self._inventory = Inventory(models, self._optimizers, self._pass)
@@ -71,6 +76,7 @@ class TorchWatcher:
         )
         scalers.listen(self._scaler_listener)
         self._compilers = Compilers(self._pass)
+        self._stopwatch.attach()
         observer = self._observer
         self._rank = Rank(observer, self._inventory) if isinstance(observer, RankObserver) else None
 
@@ -83,6 +89,8 @@ class TorchWatcher:
             if inventory.refresh(plan.step):
                 self._hooks, self._survey_due = None, True
             self._trained_in_train_mode = self._any_trained_model_in_train_mode()
+            if first := next(iter(inventory.parameters.values()), None):
+                self._stopwatch.follow(first.parameter.device)
             if self._rank:
                 self._rank.start_step()
             elif self._survey_due:
@@ -130,11 +138,13 @@ class TorchWatcher:
             message = "rec.step() is ignored, since the watched optimizer counts the steps."
             session.boundary.warn("rec.step", message)
             return
+        self._stopwatch.end_by_hand()
         session.counts_calls = False
         session.open_step()
         session.complete_step()
 
     def detach(self) -> None:
+        self._stopwatch.detach()
         scalers.stop_listening(self._scaler_listener)
         self._pass.gradients.release()
         for optimizer in self._optimizers:
@@ -151,9 +161,8 @@ class TorchWatcher:
         self._list_optimizers_that_never_stepped()
 
     def _new_probe(self, optimizer: Optimizer) -> OptimizerProbe:
-        return OptimizerProbe(
-            optimizer, self._observer, self._on_gradients, self._before_update, self._on_stepped
-        )
+        listeners = self._on_gradients, self._before_update, self._on_stepped
+        return OptimizerProbe(optimizer, self._observer, self._stopwatch, *listeners)
 
     def _ends_step(self, optimizer: OptimizerProbe) -> bool:
         return optimizer is self._optimizers[-1]
@@ -180,6 +189,7 @@ class TorchWatcher:
             self._finish_survey()
             if session.counts_calls:
                 session.complete_step()
+        self._stopwatch.begin_forward()
         session.open_step()
         if self._first_entry is None:
             self._first_entry, probe.takes_batch = probe, True
@@ -205,11 +215,13 @@ class TorchWatcher:
         session, inventory = self._session, self._inventory
         frozen = inventory.is_trained(probe.layer.module) is False
         if frozen and self._any_trained_model_in_train_mode() == self._trained_in_train_mode:
+            self._stopwatch.begin_forward()
             self._admit_entry(probe)
             opened = session.phase is Phase.OPEN
             return self._plan_if_needed(
                 session.plan if opened else session.plan_for(session.upcoming_step)
             )
+        self._stopwatch.begin_validation(probe.layer.module.training)
         if probe.is_entry and any(
             isinstance(other.layer.module, nn.TransformerEncoderLayer)
             for other in inventory.layers.values()

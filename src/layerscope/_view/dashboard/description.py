@@ -32,6 +32,7 @@ def describe_run(
         "kinds": kinds,
         "stats": [*STATS, *([RATIO] if {"update", "weight"} <= set(kinds) else [])],
         "scalars": list(outline.scalars),
+        "costs": list(outline.costs),
         "layers": [
             {key: record.get(key) for key in ("layer", "type", "parameters")}
             | {"order": outline.places.get(layer)}

@@ -17,6 +17,7 @@ from layerscope._store.reduction.buckets import Buckets
 from layerscope._store.reduction.scanning import usual_gap
 from layerscope._store.reduction.statistics import Array
 from layerscope._store.segments import Segment
+from layerscope._store.timings import PHASES, STEP
 from layerscope._summary.schema import KINDS
 
 MOST_BUCKETS = 4096
@@ -52,6 +53,8 @@ class Outline:
     catalog: Catalog
     # The source of each scalar that can be drawn.
     scalars: dict[str, str]
+    # Timings and resource samples, as `source:name`, since the user may log the same names.
+    costs: tuple[str, ...]
     recorded: Array
     digest_strides: frozenset[int]
 
@@ -60,6 +63,7 @@ class Outline:
         same = old and (old.files.events, old.files.attempts) == (files.events, files.attempts)
         catalog = old.catalog if old and same else read_catalog(reader)
         sources: dict[str, str] = {}
+        costs: set[str] = set()
         recorded = [np.zeros(0, np.int64)]
         for batch in reader.batches("scalars", columns=["step", "source", "name", "value"]):
             source, name = batch["source"], batch["name"]
@@ -69,6 +73,8 @@ class Outline:
                 kind, label = kinds[pair // len(names)], names[pair % len(names)]
                 if kind == "user":
                     sources[label] = kind
+                elif kind == "system" or label in (STEP, *PHASES):
+                    costs.add(f"{kind}:{label}")
                 elif label.partition("/")[0] in ("lr", "loss_scale"):
                     sources.setdefault(label, kind)
                 elif label == "recorded":
@@ -78,7 +84,7 @@ class Outline:
         scalars = {name: sources[name] for name in order}
         steps = np.unique(np.concatenate(recorded))
         strides = frozenset(digest.stride for digest in digests.find(reader.folder))
-        return cls(files, catalog, scalars, steps, strides)
+        return cls(files, catalog, scalars, tuple(sorted(costs - {"system:time"})), steps, strides)
 
     @cached_property
     def every(self) -> int:

@@ -102,10 +102,14 @@ class RunView:
         value: Any = None,
     ) -> Answer:
         outline = self._outline()
-        if name not in outline.scalars:
+        if name in outline.scalars:
+            source = outline.scalars[name]
+        elif name in outline.costs:
+            source, _, name = name.partition(":")
+        else:
             hint = did_you_mean(name, outline.scalars)
             raise NotRecordedError(f"No scalar named {name!r:.200} was logged.{hint}")
-        subject = Subject("scalars", outline.scalars[name], name, outline.switches(tag, value))
+        subject = Subject("scalars", source, name, outline.switches(tag, value))
         buckets, whole = outline.buckets(first, last, width, 1), outline.whole(MOST_BUCKETS, 1)
         return _curve(self._rollups.view(subject, "mean", outline.files.scalars, whole, buckets))
 

@@ -12,9 +12,13 @@ const FEW_POINTS = 30;
 // uPlot's mode in which a line's gap also covers the steps that only other lines have.
 const WIDEN_GAPS = 2;
 
-/** A line is `{buckets, middle, bands: [[lower, upper]], bad, colour, dashed?}`. */
-export const spansOf = ({ buckets, middle, bad }) =>
-  recordedSpans(buckets, (i) => middle[i] != null || bad[i]);
+/** A line is `{buckets, middle, bands: [[lower, upper]], bad, colour, dashed?, sampled?}`. */
+export function spansOf({ buckets, middle, bad, sampled }) {
+  const spans = recordedSpans(buckets, (i) => middle[i] != null || bad[i]);
+  // Samples are taken by the clock, so the steps between two of them are no gap.
+  if (sampled) spans.slice(1).forEach((next, i) => (spans[i].until = next.first - 1));
+  return spans;
+}
 
 const arraysOf = (line) => [line.middle, ...line.bands.flat()];
 

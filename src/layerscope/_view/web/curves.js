@@ -8,9 +8,16 @@ import { count, number, span, steps } from "./format.js";
 import { frame, stepAxis } from "./frame.js";
 
 const holds = (run, { kind, name }) =>
-  kind ? run.tensors[kind]?.some((tensor) => tensor.name === name) : run.scalars.includes(name);
+  kind
+    ? run.tensors[kind]?.some((tensor) => tensor.name === name)
+    : run.scalars.includes(name) || run.costs.includes(name);
 
-async function fetchLines(page, quantity) {
+function scaled(answer, scale) {
+  const times = (values) => values.map((value) => value && value * scale);
+  return { ...answer, lo: times(answer.lo), hi: times(answer.hi), mean: times(answer.mean) };
+}
+
+async function fetchLines(page, quantity, scale, sampled) {
   const route = quantity.kind ? "/api/series" : "/api/scalars";
   const { tag, tagValues } = page;
   const parts = [page.run, page.other]
@@ -24,9 +31,11 @@ async function fetchLines(page, quantity) {
     );
   return Promise.all(
     parts.map(async ({ run, hue, only }) => {
-      const answer = await ask(run, route, { ...quantity, ...page.window, ...only });
+      const answer = scaled(await ask(run, route, { ...quantity, ...page.window, ...only }), scale);
       const label = [page.other && run.name, only && `${tag} = ${only.value}`].filter(Boolean);
-      const line = { ...answer, middle: answer.mean, bands: [[answer.lo, answer.hi]] };
+      // In a sample, NaN stands for a figure that could not be read.
+      if (sampled) answer.bad = answer.bad.map(() => 0);
+      const line = { ...answer, sampled, middle: answer.mean, bands: [[answer.lo, answer.hi]] };
       const look = { colour: seriesColour(hue), dashed: run !== page.run, label: label.join(", ") };
       return { ...line, ...look, spans: spansOf(line) };
     }),
@@ -55,7 +64,7 @@ function lineKey({ label, colour, dashed }, value) {
 }
 
 /** `quantity` is `{name}` for a scalar, or `{kind, name, stat}`. `wide` is the overview's form. */
-export async function curvePanel(page, quantity, { title, subtitle, wide }) {
+export async function curvePanel(page, quantity, { title, subtitle, wide, scale = 1, sampled }) {
   const heading = (...facts) => [
     h("h3", {}, title),
     h("span.subtitle", {}, facts.filter(Boolean).join(" · ")),
@@ -63,7 +72,7 @@ export async function curvePanel(page, quantity, { title, subtitle, wide }) {
   const selector = wide ? "section.curve.wide" : "section.curve.card";
   let lines;
   try {
-    lines = await fetchLines(page, quantity);
+    lines = await fetchLines(page, quantity, scale, sampled);
   } catch (error) {
     return h(selector, {}, h("div.caption", {}, heading(subtitle)), failure(error));
   }

@@ -7,6 +7,10 @@ import { toLayer } from "./state.js";
 const TITLES = { non_finite: "NaN or Inf", not_updated: "Weights not updated" };
 const MOST_LISTED = 4;
 
+/** Whether a finding is one that the Timing view shows. */
+export const isAboutCost = ({ kind }) =>
+  ["input_bound", "slowdown", "memory_growth", "straggler"].includes(kind);
+
 const title = (finding) => TITLES[finding.kind] ?? sentence(words(finding.kind));
 
 const summary = (finding) =>
@@ -58,7 +62,8 @@ function unchecked({ findings }) {
 
 function others({ findings, finding: shown }) {
   const links = findings.value.findings.flatMap((finding, i) => {
-    const changes = { finding: i, kind: null, stat: null, scale: null, rows: null };
+    const view = isAboutCost(finding) ? "timing" : "overview";
+    const changes = { view, finding: i, kind: null, stat: null, scale: null, rows: null };
     const attributes = { "data-key": `finding ${i}` };
     return finding === shown || isUnchecked(finding)
       ? []
@@ -94,13 +99,17 @@ export function findingsPanel(page) {
     finding.layer != null && [" in ", layerLink(finding.layer, "finding layer")],
     finding.step != null && ` from step ${count(finding.step)}`,
   );
+  const toTiming =
+    isAboutCost(finding) &&
+    page.view !== "timing" &&
+    link("a", { view: "timing" }, { "data-key": "finding timing" }, "Show the timing");
   return banner(
     finding.severity,
     finding.severity,
     heading,
     h("p", {}, finding.message),
     finding.advice && h("p.advice", {}, h("b", {}, "Next: "), finding.advice),
-    h("div.more", {}, details(finding), unchecked(page), others(page)),
+    h("div.more", {}, toTiming, details(finding), unchecked(page), others(page)),
   );
 }
 

@@ -9,6 +9,7 @@ const TABS = {
   layer: "Layer",
   tensor: "Tensors",
   metrics: "Metrics",
+  timing: "Timing",
   about: "About",
 };
 

@@ -12,12 +12,14 @@ import { metricsView } from "./view-metrics.js";
 import { overviewView } from "./view-overview.js";
 import { runsView } from "./view-runs.js";
 import { tensorView } from "./view-tensor.js";
+import { timingView } from "./view-timing.js";
 
 const VIEWS = {
   overview: overviewView,
   layer: layerView,
   tensor: tensorView,
   metrics: metricsView,
+  timing: timingView,
   about: aboutView,
 };
 const POLL_MS = 2000;

@@ -25,7 +25,7 @@ function tagChoice(state, run) {
   return { tag: state.tag, tagValues: only ? [only.value] : values, only };
 }
 
-function marksOf(finding, divergence) {
+export function marksOf(finding, divergence) {
   const mark = ({ step, layer }, tone, text) => ({
     step,
     layer,

@@ -1,0 +1,59 @@
+"""Shares the wall time out among steps and their phases, with the recorder's part set apart."""
+
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+
+from layerscope._record.boundary import Boundary
+from layerscope._record.journal import Journal
+from layerscope._record.late import Late
+from layerscope._store.timings import DATA, LOADER, RECORDER, STEP, UNSPLIT, VALIDATION
+
+Seconds = dict[str, float]
+
+
+class StepClock:
+    """A step's time runs from the last lap of the step before to its own last lap."""
+
+    def __init__(self, boundary: Boundary, journal: Journal, late: Late) -> None:
+        self._boundary, self._journal, self._late = boundary, journal, late
+        self._lapped_at, self._spent = perf_counter(), boundary.seconds
+        self._seconds: Seconds = {RECORDER: 0.0}
+
+    def lap(self, phase: str) -> float:
+        """Give the time since the last lap to a phase, less the recorder's part, and return that.
+
+        Call it early in a guarded function, whose own time is only known once it returns.
+        """
+        now, spent, seconds = perf_counter(), self._boundary.seconds, self._seconds
+        elapsed, own = now - self._lapped_at, spent - self._spent
+        if not 0 <= own <= elapsed:
+            own = min(max(own, 0.0), elapsed)
+        self._lapped_at, self._spent = now, spent
+        seconds[phase] = seconds.get(phase, 0.0) + elapsed - own
+        seconds[RECORDER] += own
+        return own
+
+    def finish(self, step: int) -> None:
+        self.lap(UNSPLIT)
+        self._send(step, self._take().copy)
+
+    def _take(self) -> Seconds:
+        seconds, self._seconds = self._seconds, {RECORDER: 0.0}
+        return seconds
+
+    def _send(self, step: int, measure: Callable[[], Seconds], loader: float | None = None) -> None:
+        """Once a device is in use, ``measure`` is called on the thread that may wait for it."""
+        self._late.after_rows(partial(self._write, step, measure, loader))
+
+    def _write(self, step: int, measure: Callable[[], Seconds], loader: float | None) -> None:
+        seconds = measure()
+        seconds[STEP] = sum(seconds.values())
+        seconds.pop(UNSPLIT, None)
+        if DATA in seconds:
+            seconds.setdefault(VALIDATION, 0.0)
+            if loader is not None:
+                # While a device has work queued, waiting for the loader costs nothing.
+                seconds[LOADER] = min(loader, seconds[DATA])
+        for name, value in seconds.items():
+            self._journal.scalar(step, name, value)
