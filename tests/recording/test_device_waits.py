@@ -135,7 +135,7 @@ def test_a_step_is_one_copy_and_is_listed_only_with_its_rows(path, streams):
             time.sleep(0.01)
         run = layerscope.open_run(path)
         assert set(run.stats()["step"]) == {0}
-        assert run.sql("SELECT step FROM scalars WHERE name = 'time'")["step"].tolist() == [0]
+        assert run.steps().dropna(subset="time")["step"].tolist() == [0]
         streams.running.set()
     assert whole_run(path).stats("update", "fc.bias")["step"].tolist() == [0, 1, 2, 3, 4]
 

@@ -20,6 +20,7 @@ from layerscope._store.incident import find_incident
 from layerscope._store.names import as_strings, match_names, parse_kinds
 from layerscope._store.ranks_missing import missing_ranks
 from layerscope._store.reader import RunReader
+from layerscope._store.resources import resource_frame
 from layerscope._store.selection import Steps
 from layerscope._store.tensors import cap_note
 from layerscope._summary import histogram
@@ -144,6 +145,10 @@ class Run:
     def steps(self) -> pd.DataFrame:
         """Return one row for each step: when it ended, its learning rate, its tags and so on."""
         return frames.with_tags(frames.step_frame(self._scalars("recorder")), self._catalog().tags)
+
+    def resources(self) -> pd.DataFrame:
+        """Return one row for each sample of the CPU, memory, disk and GPUs, on each rank."""
+        return resource_frame(self._reader)
 
     def histogram(self, name: str, *, kind: str, step: int, call: int = 0) -> Histogram:
         """Return a tensor's histogram, from its first to its last non-empty bin."""

@@ -21,7 +21,7 @@ class Ring:
         # NumPy would ask for huge pages, whose first use is several times slower on some machines.
         self._memory = mmap.mmap(-1, self._capacity, access=mmap.ACCESS_COPY)
         self._spans: deque[tuple[int, int]] = deque()
-        self._mapped = 0
+        self.mapped = 0
 
     def could_hold(self, size: int) -> bool:
         return size <= self._capacity
@@ -35,8 +35,8 @@ class Ring:
             raise MemoryError(f"there is no room for {size} bytes")
         end = start + _padded(size)
         self._spans.append((start, end))
-        if end > self._mapped and sys.platform == "linux":
-            first, self._mapped = self._mapped // mmap.PAGESIZE * mmap.PAGESIZE, end
+        if end > self.mapped and sys.platform == "linux":
+            first, self.mapped = self.mapped // mmap.PAGESIZE * mmap.PAGESIZE, end
             with suppress(OSError):
                 self._memory.madvise(_POPULATE, first, end - first)
         return np.frombuffer(self._memory, np.uint8, size, start)

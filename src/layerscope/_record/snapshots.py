@@ -59,6 +59,10 @@ class Snapshots:
         if options.snapshot_every or options.store != "zarr":
             self._open_stage()  # Now, so that a store that cannot work is an error in `watch`.
 
+    def queue_bytes(self) -> int:
+        """Return the memory that the queue of copies has taken so far."""
+        return self._stage.mapped_bytes if self._stage else 0
+
     @property
     def state_kinds(self) -> list[str]:
         return [kind for kind in self._options.snapshot if kind in _STATE_KINDS]

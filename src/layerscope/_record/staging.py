@@ -57,6 +57,10 @@ class Stage:
         self._thread = threading.Thread(target=self._run, name="layerscope-snapshots", daemon=True)
         self._thread.start()
 
+    @property
+    def mapped_bytes(self) -> int:
+        return self._ring.mapped
+
     def put(
         self,
         batch: Batch,

@@ -1,0 +1,161 @@
+"""Memory that keeps climbing with the steps."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.trace import Curve, Trace
+from layerscope._sizes import size
+from layerscope._store.columns import to_numpy
+from layerscope._store.resources import SOURCE, STEP_MEMORY
+
+# More than the recorder's buffers and compaction take.
+_LEAST_BYTES = 80e6
+_LEAST_GPU_BYTES = 256e6
+_LEAST_SHARE = 0.1
+_FEWEST_STEPS = 12
+_FEWEST_READINGS = 8
+_MOST_READINGS = 2000
+_MOST_GPUS = 32
+# The stretches that are tried, as shares of the run that end with it. None has the warm-up.
+_STRETCHES = (0.9, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.02)
+_HOST_AVAILABLE = "memory_available_bytes"
+# What can grow, and the reading that tells how much room it has.
+_GAUGES = {STEP_MEMORY: _HOST_AVAILABLE} | {
+    f"gpu/{index}/memory_bytes": f"gpu/{index}/memory_limit_bytes" for index in range(_MOST_GPUS)
+}
+_TORCH_ADVICE = (
+    "Look for tensors that outlive their step. A loss or output that is kept in a list or added "
+    "to a total keeps its graph: keep loss.item() or tensor.detach() instead. Validate under "
+    "torch.no_grad(), and detach a recurrent state between steps."
+)
+_OTHER_ADVICE = (
+    "Look for arrays that outlive their step, in a list, a cache or a callback, and for a "
+    "function that is compiled again at every step because its shapes or arguments change."
+)
+
+
+class Climb(NamedTuple):
+    onset: int
+    bytes_per_step: float
+    grown: float
+
+
+def memory_growth(trace: Trace) -> Iterator[Finding]:
+    """Report the steepest climb on the host, and on a GPU. Each process is judged alone."""
+    found: dict[bool, list[Finding]] = defaultdict(list)
+    for (_, rank), curves in _read(trace).items():
+        for name in sorted(curves.keys() & _GAUGES.keys()):
+            on_host = name == STEP_MEMORY
+            least = _LEAST_BYTES if on_host else _LEAST_GPU_BYTES
+            if climb := find_climb(curves[name], least):
+                found[on_host].append(_finding(trace, rank, name, curves, climb))
+    for findings in found.values():
+        yield max(findings, key=lambda finding: finding.evidence["bytes_per_step"])
+
+
+def find_climb(memory: Curve, least: float) -> Climb | None:
+    """Find a stretch to the run's end in whose every quarter memory rises, and is not freed."""
+    steps, values = memory
+    floor = np.minimum.accumulate(values[::-1])[::-1]
+    first, last = int(steps[0]), int(steps[-1])
+    earliest = float(first)
+    for share in _STRETCHES:
+        length = share * (last - first)
+        if length < _FEWEST_STEPS or (steps >= last - length).sum() < _FEWEST_READINGS:
+            break
+        quarters = np.diff(np.interp(np.linspace(last - 2 * length, last, 9), steps, floor))
+        before, rises = quarters[:4], quarters[4:]
+        usual = float(np.median(rises))
+        is_steady = rises.min() >= 0.4 * usual
+        # A cache or an allocator's pool fills ever more slowly.
+        slows = rises[2:].sum() < 0.6 * rises[:2].sum() or np.median(before) > 1.3 * usual
+        if is_steady and not slows and 4 * usual >= max(least, _LEAST_SHARE * floor[-1]):
+            rate = 4 * usual / length
+            # From the onset on, memory climbs at more than half this rate.
+            at = int(np.argmin(np.where(steps >= earliest, floor - rate / 2 * steps, np.inf)))
+            grown = float(floor[-1] - floor[at])
+            # What is freed after each epoch climbs too, but no higher than before.
+            if floor[-1] - np.quantile(values[: at + 1], 0.9) >= grown / 2:
+                return Climb(int(steps[at]), rate, grown)
+        if not is_steady:
+            earliest = last - length
+    return None
+
+
+def _finding(trace: Trace, rank: int, name: str, curves: dict[str, Curve], climb: Climb) -> Finding:
+    steps, values = curves[name]
+    on_host, now = name == STEP_MEMORY, float(values[-1])
+    device = "host" if on_host else name.rpartition("/")[0]
+    subject = "The process's memory" if on_host else f"The memory in use on GPU {device[4:]}"
+    message = (
+        f"{subject}{f' of rank {rank}' * trace.reader.merges} grows by "
+        f"{size(climb.bytes_per_step)} a step, and has gained {size(climb.grown)}."
+    )
+    evidence = {"device": device, "bytes_per_step": climb.bytes_per_step}
+    evidence |= {"grown_bytes": climb.grown, "memory_bytes": now}
+    evidence |= {"rank": rank} if trace.reader.merges else {}
+    is_urgent = False
+    if gauge := curves.get(_GAUGES[name]):
+        # What the host had left was read a little earlier or later than the last step.
+        then = float(np.interp(gauge.steps[-1], steps, values)) if on_host else 0.0
+        steps_left = max(then + gauge.values[-1] - now, 0) / climb.bytes_per_step
+        evidence["runs_out_at_step"] = end = int(steps[-1] + steps_left)
+        message += f" At this rate it runs out near step {end:,}"
+        if clock := trace.facts.get("time"):
+            seconds = np.diff(clock.between(climb.onset, steps[-1] + 1))
+            if len(seconds):
+                evidence["seconds_left"] = left = float(steps_left * np.median(seconds))
+                message += f", after {_duration(left)} more"
+        message += "."
+        is_urgent = steps_left < steps[-1] - climb.onset
+    advice = _TORCH_ADVICE if trace.meta.get("framework") == "torch" else _OTHER_ADVICE
+    return Finding(
+        kind="memory_growth",
+        severity="error" if is_urgent else "warning",
+        step=climb.onset,
+        message=message,
+        evidence=evidence,
+        advice=advice + ("" if on_host else " Other processes on that GPU count too."),
+    )
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
+
+
+def _read(trace: Trace) -> dict[tuple[int, int], dict[str, Curve]]:
+    """Return the curves of each attempt and rank, thinned as they are read."""
+    clock = trace.facts.get("time")
+    width = 1 + (len(clock.steps) // _MOST_READINGS if clock else 0)
+    parts: dict[tuple[int, int, str], list[Curve]] = defaultdict(list)
+    for batch in trace.reader.batches(
+        "scalars",
+        columns=["attempt", "rank", "name", "step", "value"],
+        kinds=[SOURCE],
+        names=[*_GAUGES, *_GAUGES.values()],
+        merged=False,
+    ):
+        # A batch comes from one file, and so from one process.
+        codes, steps, values = map(to_numpy, (batch["name"].indices, batch["step"], batch["value"]))
+        for code in np.unique(codes):
+            own = (codes == code) & np.isfinite(values)
+            if own.any():
+                name = batch["name"].dictionary[int(code)].as_py()
+                key = batch["attempt"][0].as_py(), batch["rank"][0].as_py(), name
+                parts[key].append(_thinned(Curve(steps[own], values[own]), width))
+    curves: dict[tuple[int, int], dict[str, Curve]] = defaultdict(dict)
+    for (attempt, rank, name), pieces in parts.items():
+        whole = Curve(*(np.concatenate(column) for column in zip(*pieces, strict=True)))
+        curves[attempt, rank][name] = _thinned(whole, width)
+    return curves
+
+
+def _thinned(curve: Curve, width: int) -> Curve:
+    firsts = np.unique(curve.steps // width, return_index=True)[1]
+    return Curve(curve.steps[firsts], curve.values[firsts])

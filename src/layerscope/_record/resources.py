@@ -1,0 +1,75 @@
+"""Writes samples of the CPU, memory, disk and GPUs into the run."""
+
+import os
+import time
+from collections import deque
+
+from layerscope._profile.limits import process_memory
+from layerscope._profile.monitor_thread import Sample, Sampling
+from layerscope._record.boundary import Boundary
+from layerscope._record.journal import Journal
+from layerscope._record.snapshots import Snapshots
+from layerscope._store.resources import SOURCE, STEP_MEMORY
+from layerscope._store.writer import RunWriter
+
+_WHAT = "resource samples"
+_MOST_WAITING = 1024
+_LONGEST_WAIT_SECONDS = 10.0
+# Memory is read at the end of each of these first steps, so that even a short run has a curve.
+_FIRST_STEPS = 64
+
+
+class Resources:
+    """A sample waits for its step to end, so it never adds a step to the run."""
+
+    def __init__(
+        self, writer: RunWriter, snapshots: Snapshots, journal: Journal, boundary: Boundary
+    ) -> None:
+        self._snapshots, self._journal = snapshots, journal
+        self._waiting: deque[Sample] = deque(maxlen=_MOST_WAITING)
+        self._first_step = writer.start_step
+        self._last_step: int | None = None
+        self._began = self._memory_due = 0.0
+        self._sampling: Sampling | None = None
+        self.complete_step = boundary.guard(_WHAT, self._complete_step)
+        self.close = boundary.guard(_WHAT, self._close)
+        folder = "." if writer.folder.remote else writer.path
+        boundary.guard(_WHAT, self._start)(folder, boundary.sibling())
+
+    def _start(self, folder: str, boundary: Boundary) -> None:
+        self._sampling = Sampling(
+            folder, self._waiting.append, _wait, lambda work: boundary.guard(_WHAT, work)
+        )
+        gpus = self._sampling.gpus
+        if gpus.failed and os.path.exists("/dev/nvidiactl"):
+            self._journal.unobserved(self._first_step, "the GPUs' load and memory", str(gpus.note))
+
+    def _complete_step(self, step: int) -> None:
+        now = time.monotonic()
+        if self._last_step is None:
+            self._began = now
+        self._last_step = step
+        # Read here too, since within a step the activations would hide a leak.
+        if now >= self._memory_due or step < self._first_step + _FIRST_STEPS:
+            wait = max((now - self._began) / 100, 0.05)
+            self._memory_due = now + min(wait, _LONGEST_WAIT_SECONDS)
+            # Snapshots that wait for a slow store pile up, but only as far as their cap.
+            memory = process_memory() - self._snapshots.queue_bytes()
+            self._journal.scalar(step, STEP_MEMORY, float(memory), SOURCE)
+        self._write(step)
+
+    def _close(self) -> None:
+        if self._sampling is not None:
+            self._sampling.stop()
+        if self._last_step is not None:
+            self._write(self._last_step)
+
+    def _write(self, step: int) -> None:
+        while self._waiting:
+            for name, value in self._waiting.popleft().items():
+                self._journal.scalar(step, name, value, SOURCE)
+
+
+def _wait(elapsed: float) -> float:
+    """Sample often at first, for short runs, and seldom later, for the size of long ones."""
+    return max(0.25, min(elapsed / 10, 1.0), min(elapsed / 300, _LONGEST_WAIT_SECONDS))
