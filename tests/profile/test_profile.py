@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import layerscope
-from benchmarks.profile import PHASES, Delays, Doing, SlowGradient, cross_entropy, planted
+from benchmarks.step_profile import PHASES, Delays, Doing, SlowGradient, cross_entropy, planted
 
 X, Y = torch.linspace(-1, 1, 32).view(4, 8), torch.tensor([0, 1, 2, 1])
 QUICK = {"steps": 2, "warmup": 1}

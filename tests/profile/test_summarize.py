@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import layerscope
-from benchmarks.profile import cnn, counted_by_pytorch, loss_of, lstm
+from benchmarks.step_profile import cnn, counted_by_pytorch, loss_of, lstm
 
 
 def gpt2():

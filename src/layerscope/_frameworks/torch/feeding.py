@@ -59,6 +59,9 @@ def made_up_batch(model: nn.Module, shape: Iterable[int]) -> Tensor:
 
 def is_one_batch(value: Any) -> bool:
     """A tensor, a mapping or a tuple with a tensor in it, as against an iterable of batches."""
+    if isinstance(value, list) and all(isinstance(item, Tensor) for item in value):
+        # A DataLoader gives a pair as a list. Batches in a list would be of one kind.
+        return len({(item.dtype, item.ndim) for item in value}) > 1
     if isinstance(value, tuple):
         return any(isinstance(item, Tensor | np.ndarray) for item in value)
     return isinstance(value, Tensor | np.ndarray | Mapping)
@@ -178,7 +181,7 @@ class Task:
     def forward(self, batch: Any) -> tuple[Any, Any]:
         """Return the output and the target. The first batch settles how batches are passed."""
         calls = self._calls(batch)
-        if self._way is not None or len(calls) == 1:
+        if self._way is not None or (len(calls) == 1 and not isinstance(batch, Mapping)):
             call = calls[min(self._way or 0, len(calls) - 1)]
             return self.model(*call.arguments, **call.keywords), call.target
         failures = []

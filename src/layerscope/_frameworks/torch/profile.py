@@ -47,6 +47,7 @@ class _Stepper:
         yield
         if self.optimizer is not None:
             self.optimizer.step()
+            torch.clear_autocast_cache()
         self.clear_gradients()
         yield
 
@@ -78,13 +79,14 @@ def measure(
     feeding.check_optimizer(optimizer, model)
     if profile_internals.profiler_is_running():
         raise UsageError("torch.profiler is running already. Call profile outside it.")
-    model, (optimizer, loss_fn) = copied_if_lazy(model, (optimizer, loss_fn))
+    given = model, optimizer, loss_fn
+    model, (optimizer, loss_fn) = copied_if_lazy(model, given[1:])
     made_up = feeding.is_shape(batches)
     task = feeding.Task(model, loss_fn, any_loss=made_up)
     stepper = _Stepper(task, optimizer if training else None, training, feeding.device_of(model))
     feed = feeding.Feed(feeding.made_up_batch(model, batches) if made_up else batches, replay=False)
     with (
-        restored(model, optimizer, loss_fn, batches, eager=False),
+        restored(*(given if model is given[0] else ()), batches, eager=False),
         torch.set_grad_enabled(training),
     ):
         # A model that is training may keep some layers in evaluation mode on purpose.

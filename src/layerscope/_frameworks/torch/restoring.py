@@ -35,6 +35,7 @@ def restored(*things: object, eager: bool = True, values: bool = True) -> Iterat
             stack.callback(RandomState.now().restore)
             stack.enter_context(lifetime.suspended())
             stack.enter_context(torch.inference_mode(False))
+        stack.callback(torch.clear_autocast_cache)
         keeper = _Keeper(stack, values)
         for thing in things:
             if isinstance(thing, DataLoader):

@@ -183,7 +183,7 @@ def check_delays(slowest):
 
 
 def check_model(name):
-    command = [sys.executable, "-m", "benchmarks.profile", name]
+    command = [sys.executable, "-m", "benchmarks.step_profile", name]
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     met = True
