@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from layerscope._errors import LayerscopeError, LayerscopeWarning, NonFiniteError
 
 if TYPE_CHECKING:
+    from layerscope._api.advise import advise, find_batch_size, find_learning_rate
+    from layerscope._api.checkup import checkup
     from layerscope._api.compare import compare
     from layerscope._api.compare_models import compare_models
     from layerscope._api.diagnose import diagnose
@@ -38,9 +40,13 @@ __all__ = [
     "Profile",
     "Recorder",
     "Run",
+    "advise",
+    "checkup",
     "compare",
     "compare_models",
     "diagnose",
+    "find_batch_size",
+    "find_learning_rate",
     "load",
     "open_run",
     "profile",
@@ -63,9 +69,13 @@ _HOMES = {
     "Profile": "_api.profile",
     "Recorder": "_record.recorder",
     "Run": "_api.run",
+    "advise": "_api.advise",
+    "checkup": "_api.checkup",
     "compare": "_api.compare",
     "compare_models": "_api.compare_models",
     "diagnose": "_api.diagnose",
+    "find_batch_size": "_api.advise",
+    "find_learning_rate": "_api.advise",
     "load": "_api.files",
     "open_run": "_api.run",
     "profile": "_api.profile",

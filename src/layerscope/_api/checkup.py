@@ -1,0 +1,197 @@
+"""One report on a model: machine, architecture, profile, gradients, findings and advice."""
+
+import dataclasses
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import tee
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from layerscope import _html
+from layerscope._api.advise import LossFunction, advise, check_counts, check_settings
+from layerscope._api.diagnose import RunOrPath, diagnose
+from layerscope._api.profile import Profile, _check_is_torch, profile, summarize
+from layerscope._api.run import open_run
+from layerscope._api.watch import watch
+from layerscope._diagnose.finding import Finding
+from layerscope._errors import StorageError, UsageError
+from layerscope._profile.advice import Advice
+from layerscope._profile.summary import ModelSummary
+from layerscope._profile.system import system
+from layerscope._profile.wording import Facts, as_text
+from layerscope._record import lifetime
+from layerscope._view import checkup_digest, strict_json
+from layerscope._view.table_files import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from layerscope._frameworks.torch.trials import Trainee
+
+_TRIAL_STEPS = 50
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Checkup:
+    """A part that lacked its inputs is None, and ``skipped`` says what it needs."""
+
+    system: dict[str, Any]
+    architecture: ModelSummary
+    profile: Profile | None
+    gradients: dict[str, Any] | None
+    findings: list[Finding] | None
+    findings_source: str | None
+    advice: list[Advice]
+    skipped: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain JSON types. NaN and the infinities become strings."""
+        found = self.findings
+        parts = vars(self) | {
+            "architecture": self.architecture.to_dict(),
+            "profile": self.profile and self.profile.to_dict(),
+            "findings": None if found is None else list(map(dataclasses.asdict, found)),
+            "advice": [piece.to_dict() for piece in self.advice],
+        }
+        return dict(json.loads(strict_json.dumps(parts)))
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write one HTML file that needs no network, or with the suffix .json, the dict."""
+        target = Path(path).expanduser()
+        if target.suffix.lower() == ".json":
+            text = json.dumps(self.to_dict(), indent=2)
+        elif target.suffix.lower() in (".html", ".htm"):
+            from layerscope._view.checkup_page import page
+
+            text = page(self.to_dict(), self.architecture._facts())
+        else:
+            raise UsageError(f"A checkup is a .html or .json file, and {target.name!r} is neither.")
+        try:
+            with replacing(target) as sink:
+                sink.write(text.encode())
+        except OSError as error:
+            raise StorageError(f"Cannot write {target}: {error.strerror or error}.") from error
+        return target
+
+    def plot_gradients(self) -> "Figure":
+        """Plot each parameter's gradient norm in the model's order, and their histogram."""
+        if self.gradients is None:
+            raise UsageError(f"There are no gradients to plot. {self.skipped['gradients']}")
+        from layerscope._view.checkup_plots import gradient_norms
+
+        return gradient_norms(self.gradients["parameters"])
+
+    def __repr__(self) -> str:
+        title, _, facts = self._digest()
+        return as_text(title, facts)
+
+    def _repr_html_(self) -> str:
+        title, tone, facts = self._digest()
+        return _html.card(title, tone, _html.fields(facts))
+
+    def _digest(self) -> tuple[str, str, Facts]:
+        report = self.to_dict()
+        verdict, tone = checkup_digest.verdict(report)
+        title = f"Checkup of {self.architecture.name}: {verdict}"
+        return title, tone, checkup_digest.lines(report)
+
+
+def checkup(
+    model: Any,
+    batches: Any = None,
+    loss_fn: LossFunction = None,
+    optimizer: Any = None,
+    *,
+    run: RunOrPath | None = None,
+    steps: int = 20,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    epochs: int | None = None,
+    samples: int | None = None,
+    measure: bool = True,
+) -> Checkup:
+    """Examine a PyTorch model as far as the arguments allow, and leave it as it was.
+
+    Findings come from ``run``, or from the model's open recording, or from a short trial.
+    ``steps`` goes to ``profile``, and the keywords after it go to ``advise``.
+    """
+    _check_is_torch(model, "checkup")
+    check_counts(1, steps=steps)
+    check_settings(batch_size, learning_rate, epochs, samples)
+    from layerscope._frameworks.torch import feeding, gradient_health, trials
+
+    # A trial recording would close the model's own.
+    for session in lifetime.watchers_of([model]) if run is None else ():
+        session.boundary.guard("a flush", session.flush)()
+        run = open_run(session.writer.path, storage_options=session.options.storage_options)
+    findings = None if run is None else diagnose(run)
+    source = None if run is None else f"the run {getattr(run, 'path', run)}"
+
+    # The profile reads first, so that it is the one that waits for a generator's batches.
+    timed, tried, shown, advised = (
+        tee(batches, 4) if isinstance(batches, Iterator) else [batches] * 4
+    )
+    found, trainee = None, None
+    real = batches is not None and not feeding.is_shape(batches)
+    if real and (loss_fn is not None or optimizer is not None):
+        found = profile(model, timed, loss_fn, optimizer, steps=steps)
+    if real and any(weight.requires_grad for weight in model.parameters()):
+        trainee = trials.Trainee(model, tried, loss_fn, optimizer, _TRIAL_STEPS)
+        trainee = trainee if trainee.has_loss() else None
+    if found is None and batches is not None:
+        found = profile(model, timed, steps=steps, train=trainee is not None)
+
+    gradients = gradient_health.present_gradients(model)
+    if trainee is not None:
+        # Gradients that were cleared in place say nothing.
+        if gradients is None or gradients["all_zero"] == len(gradients["parameters"]):
+            gradients = gradient_health.trial_gradients(trainee)
+        if findings is None:
+            findings = _trial_findings(trainee, learning_rate)
+            source = f"a trial of {_TRIAL_STEPS} steps with {type(trainee.optimizer).__name__}"
+    needs = {
+        "profile": (found, "Pass batches, or an input shape."),
+        "gradients": (gradients, "Call backward first, or pass batches and a loss."),
+        "findings": (findings, "Pass a run, or batches and a loss."),
+    }
+    return Checkup(
+        system=system(),
+        architecture=summarize(model, shown, loss_fn, optimizer),
+        profile=found,
+        gradients=gradients,
+        findings=findings,
+        findings_source=source,
+        advice=advise(
+            model,
+            advised,
+            loss_fn,
+            optimizer,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            epochs=epochs,
+            samples=samples,
+            measure=measure,
+        ),
+        skipped={part: need for part, (value, need) in needs.items() if value is None},
+    )
+
+
+def _trial_findings(trainee: "Trainee", rate: float | None) -> list[Finding]:
+    from layerscope._frameworks.torch.rate_search import group_ratios, leading_rate, set_rate
+
+    with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
+        with trainee.lent():
+            # A scheduler does not step here, and would leave the rate at the start of its warm-up.
+            if rate := rate or leading_rate(trainee.optimizer):
+                set_rate(trainee.optimizer, rate, group_ratios(trainee.optimizer))
+            options: dict[str, Any] = {"quiet": True, "incident_bytes": 0}
+            with watch(trainee.model, trainee.optimizer, path=folder, **options) as recorder:
+                for batch in trainee.feed(_TRIAL_STEPS):
+                    recorder.log(loss=(loss := trainee.step_or_nan(batch)))
+                    if not math.isfinite(loss):
+                        break
+        return diagnose(folder)

@@ -1,0 +1,101 @@
+"""A checkup's pictures. They hold none of the user's text, which belongs in its tables."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from layerscope._profile.wording import milliseconds
+from layerscope._view.plots.canvas import BLUE, GREY, ORANGE, VERMILION, Plot, floats
+
+Rows = Sequence[Mapping[str, Any]]
+_WIDTH = 10.5
+
+
+def step_breakdown(timings: Rows) -> Figure:
+    rows = [row for row in timings if row["part"] != "step" and row["share"] > 0]
+    figure, [panel] = _figure(0.7 + 0.3 * len(rows), [1])
+    longest = max(row["share"] for row in rows)
+    colours = [BLUE if row["share"] == longest else "#9cc3dc" for row in rows]
+    bars = panel.barh([row["part"] for row in rows], [r["mean_ms"] for r in rows], color=colours)
+    labels = [f"{row['share']:.0%}, {milliseconds(row['mean_ms'])}" for row in rows]
+    panel.bar_label(bars, labels, padding=5)
+    panel.invert_yaxis()
+    panel.margins(x=0.14)
+    panel.set_xlabel("mean milliseconds a step")
+    return figure
+
+
+def gradient_norms(parameters: Rows) -> Figure:
+    figure, [order, spread] = _figure(2.9, [2.4, 1])
+    norms, places = floats([row["norm"] for row in parameters]), np.arange(len(parameters)) + 1
+    spoiled = np.array([row["nans"] + row["infs"] > 0 for row in parameters], bool)
+    spoiled |= ~np.isfinite(norms)
+    drawn = ~spoiled & (norms > 0)
+    order.set(xlabel="parameter tensor, in the model's order", ylabel="gradient norm")
+    order.set_xlim(0.5, max(len(parameters), 1) + 0.5)
+    spread.set(xlabel="gradient norm", ylabel="tensors")
+    if drawn.any():
+        powers = np.log10(norms[drawn])
+        low, high = np.floor(powers.min() - 0.05), np.ceil(powers.max() + 0.05)
+        order.plot(places[drawn], norms[drawn], "o", ms=5 if len(norms) < 100 else 2.5, c=BLUE)
+        order.set(yscale="log", ylim=(10**low, 10**high))
+        order.grid(axis="y", color="#e6e6e6")
+        spread.hist(norms[drawn].tolist(), np.logspace(low, high, 21).tolist(), color=BLUE)
+        spread.set_xscale("log")
+        spread.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    else:
+        order.set_yticks([])
+        spread.set(xticks=[], yticks=[])
+    # Neither has a place on a logarithmic axis, so they sit on its edges.
+    edges = (
+        (spoiled, 1, "X", VERMILION, "NaN or Inf"),
+        (~spoiled & ~drawn, 0, "v", ORANGE, "zero"),
+    )
+    for chosen, height, marker, colour, label in edges:
+        if chosen.any():
+            style = {"c": colour, "label": label, "transform": order.get_xaxis_transform()}
+            order.plot(places[chosen], [height] * chosen.sum(), marker, clip_on=False, **style)
+    if not drawn.all():
+        figure.legend(loc="outside upper left", ncols=2, frameon=False)
+    order.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    return figure
+
+
+def rate_trials(search: Mapping[str, Any]) -> Figure:
+    figure, [sweep, trials] = _figure(2.7, [1, 1])
+    curve, start = search["curve"], search["initial_loss"]
+    smoothed = floats([row["smoothed"] for row in curve])
+    sweep.plot([row["rate"] for row in curve], smoothed, c=BLUE)
+    sweep.set(xscale="log", xlabel="learning rate, rising each step", ylabel="loss")
+    ended = [row for row in search["trials"] if row["loss"] is not None]
+    losses = floats([row["loss"] for row in ended])
+    trials.plot([row["rate"] for row in ended], losses, "o-", c=BLUE)
+    if blown := [row["rate"] for row in search["trials"] if row["loss"] is None]:
+        edge = trials.get_xaxis_transform()
+        style = {"c": VERMILION, "label": "blew up", "transform": edge, "clip_on": False}
+        trials.plot(blown, [1] * len(blown), "X", **style)
+    trials.set(xscale="log", xlabel="learning rate, held for a trial")
+    trials.set_ylabel(f"loss after {search['trial_steps']} steps")
+    for panel, values in ((sweep, smoothed), (trials, losses)):
+        # The rise at the end would flatten the part that matters.
+        if (fall := start - values.min(initial=start)) > 0 and values.max() > start + fall / 2:
+            panel.set_ylim(start - 1.1 * fall, start + fall / 2)
+    for key, colour, dashes in (("suggestion", "#009e73", "-"), ("current", GREY, "--")):
+        if search[key] is not None:
+            sweep.axvline(search[key], c=colour, ls=dashes, lw=1.2)
+            trials.axvline(search[key], c=colour, ls=dashes, lw=1.2, label=f"{key} {search[key]:g}")
+    if trials.get_legend_handles_labels()[0]:
+        figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    return figure
+
+
+def _figure(height: float, widths: list[float]) -> tuple[Figure, list[Axes]]:
+    figure = Plot((_WIDTH, height), dpi=110, layout="constrained")
+    panels = list(figure.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0])
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, panels
