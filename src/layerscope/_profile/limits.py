@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-_OWN_PAGES = re.compile(r"^Rss(?:Anon|Shmem):\s*(\d+) kB", re.MULTILINE)
+_OWN_PAGES = re.compile(r"Rss(?:Anon|Shmem):\s*(\d+) kB")
 
 
 def process_memory() -> int:
@@ -112,6 +112,13 @@ def _number(text: str, otherwise: float = math.inf) -> float:
 
 
 def _text(path: str | Path) -> str:
-    with suppress(OSError), open(path, "rb", buffering=0) as file:
-        return file.read().decode(errors="replace")
-    return ""
+    """``open`` would take twice the system calls, and each lets go of the GIL."""
+    chunks = []
+    with suppress(OSError):
+        file = os.open(path, os.O_RDONLY)
+        try:
+            while chunk := os.read(file, 8192):
+                chunks.append(chunk)
+        finally:
+            os.close(file)
+    return b"".join(chunks).decode(errors="replace")

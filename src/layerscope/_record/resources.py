@@ -15,8 +15,7 @@ from layerscope._store.writer import RunWriter
 _WHAT = "resource samples"
 _MOST_WAITING = 1024
 _LONGEST_WAIT_SECONDS = 10.0
-# Memory is read at the end of each of these first steps, so that even a short run has a curve.
-_FIRST_STEPS = 64
+_NOTABLE_BYTES = 2e6
 
 
 class Resources:
@@ -29,7 +28,8 @@ class Resources:
         self._waiting: deque[Sample] = deque(maxlen=_MOST_WAITING)
         self._first_step = writer.start_step
         self._last_step: int | None = None
-        self._began = self._memory_due = 0.0
+        self._began = self._memory_due_time = time.monotonic()
+        self._memory = self._memory_due_step = 0
         self._sampling: Sampling | None = None
         self.complete_step = boundary.guard(_WHAT, self._complete_step)
         self.close = boundary.guard(_WHAT, self._close)
@@ -45,18 +45,21 @@ class Resources:
             self._journal.unobserved(self._first_step, "the GPUs' load and memory", str(gpus.note))
 
     def _complete_step(self, step: int) -> None:
-        now = time.monotonic()
-        if self._last_step is None:
-            self._began = now
         self._last_step = step
-        # Read here too, since within a step the activations would hide a leak.
-        if now >= self._memory_due or step < self._first_step + _FIRST_STEPS:
-            wait = max((now - self._began) / 100, 0.05)
-            self._memory_due = now + min(wait, _LONGEST_WAIT_SECONDS)
-            # Snapshots that wait for a slow store pile up, but only as far as their cap.
-            memory = process_memory() - self._snapshots.queue_bytes()
-            self._journal.scalar(step, STEP_MEMORY, float(memory), SOURCE)
+        if step >= self._memory_due_step or time.monotonic() >= self._memory_due_time:
+            self._read_memory(step)
         self._write(step)
+
+    def _read_memory(self, step: int) -> None:
+        """Within a step, activations would hide a leak. Look more often while memory rises."""
+        # Snapshots that wait for a slow store pile up, but only as far as their cap.
+        memory = process_memory() - self._snapshots.queue_bytes()
+        self._journal.scalar(step, STEP_MEMORY, float(memory), SOURCE)
+        rises, self._memory = memory > self._memory + _NOTABLE_BYTES, memory
+        now = time.monotonic()
+        wait = max((now - self._began) / 100, 0.02 if rises else 0.25)
+        self._memory_due_time = now + min(wait, _LONGEST_WAIT_SECONDS)
+        self._memory_due_step = step + (step - self._first_step) // 8 + 1
 
     def _close(self) -> None:
         if self._sampling is not None:
@@ -72,4 +75,4 @@ class Resources:
 
 def _wait(elapsed: float) -> float:
     """Sample often at first, for short runs, and seldom later, for the size of long ones."""
-    return max(0.25, min(elapsed / 10, 1.0), min(elapsed / 300, _LONGEST_WAIT_SECONDS))
+    return max(0.5, min(elapsed / 10, 1.0), min(elapsed / 300, _LONGEST_WAIT_SECONDS))
