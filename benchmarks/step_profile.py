@@ -1,7 +1,8 @@
 """Checks `profile` against planted delays, and `summarize` against PyTorch and the kernel.
 
-The memory that an estimate is held against is the rise of resident memory in a process of its own,
-as Linux counts it, with malloc told to give freed blocks back at once.
+The estimate is of allocated memory, so its target is the allocator's peak in a plain training loop.
+Beside it stands the rise of resident memory in a process of its own, with malloc told to give
+freed blocks back at once. That is lower where a kernel allocates pages that it never touches.
 """
 
 import json
@@ -9,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -134,12 +136,25 @@ def counted_by_pytorch(model, batch, loss_fn):
     return forward, counter.get_total_flops()
 
 
+def allocated_peak(model, batch, loss_fn, optimizer):
+    """By the allocator's own count."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        for _ in range(2):
+            loss_of(model, batch, loss_fn).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.state.clear()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(accumulate(sizes)) + sum(weight.nbytes for weight in model.parameters())
+
+
 def resident(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def measured_peak(model, batch, loss_fn):
+def resident_peak(model, batch, loss_fn):
     optimizer = torch.optim.Adam(model.parameters())
 
     def step():
@@ -158,17 +173,19 @@ def measured_peak(model, batch, loss_fn):
 
 def figures_of(name):
     model, batch, loss_fn = MODELS[name]()
-    peak = measured_peak(model, batch, loss_fn)
+    touched = resident_peak(model, batch, loss_fn)
     summary = layerscope.summarize(model, batch, loss_fn)
     optimizer = torch.optim.Adam(model.parameters())
     profile = layerscope.profile(model, batch, loss_fn, optimizer, steps=1, warmup=1)
     forward, training = counted_by_pytorch(model, batch, loss_fn)
+    peak = allocated_peak(model, batch, loss_fn, optimizer)
     return [
         ("parameters", summary.parameters, sum(map(torch.numel, model.parameters())), 0),
         ("forward FLOPs", summary.flops, forward, 0),
         ("training FLOPs", summary.training_flops, training, MOST_FLOPS_ERROR),
-        ("estimated peak", summary.memory["peak"], peak, MOST_MEMORY_ERROR),
-        ("profiled peak", profile.memory["peak"], peak, MOST_MEMORY_ERROR),
+        ("allocated peak", summary.memory["peak"], peak, MOST_MEMORY_ERROR),
+        ("resident peak", summary.memory["peak"], touched, None),
+        ("profile's peak", profile.memory["peak"], peak, MOST_MEMORY_ERROR),
     ]
 
 
@@ -189,7 +206,7 @@ def check_model(name):
     met = True
     for label, ours, theirs, allowed in json.loads(done.stdout):
         error = ours / theirs - 1
-        met &= abs(error) <= allowed
+        met &= allowed is None or abs(error) <= allowed
         print(f"{name:11}{label:15}{ours:17,} against {theirs:17,} {error:+7.1%}", flush=True)
     return met
 

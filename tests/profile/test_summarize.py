@@ -1,12 +1,11 @@
 import json
-from itertools import accumulate
 
 import pytest
 import torch
 from torch import nn
 
 import layerscope
-from benchmarks.step_profile import cnn, counted_by_pytorch, loss_of, lstm
+from benchmarks.step_profile import allocated_peak, cnn, counted_by_pytorch, lstm
 
 
 def gpt2():
@@ -17,19 +16,6 @@ def gpt2():
     model = GPT2LMHeadModel(GPT2Config(vocab_size=2000, n_embd=64, n_layer=2, n_head=2, **ids))
     tokens = torch.randint(2000, (2, 32))
     return model, {"input_ids": tokens, "attention_mask": tokens >= 0, "labels": tokens}, None
-
-
-def allocated_peak(model, batch, loss_fn, optimizer):
-    """By the allocator's own count."""
-    with torch.profiler.profile(profile_memory=True) as profiler:
-        for _ in range(2):
-            loss_of(model, batch, loss_fn).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        optimizer.state.clear()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(accumulate(sizes)) + sum(weight.nbytes for weight in model.parameters())
 
 
 @pytest.mark.parametrize(
@@ -112,3 +98,14 @@ def test_a_model_that_reads_its_values_is_run():
     summary = layerscope.summarize(Branching(2, 3), torch.tensor([[1.0, 0], [-1, 0]]))
     assert summary.flops == 2 * 2 * 3
     assert "real values" in summary.notes[0]
+
+
+@pytest.mark.filterwarnings("error::layerscope.LayerscopeWarning")
+def test_a_tensor_kept_outside_the_model_is_warned_of():
+    model, kept = nn.Sequential(nn.Linear(2, 3), nn.Tanh()), []
+    model.register_forward_hook(lambda module, _, output: setattr(module, "last", output))
+    layerscope.summarize(model)
+    assert not hasattr(model, "last")
+    model.register_forward_hook(lambda _, __, output: kept.append(output))
+    with pytest.warns(layerscope.LayerscopeWarning, match="has no values"):
+        layerscope.summarize(model)

@@ -40,6 +40,8 @@ def _layers(panel: Axes, found: Measurements) -> None:
         panel.barh(
             places, rows["backward_ms"], left=forward, color=_COLOURS["backward"], label="backward"
         )
-    panel.set_yticks(places, [shorten(name, 40) for name in rows["layer"]], **LITERAL)
+    names = zip(rows["layer"], rows["type"], strict=True)
+    labels = [f"{shorten(name, 32)} ({shorten(kind, 20)})" for name, kind in names]
+    panel.set_yticks(places, labels, **LITERAL)
     panel.set_xlabel("milliseconds in the slowest layers, without their children")
     panel.legend(frameon=False, loc="lower right")

@@ -45,6 +45,7 @@ def first_layer(model: nn.Module) -> nn.Module | None:
     return None
 
 
+@torch.inference_mode(False)
 def made_up_batch(model: nn.Module, shape: Iterable[int]) -> Tensor:
     """Return token numbers for a model that begins with an embedding, and else random floats."""
     sizes = tuple(map(int, shape))
@@ -120,6 +121,10 @@ def moved(batch: Any, change: torch.device | Callable[[Tensor], Tensor]) -> Any:
         items = [moved(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_make") else type(batch)(items)
     return batch.to(change) if hasattr(batch, "to") and not callable(change) else batch
+
+
+def as_tensors(batch: Any) -> Any:
+    return moved(batch, lambda tensor: tensor)
 
 
 def first_tensor(batch: Any) -> Tensor | None:
@@ -239,6 +244,8 @@ class Task:
         items = tuple(batch)
         if not items:
             raise UsageError("A batch is empty. Yield (input, target) pairs, or mappings.")
+        if isinstance(batch, tuple) and is_shape(batch):
+            raise UsageError(f"{batch} is no batch. For several inputs, pass a tuple of tensors.")
         target = items[-1] if len(items) > 1 else None
         own_loss = self.loss_fn is None and torch.is_grad_enabled() and not self._any_loss
         count = len(items) if own_loss else max(len(items) - 1, 1)
@@ -265,8 +272,11 @@ class Task:
         if key is not None and self._stock_loss and key not in takes.required:
             keywords.pop(key, None)
         calls = [_Call((batch,), {}, target)]
+        named = {k: v for k, v in keywords.items() if k in takes.names}
         if keywords and set(takes.required) <= keywords.keys():
-            calls.insert(0, _Call((), keywords, target))
+            # A forward method with **kwargs may yet refuse a batch's other keys.
+            choices = [keywords, named] if 0 < len(named) < len(keywords) else [keywords]
+            calls[:0] = [_Call((), choice, target) for choice in choices]
         inputs = tuple(v for k, v in batch.items() if k != key and isinstance(v, Tensor))
         if len(inputs) == max(len(takes.required), 1):
             calls.append(_Call(inputs, {}, target))

@@ -1,7 +1,9 @@
 """Profiles a PyTorch model: first bare steps for the phases, then steps with instruments."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -22,7 +24,7 @@ from layerscope._frameworks.torch.restoring import copied_if_lazy, restored
 from layerscope._frameworks.torch.structure import Layer, Structure
 from layerscope._profile.result import PARTS, Measurements, timing_table
 
-_LAYER_PASSES = 5
+_FEWEST_PASSES, _MOST_PASSES = 3, 5
 
 
 @dataclass
@@ -98,7 +100,7 @@ def measure(
         operators, memory = _operators_and_memory(stepper, batch, trace)
         layers, flops = _study_layers(stepper, feeding.moved(batch, stepper.device), len(seconds))
     notes = _notes(stepper, feed, made_up, len(seconds), steps)
-    first = feeding.first_tensor(feeding.moved(batch, lambda tensor: tensor))
+    first = feeding.first_tensor(feeding.as_tensors(batch))
     return Measurements(
         training=training,
         device=str(stepper.device),
@@ -118,6 +120,20 @@ def measure(
     )
 
 
+@contextmanager
+def _short_collections() -> Iterator[None]:
+    """Collecting every object is rare in training, but one such pause would skew a few steps."""
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_short_collections()
 def _time_steps(
     stepper: _Stepper, feed: feeding.Feed, count: int
 ) -> tuple[list[list[float]], list[int], Any]:
@@ -137,7 +153,7 @@ def _time_steps(
         elif stepper.optimizer is None:
             parts[4:] = sum(parts[4:]), 0.0
         seconds.append(parts)
-        tensors = feeding.moved(batch, lambda tensor: tensor)
+        tensors = feeding.as_tensors(batch)
         sizes.append(feeding.batch_size(tensors) or 0)
         if (size := size_of(tensors_in(tensors))) > most:
             largest, most = batch, size
@@ -158,7 +174,7 @@ def _operators_and_memory(
     resident = {
         "weights": size_of([*model.parameters(), *model.buffers()]),
         "optimizer_state": size_of(tensors_in(list(states))),
-        "inputs": size_of(tensors_in(batch)),
+        "inputs": size_of(tensors_in(feeding.as_tensors(batch))),
     }
     memory: dict[str, int | None] = {**resident, "peak": None, "peak_reserved": None}
     if counts_itself:
@@ -181,7 +197,7 @@ def _study_layers(stepper: _Stepper, batch: Any, steps: int) -> tuple[pd.DataFra
                 feeding.backward(loss)
             del loss
         passes = []
-        for _ in range(min(steps, _LAYER_PASSES)):
+        for _ in range(min(max(steps, _FEWEST_PASSES), _MOST_PASSES)):
             stepper.clear_gradients()
             passes.append(time_layers(task, batch, layers, stepper.device, training))
     own = 1000 * np.median(passes, axis=0)

@@ -55,6 +55,9 @@ class Ledger(internals.DispatchMode):
                 stack.enter_context(calls_through(layer.module, partial(self._call, layer)))
             yield
 
+    def held_by_layers(self) -> bool:
+        return any(self._held[layer] for layer in self._layers)
+
     def rows(self) -> list[dict[str, Any]]:
         """Describe each layer. Call it between the forward and the backward pass."""
         return [

@@ -1,6 +1,8 @@
 """Runs one step under torch.profiler, for its operators, its memory and a trace."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 from pathlib import Path
 
@@ -13,6 +15,19 @@ from layerscope._frameworks.torch import profile_internals
 COLUMNS = ["operator", "calls", "cpu_ms", "device_ms"]
 # Begins the names under which the parts of a step show in a trace.
 LABEL = "step: "
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
+
+
+@contextmanager
+def _unannounced() -> Iterator[None]:
+    """The profiler would print each start and stop. On a GPU its messages are worth that."""
+    chosen = _LOG_LEVEL in os.environ
+    os.environ.setdefault(_LOG_LEVEL, "6")
+    try:
+        yield
+    finally:
+        if not chosen:
+            del os.environ[_LOG_LEVEL]
 
 
 def trace_step(
@@ -23,9 +38,8 @@ def trace_step(
     on_device = getattr(ProfilerActivity, device.type.upper(), ProfilerActivity.CPU)
     if on_device not in activities and on_device in torch.profiler.supported_activities():
         activities.append(on_device)
-    with torch.profiler.profile(
-        activities=activities, profile_memory=True, acc_events=True
-    ) as profiler:
+    profiler = torch.profiler.profile(activities=activities, profile_memory=True, acc_events=True)
+    with _unannounced() if device.type == "cpu" else nullcontext(), profiler:
         step()
     if path is not None:
         profiler.export_chrome_trace(str(path))

@@ -1,5 +1,7 @@
 """Describes a PyTorch model by rehearsing a training step, if possible on shapes alone."""
 
+import gc
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from layerscope._errors import LayerscopeError, UsageError
+from layerscope._errors import LayerscopeError, LayerscopeWarning, UsageError
 from layerscope._frameworks.torch import feeding, internals, profile_internals
 from layerscope._frameworks.torch.profile_ledger import Ledger, size_of, tensors_in
 from layerscope._frameworks.torch.restoring import copied_if_lazy, restored
@@ -92,7 +94,7 @@ def _one_batch(model: nn.Module, inputs: Any) -> Any:
     if not (isinstance(inputs, list) and feeding.is_one_batch(tuple(inputs))):
         with restored(inputs):
             inputs = next(iter(feeding.Feed(inputs)))
-    return feeding.moved(inputs, lambda tensor: tensor)
+    return feeding.as_tensors(inputs)
 
 
 def _guess(
@@ -162,7 +164,20 @@ def _rehearse(
             # From the second step on, the state is there during the passes too.
             "peak": weights + inputs + max(passes + state, ledger.peak),
         }
+    if not real:
+        _warn_if_kept(ledger)
     return _Rehearsal(rows, flops, training_flops, memory, task.made_up_loss)
+
+
+def _warn_if_kept(ledger: Ledger) -> None:
+    if ledger.held_by_layers():
+        gc.collect()
+    if ledger.held_by_layers():
+        message = (
+            "Something outside the model, such as a hook or a global cache, kept a tensor from "
+            "summarize's rehearsal. That tensor has no values: clear it before training."
+        )
+        warnings.warn(message, LayerscopeWarning, stacklevel=2)
 
 
 def _swap_in_twins(
