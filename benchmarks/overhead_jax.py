@@ -107,7 +107,12 @@ def first_weights():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=90, help="of taking turns")
-    parser.add_argument("--steps", type=int, default=1, help="in a turn")
+    parser.add_argument(
+        "--steps",
+        type=int,
+        default=3,
+        help="in a turn, since each step's clean-up overlaps the next",
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         start = first_weights()

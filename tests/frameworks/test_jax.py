@@ -203,3 +203,35 @@ def test_several_devices(tmp_path):
         [sys.executable, program, tmp_path], env=os.environ | flags, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_steps_run_in_the_background_until_a_metric_may_call_jax(tmp_path):
+    from layerscope._frameworks.jax import handler
+
+    assert handler.is_available(), "XLA's interface has a new version: check handler.py against it"
+    params = {"w": jnp.ones((300, 300))}
+    with layerscope.watch(params, optax.sgd(0.1), path=tmp_path / "r", quiet=True) as rec:
+
+        @jax.jit
+        def step(params):
+            grads = jax.grad(lambda p: (p["w"] @ p["w"]).mean())(params)
+            updates, _ = rec.optimizer.update(grads, rec.optimizer.init(params), params)
+            return optax.apply_updates(params, updates)
+
+        assert f"@{handler.TARGET}" in step.lower(params).as_text()
+        ahead = step.lower(params).compile()
+        for _ in range(20):
+            params = ahead(step(params))
+
+        @rec.metric("grad")
+        def total(grad):
+            return jnp.sum(grad)
+
+        step(params)
+    run = layerscope.open_run(rec.path)
+    assert list(run.stats("grad")["step"]) == list(range(41))
+    [row] = run.stats("custom").itertuples()
+    assert (row.step, row.mean) == (
+        40,
+        pytest.approx(run.stats("grad")["mean"].iloc[-1] * 9e4, 1e-4),
+    )

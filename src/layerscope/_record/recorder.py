@@ -78,6 +78,7 @@ class Recorder:
             if not callable(function):
                 raise UsageError(f"A metric must be a function of a tensor, not {function!r}.")
             name = getattr(function, "__name__", type(function).__name__)
+            self._catch_up()
             self._session.add_metric(kind, name, function)
             return function
 

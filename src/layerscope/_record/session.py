@@ -90,6 +90,7 @@ class Session:
         self.has_optimizer = True
         # What the user trains with: the one given to `watch`, unless the framework needs a wrapper.
         self.optimizer: Any = None
+        self.on_new_metric: Callable[[], None] = lambda: None
         # Whether one call may run many steps, so that `log` takes a vector with a value for each.
         self.scans = False
         # Whether a NaN or infinity has been logged as this step's loss.
@@ -183,6 +184,7 @@ class Session:
 
         metric = Metric(name, measure, self.sheet, self.late, self.series)
         self._metrics.setdefault(kind, {})[name] = self.boundary.guard(f"metric {name!r}", metric)
+        self.on_new_metric()
 
     def plan_for(self, step: int) -> Plan:
         if self.paused:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._errors import NonFiniteError
-from layerscope._frameworks.jax import primitives
+from layerscope._frameworks.jax import handler, primitives
 from layerscope._frameworks.jax.internals import ask_host, origin, staged, tell_host
 from layerscope._record.receiver import Port, Receiver
 from layerscope._summary.formats import CODES
@@ -37,7 +37,9 @@ def is_numeric(value: Any) -> bool:
 class JaxChannel:
     """A `Channel`. What an action raises as `NonFiniteError` comes out of the next `catch_up`."""
 
-    def __init__(self, receiver: Receiver) -> None:
+    def __init__(self, receiver: Receiver, runs_ahead: bool = False) -> None:
+        """``runs_ahead`` lets the user's thread go on while a step runs on the CPU."""
+        self._runs_ahead = runs_ahead
         self.packs = (
             jax.default_backend() != "cpu" or os.environ.get("LAYERSCOPE_DEVICE_PATH") == "1"
         )
@@ -80,10 +82,10 @@ class JaxChannel:
 
     def signal(self, action: Callable[..., None], *scalars: Any) -> None:
         keeping = self._on_host("a step", lambda *arrays: action(*map(np.array, arrays)))
-        self._emit(partial(tell_host, keeping), *scalars)
+        self._emit(partial(self._tell, keeping), *scalars)
 
     def catch_up(self) -> None:
-        jax.effects_barrier()
+        handler.wait_for_programs()
         error, self._error = self._error, None
         if error:
             raise error
@@ -91,6 +93,10 @@ class JaxChannel:
     def _emit(self, message: Callable[..., None], *tensors: Any) -> None:
         if self._session.boundary.open:
             primitives.emit(message, self._note_unseen, *tensors)
+
+    def _tell(self, action: Callable[..., Any], *tensors: Any) -> None:
+        # A metric that calls JAX could wait for ever behind a program that runs in the background.
+        tell_host(action, *tensors, late=self._runs_ahead and not self._session.has_metrics)
 
     def _note_unseen(self, what: str, reason: str) -> None:
         self._session.journal.unobserved(self._session.step, what, reason)
@@ -111,7 +117,7 @@ class JaxChannel:
 
     def _carry(self, ports: Sequence[Port], unscale: Any, *tensors: Any) -> None:
         def whole() -> None:
-            tell_host(self._taker(ports, lambda _, array: array), unscale, *map(_plain, tensors))
+            self._tell(self._taker(ports, lambda _, array: array), unscale, *map(_plain, tensors))
 
         if self.packs:
             self._as_needed(ports, lambda: self._tell_packed(ports, tensors, unscale), whole)
@@ -127,7 +133,7 @@ class JaxChannel:
         def take(*terms: NDArray[Any]) -> None:
             self._receiver.take(port, Biased(*terms))
 
-        tell_host(self._on_host("the kind 'activation'", take), values, bias)
+        self._tell(self._on_host("the kind 'activation'", take), values, bias)
 
     def _carry_changes(self, ports: Sequence[Port], *tensors: Any) -> None:
         before, after = tensors[: len(ports)], tensors[len(ports) :]
@@ -177,7 +183,7 @@ class JaxChannel:
         def label(index: int, vector: NDArray[Any]) -> Any:
             return Packed(vector, *forms[index]) if vector.size else vector
 
-        tell_host(self._taker(ports, label), unscale, *_pack_all(changes or tensors, axes))
+        self._tell(self._taker(ports, label), unscale, *_pack_all(changes or tensors, axes))
 
     def _taker(self, ports: Sequence[Port], label: Callable[[int, Any], Any]) -> Callable[..., Any]:
         def take(unscale: NDArray[Any], *arrays: NDArray[Any]) -> None:
@@ -192,7 +198,7 @@ class JaxChannel:
             for port, array in zip(ports, arrays, strict=True):
                 action(port, array)
 
-        tell_host(self._on_host("updates", take), *map(_plain, tensors))
+        self._tell(self._on_host("updates", take), *map(_plain, tensors))
 
 
 def _terms_of_biased(tensor: Any) -> Sequence[Any]:

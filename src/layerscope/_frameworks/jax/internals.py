@@ -10,17 +10,25 @@ from jax._src.interpreters import ad, mlir, partial_eval
 from jax._src.nn import functions
 from jax.extend.mlir.dialects import stablehlo
 
+from layerscope._frameworks.jax import handler
+
 _HostAction = Callable[..., int | None]
 
 
 class _Recording(effects.Effect):
+    """Keeps a message from being dropped as dead code."""
+
+
+class _Ordered(_Recording):
     """Has a token of its own, so that the user's ordered callbacks never wait for ours."""
 
 
-RECORDING = _Recording()
+RECORDING = _Ordered()
+# A program compiled ahead of time is given its token only if it also has an unordered effect.
+EFFECTS = frozenset({RECORDING, _Recording()})
+effects.ordered_effects.add_type(_Ordered)
+effects.shardable_ordered_effects.add_type(_Ordered)
 for _allowed in (
-    effects.ordered_effects,
-    effects.shardable_ordered_effects,
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
     effects.remat_allowed_effects,
@@ -118,14 +126,17 @@ def lower_message(
     return []
 
 
-def tell_host(action: _HostAction, *tensors: Any) -> None:
-    """Call ``action`` with NumPy arrays, which last only until it returns."""
-    _host_p.bind(*tensors, action=action, answers=False)
+def tell_host(action: _HostAction, *tensors: Any, late: bool = False) -> None:
+    """Call ``action`` with NumPy arrays, which last only until it returns.
+
+    With ``late``, the code that set the program off may meanwhile have gone on.
+    """
+    _host_p.bind(*tensors, action=action, answers=False, late=late)
 
 
 def ask_host(action: _HostAction) -> Any:
     """Return the small whole number that ``action`` returns, with 0 for None."""
-    return _host_p.bind(action=action, answers=True)[0]
+    return _host_p.bind(action=action, answers=True, late=False)[0]
 
 
 def _run(action: _HostAction, answers: bool, is_first: bool, arrays: Sequence[Any]) -> list[Any]:
@@ -133,12 +144,12 @@ def _run(action: _HostAction, answers: bool, is_first: bool, arrays: Sequence[An
     return [np.int32(answer or 0)] * answers
 
 
-def _call_now(*tensors: Any, action: _HostAction, answers: bool) -> list[Any]:
+def _call_now(*tensors: Any, action: _HostAction, answers: bool, late: bool) -> list[Any]:
     jax.effects_barrier()
     return _run(action, answers, True, tensors)
 
 
-def _lower_call(ctx: Any, *operands: Any, action: _HostAction, answers: bool) -> Any:
+def _lower_call(ctx: Any, *operands: Any, action: _HostAction, answers: bool, late: bool) -> Any:
     module, avals = ctx.module_context, list(ctx.avals_in)
     on_each_device = isinstance(module.axis_context, sharding_impls.SPMDAxisContext)
     if on_each_device:
@@ -167,13 +178,16 @@ def _lower_call(ctx: Any, *operands: Any, action: _HostAction, answers: bool) ->
             sharding=callback._callback_op_sharding(module.axis_context, None, ctx.avals_out),
         )
     else:
-        # Unlike the usual callback, this one does not copy its operands. XLA cannot partition it.
-        module.add_host_callback(arrive_in_place)
-        build = ffi.build_ffi_lowering_function(
-            "xla_buffer_python_cpu_callback", has_side_effect=True
-        )
+        # Unlike the usual callback, these do not copy their operands. XLA cannot partition them.
+        if late and handler.is_available():
+            module.add_keepalive(ticket := handler.Ticket(handler.Call(action, avals)))
+            target, index = handler.TARGET, ticket.key
+        else:
+            module.add_host_callback(arrive_in_place)
+            target, index = "xla_buffer_python_cpu_callback", len(module.host_callbacks) - 1
+        build = ffi.build_ffi_lowering_function(target, has_side_effect=True)
         typed = ctx.replace(avals_in=[core.abstract_token, *avals], avals_out=[core.abstract_token])
-        call = build(typed, token, *operands, index=np.uint64(len(module.host_callbacks) - 1))
+        call = build(typed, token, *operands, index=np.uint64(index))
         [token] = call.results
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({RECORDING: token})))
     return results
@@ -183,6 +197,9 @@ _host_p = core.Primitive("layerscope_host")
 _host_p.multiple_results = True
 _host_p.def_impl(_call_now)
 _host_p.def_effectful_abstract_eval(
-    lambda *_, action, answers: ([core.ShapedArray((), np.dtype(np.int32))] * answers, {RECORDING})
+    lambda *_, answers, **params: (
+        [core.ShapedArray((), np.dtype(np.int32))] * answers,
+        set(EFFECTS),
+    )
 )
 mlir.register_lowering(_host_p, _lower_call, cacheable=False)

@@ -62,7 +62,7 @@ def _emit_now(*tensors: Any, message: Callable[..., None], unseen: Any) -> list[
 _emit_p = Primitive("layerscope_emit")
 _emit_p.multiple_results = True
 _emit_p.def_impl(_emit_now)
-_emit_p.def_effectful_abstract_eval(lambda *_, **params: ([], {internals.RECORDING}))
+_emit_p.def_effectful_abstract_eval(lambda *_, **params: ([], set(internals.EFFECTS)))
 mlir.register_lowering(_emit_p, internals.lower_message, cacheable=False)
 ad.primitive_jvps[_emit_p] = lambda primals, _, **params: (_emit_p.bind(*primals, **params), [])
 ad.primitive_transposes[_emit_p] = lambda _, *tensors, **params: [None] * len(tensors)

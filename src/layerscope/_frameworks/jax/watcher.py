@@ -27,7 +27,7 @@ class JaxWatcher:
         """``current`` is told whether there has been a step, and gives the values, if it can."""
         self._inventory, self._current = inventory, current
         self._session = inventory.receiver.session
-        self._channel = JaxChannel(inventory.receiver)
+        self._channel = JaxChannel(inventory.receiver, runs_ahead=True)
         self._layers = layers.Layers(inventory, self._channel)
         self._probes: list[OptimizerProbe] = []
         self._holders: list[tuple[Any, OptimizerProbe]] = []
@@ -40,6 +40,7 @@ class JaxWatcher:
         layers.listen(self._layers)
         # A function that was traced earlier would go on running without our marks.
         jax.clear_caches()
+        self._session.on_new_metric = self._trace_again
 
     def start_step(self, plan: Plan) -> None:
         """The step sends its weights itself."""
@@ -80,6 +81,10 @@ class JaxWatcher:
                 holder.tx = probe.original
         self._describe()
         self._list_what_was_missed()
+
+    def _trace_again(self) -> None:
+        if self._session.boundary.open:
+            jax.clear_caches()
 
     def _wrap(self, optimizer: Any, number: int, is_last: bool) -> Any:
         is_holder = is_a(optimizer, "flax.nnx", "Optimizer")
