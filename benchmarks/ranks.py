@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import resource
 import shutil
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -135,11 +136,14 @@ def measure(path, rows, scans):
     files = [file for file in path.rglob("*") if file.is_file()]
     print(f"\n{path.name}: {rows:,} rows in {len(files):,} files")
     report("size", sum(file.stat().st_size for file in files) / rows, "bytes a row")
+    met = True
     for query in QUERIES | (SCANS if scans else {}):
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
             seconds, cpu, peak = pool.submit(timed, path, query).result()
         target = TARGET_SECONDS if query in QUERIES else None
         report(query, seconds, f"s ({cpu:.1f} s of CPU, {peak:.0f} MB)", target)
+        met &= target is None or seconds <= target
+    return met
 
 
 def main():
@@ -154,8 +158,9 @@ def main():
         if not (folder / "killed" / "run.json").exists():
             write(folder, options.ranks, options.steps)
             report("CPU to write", time.process_time(), "s")
-        for name in ("finished", "killed"):
-            measure(folder / name, options.ranks * options.steps * ROWS_A_STEP, options.scans)
+        rows = options.ranks * options.steps * ROWS_A_STEP
+        met = [measure(folder / name, rows, options.scans) for name in ("finished", "killed")]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":
