@@ -24,7 +24,7 @@ _Found = TypeVar("_Found")
 _RATES = Limits(low=1e-7, high=10.0, steps=100, trial_steps=60)
 _BATCHES_LOOKED_AT = 8
 _FEWEST_STEPS = 8
-_ADVICE_SECONDS = 1.0
+_ADVICE_SECONDS, _LARGEST_GROWTH = 3.0, 8
 
 
 def find_learning_rate(
@@ -102,6 +102,8 @@ def advise(
     check, and the data set's size; by default they are read from the batches and the optimizer.
     """
     check_settings(batch_size, learning_rate, epochs, samples)
+    batch_size, epochs, samples = (count and int(count) for count in (batch_size, epochs, samples))
+    learning_rate = learning_rate and float(learning_rate)
     summary = model if isinstance(model, ModelSummary) else None
     if summary is None:
         _check_is_torch(model, "advise")
@@ -150,7 +152,8 @@ def _measured(
     from layerscope._frameworks.torch.batch_search import find_size
     from layerscope._frameworks.torch.rate_search import find_rate
 
-    sizes = _or_why_not(lambda: find_size(trainee, None, None, _ADVICE_SECONDS))
+    most = _LARGEST_GROWTH * (size or 1)
+    sizes = _or_why_not(lambda: find_size(trainee, None, None, _ADVICE_SECONDS, most))
     if not isinstance(sizes, str) and sizes.largest is not None and sizes.largest < (fed or 0):
         return sizes, "Not measured, since these batches do not fit in memory."
     if fed and size != fed:

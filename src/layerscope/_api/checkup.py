@@ -1,12 +1,14 @@
 """One report on a model: machine, architecture, profile, gradients, findings and advice."""
 
+import copy
 import dataclasses
 import json
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -122,31 +124,27 @@ def checkup(
     _check_is_torch(model, "checkup")
     check_counts(1, steps=steps)
     check_settings(batch_size, learning_rate, epochs, samples)
-    from layerscope._frameworks.torch import feeding, gradient_health, trials
+    from layerscope._frameworks.torch import feeding, gradient_health, structure, trials
 
     # A trial recording would close the model's own.
-    for session in lifetime.watchers_of([model]) if run is None else ():
+    for session in lifetime.watchers_of([model, structure.unwrap(model)]) if run is None else ():
         session.boundary.guard("a flush", session.flush)()
         run = open_run(session.writer.path, storage_options=session.options.storage_options)
     findings = None if run is None else diagnose(run)
     source = None if run is None else f"the run {getattr(run, 'path', run)}"
 
-    # The profile reads first, so that it is the one that waits for a generator's batches.
-    timed, tried, shown, advised = (
-        tee(batches, 4) if isinstance(batches, Iterator) else [batches] * 4
-    )
-    found, trainee = None, None
+    again = _rereader(batches)
     real = batches is not None and not feeding.is_shape(batches)
-    if real and (loss_fn is not None or optimizer is not None):
-        found = profile(model, timed, loss_fn, optimizer, steps=steps)
-    if real and any(weight.requires_grad for weight in model.parameters()):
-        trainee = trials.Trainee(model, tried, loss_fn, optimizer, _TRIAL_STEPS)
-        trainee = trainee if trainee.has_loss() else None
-    if found is None and batches is not None:
-        found = profile(model, timed, steps=steps, train=trainee is not None)
+    trains = real and any(weight.requires_grad for weight in model.parameters())
+    trains = trains and trials.Trainee(model, again(), loss_fn, optimizer, 1).has_loss()
+    # The profile reads on first, so that it is the one that waits for a generator's batches.
+    found = None
+    if batches is not None:
+        found = profile(model, again(), loss_fn, optimizer, steps=steps, train=trains)
 
     gradients = gradient_health.present_gradients(model)
-    if trainee is not None:
+    if trains:
+        trainee = trials.Trainee(model, again(), loss_fn, optimizer, _TRIAL_STEPS)
         # Gradients that were cleared in place say nothing.
         if gradients is None or gradients["all_zero"] == len(gradients["parameters"]):
             gradients = gradient_health.trial_gradients(trainee)
@@ -160,14 +158,14 @@ def checkup(
     }
     return Checkup(
         system=system(),
-        architecture=summarize(model, shown, loss_fn, optimizer),
+        architecture=summarize(model, again(), loss_fn, optimizer),
         profile=found,
         gradients=gradients,
         findings=findings,
         findings_source=source,
         advice=advise(
             model,
-            advised,
+            again(),
             loss_fn,
             optimizer,
             batch_size=batch_size,
@@ -178,6 +176,13 @@ def checkup(
         ),
         skipped={part: need for part, (value, need) in needs.items() if value is None},
     )
+
+
+def _rereader(batches: Any) -> Callable[[], Any]:
+    """A generator can be read only once, and each part needs it from its start."""
+    if not isinstance(batches, Iterator):
+        return lambda: batches
+    return partial(copy.copy, tee(batches, 1)[0])
 
 
 def _trial_findings(trainee: "Trainee", rate: float | None) -> list[Finding]:

@@ -17,7 +17,6 @@ _SMALLEST = 2
 _USABLE = 0.9
 _SAFETY = 2
 _NEARLY_AS_FAST = 0.9
-_MOST = 1 << 16
 _HEADER = ("batch size", "peak memory", "samples/s")
 
 
@@ -80,12 +79,13 @@ def search(
     limit: int,
     safe: int,
     seconds: float,
+    most: int,
 ) -> BatchSearch:
     """``probe`` measures a size, or gives None if it does not fit. Steps stay under ``safe``."""
     deadline = math.inf
     probes: list[Probe] = []
     size, failed = _SMALLEST, None
-    while size <= _MOST:
+    while size <= most:
         began = time.perf_counter()
         if (measured := probe(size)) is None:
             failed = size
@@ -110,13 +110,14 @@ def search(
     largest = last.batch_size + int((room - last.peak_bytes) / slope) if slope > 0 else None
     reason = (
         f"Peak memory was measured for batches of {_SMALLEST} to {probes[-1].batch_size:,}. It is "
-        f"{scaled(last.peak_bytes, 'B')} at {last.batch_size:,} and grows by {scaled(slope, 'B')} a "
-        f"sample, against {_USABLE:.0%} of a limit of {scaled(limit, 'B')}."
+        f"{scaled(last.peak_bytes, 'B')} at {last.batch_size:,} and grows by {scaled(slope, 'B')} "
+        f"a sample, against {_USABLE:.0%} of a limit of {scaled(limit, 'B')}."
     )
     if failed:
         largest = last.batch_size
         reason += f" A batch of {failed:,} does not fit."
     elif largest is not None and largest > 2 * last.batch_size:
+        largest -= largest % 10 ** max(len(str(largest)) - 2, 0)  # Further digits would be noise.
         reason += " The largest batch extends that line, and was not run."
     fastest = max(found.samples_per_second for found in fitting)
     suggestion = next(n for n, *_, speed in fitting if speed >= _NEARLY_AS_FAST * fastest)

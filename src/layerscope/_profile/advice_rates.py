@@ -137,7 +137,7 @@ def search(
     if suggestion is None:
         reason = (
             f"No rate that was tried lowered the loss of {start:.4g} in {trial_steps} steps. The "
-            "model may have converged, need longer trials, or be unable to learn from these batches."
+            "model may have converged, need longer trials, or be unable to learn from this data."
         )
     else:
         reason = (

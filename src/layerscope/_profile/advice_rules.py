@@ -19,7 +19,6 @@ _RATES = {
     "Adadelta": (0.05, 1.0, 2.0),
     "Adafactor": (1e-4, 1e-2, 0.1),
     "Adagrad": (1e-3, 1e-2, 0.5),
-    "LBFGS": (1e-2, 1.0, 2.0),
     "Lion": (1e-6, 1e-4, 1e-3),
     "Muon": (1e-4, 1e-3, 0.05),
 }
@@ -56,11 +55,11 @@ def advice_for(setup: Setup) -> list[Advice]:
 
 
 def _batch_size(setup: Setup) -> Advice:
-    found, current = setup.sizes, setup.batch_size
+    found = setup.sizes
     if isinstance(found, str):
         piece, largest = _usual_batch_size(setup, found), None
     else:
-        piece, largest = _measured_batch_size(found, current or found.current or 1), found.largest
+        piece, largest = _measured_batch_size(setup, found), found.largest
     normalised = any("BatchNorm" in name for name in setup.summary.layer_types)
     if normalised and piece.value < _SMALLEST_FOR_BATCH_NORM and piece.severity == "info":
         value = min(4 * _SMALLEST_FOR_BATCH_NORM, largest or math.inf)
@@ -75,7 +74,8 @@ def _batch_size(setup: Setup) -> Advice:
     return piece
 
 
-def _measured_batch_size(found: BatchSearch, current: int) -> Advice:
+def _measured_batch_size(setup: Setup, found: BatchSearch) -> Advice:
+    current = setup.batch_size or found.current or 1
     say = partial(
         Advice,
         topic="batch_size",
@@ -93,7 +93,7 @@ def _measured_batch_size(found: BatchSearch, current: int) -> Advice:
         return say(severity="warning", value=value, message=message)
     message = f"A batch of {current:,} fits in memory"
     message += f"; the largest is about {found.largest:,}." if found.largest else "."
-    if found.suggestion and found.suggestion > current:
+    if found.suggestion and current < found.suggestion <= (setup.samples or math.inf) / 10:
         message += (
             f" Batches of {found.suggestion:,} train more samples a second, but in fewer steps, "
             "so find the learning rate again if you change."
@@ -162,8 +162,10 @@ def _learning_rate(setup: Setup) -> Advice:
     gain, best_gain = gains[current], gains[best] or math.nan
     if gain is not None and gain >= _GOOD_ENOUGH * best_gain:
         return say(value=current, message=f"{current:g} is a good rate for {name}. Keep it.")
-    if gain is None or gain <= 0:
-        outcome = "the training blew up" if gain is None else "the loss did not fall"
+    if gain is None:
+        outcome = "the training blew up"
+    elif gain < best_gain / 100:
+        outcome = "the loss hardly fell" if gain > 0 else "the loss did not fall"
     else:
         outcome = f"the loss fell only {gain / best_gain:.0%} as far"
     message = f"Use {best:g} for {name}. At the current {current:g}, {outcome}."
@@ -184,7 +186,7 @@ def _epochs(setup: Setup, batch_size: int) -> Advice:
     current, samples = setup.epochs, setup.samples
     say = partial(Advice, topic="epochs", basis="rule of thumb", current=current)
     stop = "Stop when the validation loss no longer falls."
-    reason = f"Training from scratch mostly takes a few thousand steps, and seldom under {_FEWEST_STEPS}."
+    reason = f"A new model mostly needs thousands of steps, and seldom under {_FEWEST_STEPS}."
     if samples:
         each = math.ceil(samples / batch_size)
         usual = min(max(math.ceil(_USUAL_STEPS / each), 3), 100)
@@ -196,7 +198,7 @@ def _epochs(setup: Setup, batch_size: int) -> Advice:
         return say(value=usual, message=f"Plan for {usual} epochs. {stop}", reason=reason)
     if each and current * each < _FEWEST_STEPS and current < usual:
         message = (
-            f"That is only {current * each:,} steps. Try {usual} epochs, unless you fine-tune."
+            f"Try {usual} epochs, unless you fine-tune: {current} give {current * each} steps."
         )
         return say(severity="warning", value=usual, message=message, reason=reason)
     if current > _MOST_EPOCHS and (not each or current * each > _USUAL_STEPS):
@@ -245,7 +247,7 @@ def _scheduler(setup: Setup, steps: int | None) -> Advice:
                 "T_max": max(steps - warm, 1),
                 "warmup_steps": warm,
             },
-            message=f"Warm up for {warm:,} steps, then decay along a cosine to step {steps:,}.{own}",
+            message=f"Warm up for {warm:,} steps, then follow a cosine to step {steps:,}.{own}",
             reason=f"Transformers and large models are unstable in their first steps. {decay}",
         )
     return say(

@@ -40,10 +40,12 @@ h2 { font-size: 1.25em; margin: 2em 0 .6em; padding-bottom: .25em; border-bottom
 .tag.measured { background: #dcecf7; color: #005689 }
 .tag.error, .tag.warning { background: var(--tone); color: #fff }
 dl { display: grid; grid-template-columns: 9em 1fr; gap: .3em 1em; margin: .6em 0 } dd { margin: 0 }
-.scroll { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-size: .93em }
+.scroll { overflow-x: auto; margin-top: 1.2em }
+table { border-collapse: collapse; width: 100%; font-size: .93em }
 th, td { padding: .3em .7em; border-bottom: 1px solid #e8e8e8; text-align: right;
   white-space: nowrap; font-variant-numeric: tabular-nums } th { font-weight: 600 }
-.words { text-align: left; white-space: normal; min-width: 6em }
+.words { text-align: left; white-space: normal; overflow-wrap: break-word }
+tr > :first-child { padding-left: 0 } tr > :last-child { padding-right: 0 }
 """
 
 
@@ -80,7 +82,7 @@ def _tiles(report: Report) -> Iterator[str]:
         phase = profile["bottleneck"]
         kind = "Training" if profile["training"] else "Inference"
         tiles[f"{kind} step"] = milliseconds(profile["step_ms"])
-        tiles["Largest phase"] = f"{phase} {profile['phases'][phase]:.0%}"
+        tiles[f"Time in {phase}"] = f"{profile['phases'][phase]:.0%}"
         tiles["Peak memory"] = scaled(profile["memory"]["peak"], "B")
     if gradients:
         spoiled = gradients["with_nans"] + gradients["with_infs"]
@@ -132,7 +134,7 @@ def _profile(profile: Report) -> Iterator[str]:
             row["type"],
             milliseconds(row["forward_ms"]),
             milliseconds(row["backward_ms"]) if profile["training"] else "-",
-            scaled(row["flops"], "FLOP"),
+            scaled(row["flops"], "FLOP") if row["flops"] else "-",
             scaled(row["activation_bytes"], "B"),
         )
         for row in layers[:_SLOWEST]
@@ -147,15 +149,16 @@ def _gradients(gradients: Report) -> Iterator[str]:
     numbered = list(enumerate(gradients["parameters"], 1))
     rows = [
         (
-            f"{place}. {row['name']}",
+            str(place),
+            row["name"],
             *(_figure(row[key]) for key in ("norm", "ratio", "mean", "std")),
             f"{row['zeros'] / max(row['count'], 1):.0%}",
             *(f"{row[key]:,}" for key in ("nans", "infs")),
         )
         for place, row in sorted(numbered, key=lambda pair: not pair[1]["nans"] + pair[1]["infs"])
     ]
-    header = ("Parameter", "Norm", "Norm / weight's", "Mean", "Std", "Zeros", "NaN", "Inf")
-    yield _table(header, rows, 1)
+    header = ("#", "Parameter", "Norm", "Ratio to weight", "Mean", "Std", "Zeros", "NaN", "Inf")
+    yield _table(header, rows, 2)
     if gradients["unread"]:
         yield _table(("Left out", "Because"), list(gradients["unread"].items()), 2)
 

@@ -44,7 +44,8 @@ def gradient_norms(parameters: Rows) -> Figure:
         order.plot(places[drawn], norms[drawn], "o", ms=5 if len(norms) < 100 else 2.5, c=BLUE)
         order.set(yscale="log", ylim=(10**low, 10**high))
         order.grid(axis="y", color="#e6e6e6")
-        spread.hist(norms[drawn].tolist(), np.logspace(low, high, 21).tolist(), color=BLUE)
+        bins = np.logspace(low, high, 21).tolist()
+        spread.hist(norms[drawn].tolist(), bins, color=BLUE, edgecolor="white")
         spread.set_xscale("log")
         spread.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     else:

@@ -37,7 +37,11 @@ def memory_limit(model: torch.nn.Module, optimizer: Any) -> int:
 
 
 def find_size(
-    trainee: Trainee, make: Callable[[int], Any] | None, limit: int | None, seconds: float
+    trainee: Trainee,
+    make: Callable[[int], Any] | None,
+    limit: int | None,
+    seconds: float,
+    most: int = 1 << 16,
 ) -> BatchSearch:
     model, optimizer, device = trainee.model, trainee.optimizer, trainee.device
     current = None if make else feeding.batch_size(trainee.batches[0])
@@ -66,7 +70,7 @@ def find_size(
             # The steps cost the same, and cannot blow up.
             if group.get("lr") is not None:
                 group["lr"] = group["lr"] * 0
-        return search(probe, current, str(device), limit or real, safe, seconds)
+        return search(probe, current, str(device), limit or real, safe, seconds, most)
 
 
 def _resizer(batches: list[Any]) -> Callable[[int], Any]:

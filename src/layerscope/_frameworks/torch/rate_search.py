@@ -54,12 +54,13 @@ def find_rate(trainee: Trainee, limits: Limits, current: float | None) -> RateSe
                 set_rate(optimizer, rate, ratios)
                 yield trainee.step_or_nan(batch)
 
+    # With the trials' own random numbers, so that dropout is not mistaken for learning.
     with trainee.lent():
-        kept = [float(trainee.task(batch).detach()) for batch in trainee.feed(len(trainee.batches))]
-    if bad := [at for at, loss in enumerate(kept) if not math.isfinite(loss)]:
+        batches = trainee.feed(max(limits.steps, limits.trial_steps))
+        untrained = [float(trainee.task(batch).detach()) for batch in batches]
+    if bad := [at for at, loss in enumerate(untrained) if not math.isfinite(loss)]:
         raise UsageError(
-            f"The loss of batch {bad[0]} is {kept[bad[0]]} before any step, so no learning rate "
-            "can help. Check the data and the weights; layerscope.checkup names the layer."
+            f"The loss of batch {bad[0]} is {untrained[bad[0]]} before any step, so no learning "
+            "rate can help. Check the data and the weights; layerscope.checkup names the layer."
         )
-    untrained = [kept[at % len(kept)] for at in range(max(limits.steps, limits.trial_steps))]
     return search(train, untrained, limits, name, current, ratios)

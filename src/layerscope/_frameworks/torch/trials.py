@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, AdamW, Optimizer
+from torch.optim import AdamW, Optimizer
 
 from layerscope._errors import UsageError
 from layerscope._frameworks.torch.feeding import (
@@ -60,17 +60,10 @@ class Trainee:
 
     def step(self, batch: Any) -> float:
         """Return the loss before the step."""
-
-        def closure() -> Tensor:
-            self.optimizer.zero_grad()
-            backward(loss := self.task(batch))
-            return loss.detach()
-
-        if isinstance(self.optimizer, LBFGS):
-            return float(self.optimizer.step(closure))
-        loss = closure()
+        self.optimizer.zero_grad()
+        backward(loss := self.task(batch))
         self.optimizer.step()
-        return float(loss)
+        return float(loss.detach())
 
     def step_or_nan(self, batch: Any) -> float:
         """Some losses and distributions raise at the NaN of a training that has blown up."""
