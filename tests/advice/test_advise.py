@@ -65,7 +65,7 @@ def test_a_new_optimizer_does_not_inherit_the_old_ones_rate():
 
 
 def test_what_cannot_be_measured_says_why():
-    rate = by_topic(nn.Linear(2, 1), iter([(torch.ones(4, 2), torch.ones(4, 1))]))["learning_rate"]
+    rate = by_topic(nn.LazyLinear(1), iter([(torch.ones(4, 2), torch.ones(4, 1))]))["learning_rate"]
     assert rate.basis == "rule of thumb"
     assert "a loss" in rate.reason
 

@@ -87,6 +87,17 @@ def test_a_generator_of_dicts_and_a_negative_loss_of_the_models_own():
     assert nn.parameter.is_lazy(model.layer.weight)
 
 
+def test_a_loss_that_refuses_wild_values_counts_as_blown_up():
+    def loss_fn(output, target):
+        return -torch.distributions.Normal(target, output.exp()).log_prob(target + 0.1).mean()
+
+    model, batches, _ = quadratic(20.0)
+    optimizer = torch.optim.SGD(model.parameters(), 5.0)
+    found = layerscope.find_learning_rate(model, batches, loss_fn, optimizer, **QUICK)
+    assert found.suggestion < 0.1
+    assert math.isnan(found.trials.set_index("rate")["loss"][5.0])
+
+
 def test_a_model_that_cannot_learn_gets_no_suggestion():
     model, batches, _ = quadratic(1.0)
     found = layerscope.find_learning_rate(model, batches, lambda y: 0 * y.sum() + 1, **QUICK)

@@ -80,7 +80,7 @@ def find_batch_size(
     # Not called until the random state has been saved.
     source = map(make, [2]) if make else batches
     trainee = Trainee(model, source, loss_fn, optimizer, _BATCHES_LOOKED_AT)
-    return find_size(trainee, make, memory_limit and math.ceil(memory_limit), seconds)
+    return find_size(trainee, make, math.ceil(memory_limit) if memory_limit else None, seconds)
 
 
 def advise(

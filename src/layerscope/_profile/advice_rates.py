@@ -13,7 +13,8 @@ import pandas as pd
 from layerscope import _html
 from layerscope._profile.wording import Rows, as_text
 
-# Trains from the same start on the same batches, a step at each rate. Yields the loss before each.
+# Trains from the same start on the same batches, a step at each rate. It yields the loss before
+# each step, for as long as that is finite.
 Train = Callable[[Sequence[float]], Generator[float, None, None]]
 
 # Trials lie on a ladder of rates, with this many rungs to a factor of ten.
@@ -189,13 +190,11 @@ def _until_blown_up(
     losses: list[float] = []
     with closing(train(rates)) as steps:
         for loss in steps:
-            if not math.isfinite(loss):
-                return losses, False
             losses.append(loss)
             # A spike that passes is not the end.
             if min(losses[-_SMOOTHING:]) > ceiling:
                 return losses, False
-    return losses, True
+    return losses, len(losses) == len(rates)
 
 
 def _smooth(losses: list[float]) -> list[float]:

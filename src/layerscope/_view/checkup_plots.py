@@ -58,7 +58,11 @@ def gradient_norms(parameters: Rows) -> Figure:
     )
     for chosen, height, marker, colour, label in edges:
         if chosen.any():
-            style = {"c": colour, "label": label, "transform": order.get_xaxis_transform()}
+            style: dict[str, Any] = {
+                "c": colour,
+                "label": label,
+                "transform": order.get_xaxis_transform(),
+            }
             order.plot(places[chosen], [height] * chosen.sum(), marker, clip_on=False, **style)
     if not drawn.all():
         figure.legend(loc="outside upper left", ncols=2, frameon=False)
@@ -77,7 +81,12 @@ def rate_trials(search: Mapping[str, Any]) -> Figure:
     trials.plot([row["rate"] for row in ended], losses, "o-", c=BLUE)
     if blown := [row["rate"] for row in search["trials"] if row["loss"] is None]:
         edge = trials.get_xaxis_transform()
-        style = {"c": VERMILION, "label": "blew up", "transform": edge, "clip_on": False}
+        style: dict[str, Any] = {
+            "c": VERMILION,
+            "label": "blew up",
+            "transform": edge,
+            "clip_on": False,
+        }
         trials.plot(blown, [1] * len(blown), "X", **style)
     trials.set(xscale="log", xlabel="learning rate, held for a trial")
     trials.set_ylabel(f"loss after {search['trial_steps']} steps")

@@ -127,4 +127,5 @@ def _peaks(trainee: Trainee, batch: Any, peak: Callable[[], int]) -> tuple[int, 
 
 def _resident(model: torch.nn.Module, optimizer: Any) -> int:
     states = tensors_in(list(optimizer.state.values())) if optimizer else []
-    return size_of([*model.parameters(), *model.buffers(), *states])
+    tensors = (*model.parameters(), *model.buffers(), *states)
+    return size_of(tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))

@@ -15,7 +15,8 @@ from layerscope._summary.sheet import Sheet
 def present_gradients(model: nn.Module, source: str = "present") -> dict[str, Any] | None:
     """Return None if the model has no gradients."""
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    sheet, series, unread = Sheet(), [], {}
+    series: list[Series] = []
+    sheet, unread = Sheet(), {}
 
     def add(kind: str, name: str, tensor: Tensor) -> None:
         _owner, address, code, count = locate(tensor)

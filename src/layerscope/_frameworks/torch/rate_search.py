@@ -52,7 +52,9 @@ def find_rate(trainee: Trainee, limits: Limits, current: float | None) -> RateSe
         with trainee.lent():
             for rate, batch in zip(rates, trainee.feed(len(rates)), strict=True):
                 set_rate(optimizer, rate, ratios)
-                yield trainee.step_or_nan(batch)
+                if not math.isfinite(loss := trainee.step_or_nan(batch)):
+                    break
+                yield loss
 
     # With the trials' own random numbers, so that dropout is not mistaken for learning.
     with trainee.lent():

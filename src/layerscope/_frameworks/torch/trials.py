@@ -23,7 +23,6 @@ from layerscope._frameworks.torch.profile_ledger import size_of, tensors_in
 from layerscope._frameworks.torch.restoring import copied_if_lazy, restored
 
 _MOST_KEPT_BYTES = 1 << 29
-_HUGE = 1e4
 
 
 class Trainee:
@@ -36,6 +35,7 @@ class Trainee:
         self.optimizer = _checked(self.model, optimizer)
         self.device = device_of(self.model)
         self.task = Task(self.model, loss_fn)
+        self._suspect: list[Any] = []
         with restored(batches):
             self.batches = _kept(batches, count)
         if self.model is not model:
@@ -50,6 +50,11 @@ class Trainee:
             if not self.model.training:
                 self.model.train()
             yield
+        if self._suspect:
+            # If it fails from the start too, the training was not to blame.
+            batch = self._suspect.pop()
+            with self.lent():
+                self.step(batch)
 
     def feed(self, steps: int) -> Iterator[Any]:
         return map(self.on_device, islice(cycle(self.batches), steps))
@@ -66,12 +71,13 @@ class Trainee:
         return float(loss.detach())
 
     def step_or_nan(self, batch: Any) -> float:
-        """Some losses and distributions raise at the NaN of a training that has blown up."""
+        """Some losses and distributions raise once a training has blown up. That gives NaN."""
         try:
             return self.step(batch)
+        except torch.cuda.OutOfMemoryError:
+            raise
         except (RuntimeError, ValueError):
-            if all((weight.detach().abs() < _HUGE).all() for weight in self.model.parameters()):
-                raise
+            self._suspect = [batch]
             return math.nan
 
     def has_loss(self) -> bool:
