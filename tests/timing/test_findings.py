@@ -86,6 +86,12 @@ def test_unfreezing_excuses_a_slower_backward_pass(tmp_path):
     assert found(path)["slowdown"].severity == "info"
 
 
+@pytest.mark.parametrize("phase", ["data", "backward"])
+def test_waiting_for_other_ranks_is_no_alarm(tmp_path, phase):
+    usual = times(0.1) | {"compute": 0.007}
+    assert alarms(write(tmp_path, lambda step: {phase: 0.1} if step > 50 else {}, 200, usual)) == []
+
+
 @pytest.mark.parametrize("scale", [0.1, 0.3, 1])
 def test_a_shared_machine_raises_no_alarm(tmp_path, scale):
     """Others get the core after each slice of 3 ms, and their number changes now and then."""

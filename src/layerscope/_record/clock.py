@@ -1,6 +1,5 @@
 """Shares the wall time out among steps and their phases, with the recorder's part set apart."""
 
-from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 
@@ -36,18 +35,20 @@ class StepClock:
 
     def finish(self, step: int) -> None:
         self.lap(UNSPLIT)
-        self._send(step, self._take().copy)
+        self._send(step, self._take())
 
     def _take(self) -> Seconds:
         seconds, self._seconds = self._seconds, {RECORDER: 0.0}
         return seconds
 
-    def _send(self, step: int, measure: Callable[[], Seconds], loader: float | None = None) -> None:
-        """Once a device is in use, ``measure`` is called on the thread that may wait for it."""
-        self._late.after_rows(partial(self._write, step, measure, loader))
+    def _send(self, step: int, seconds: Seconds, loader: float | None = None) -> None:
+        if self._late.in_use:
+            # Written sooner, they would list a step whose rows are still on a device.
+            self._late.after_rows(partial(self._write, step, seconds, loader))
+        else:
+            self._write(step, seconds, loader)
 
-    def _write(self, step: int, measure: Callable[[], Seconds], loader: float | None) -> None:
-        seconds = measure()
+    def _write(self, step: int, seconds: Seconds, loader: float | None) -> None:
         seconds[STEP] = sum(seconds.values())
         seconds.pop(UNSPLIT, None)
         if DATA in seconds:

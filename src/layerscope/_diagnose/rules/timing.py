@@ -63,6 +63,10 @@ class _Times:
         self.steps: Steps = whole.steps[WARM_UP_STEPS:]
         known = (DATA, FORWARD, BACKWARD, OPTIMIZER, RECORDER)
         self.phases = {name: self._read(trace, name) for name in known if name in trace.facts}
+        if DATA in self.phases and (work := trace.facts.get("compute_seconds")):
+            # Between its steps a rank may wait for the others, which is no work of its own.
+            busy = sum(self.phases.get(name, 0) for name in (FORWARD, OPTIMIZER))
+            self.phases[DATA] = np.clip(work.at(self.steps) - busy, 0, self.phases[DATA])
         rest = self._read(trace, STEP) - self._read(trace, VALIDATION) - sum(self.phases.values())
         self.phases[UNSPLIT] = np.maximum(rest, 0)
         count = min(len(self.steps) // _LEAST_BLOCK_STEPS, _MOST_BLOCKS)
@@ -111,7 +115,7 @@ def input_bound(trace: Trace) -> Iterator[Finding]:
     wait, total = (float(np.median(side[waiting])) for side in (waits, totals))
     first = times.onset(DATA, block, wait / 2) if block else None
     affected = int(np.diff(times.edges)[waiting].sum())
-    # With no optimizer, a hand-written update lies between steps as well.
+    # In a PyTorch loop with no optimizer, an update by hand lies between steps as well.
     is_certain = OPTIMIZER in times.typical or FORWARD not in times.typical
     matters = affected >= _LEAST_STEPS and affected * wait >= _LEAST_LOST
     is_long = np.quantile(waits[waiting], 0.25) >= _WARNED_WAIT
@@ -144,7 +148,11 @@ def slowdown(trace: Trace) -> Iterator[Finding]:
     if len(times.steps) - first < _LEAST_STEPS or lost < _LEAST_LOST:
         return
     step = int(times.steps[first])
-    stands_out = phase != UNSPLIT and _stands_out(times, phase, block, late)
+    # In a job, the model's own phases hold the waits for other ranks, which any load stretches.
+    is_own = phase in (DATA, RECORDER) or (
+        phase != UNSPLIT and "compute_seconds" not in trace.facts
+    )
+    stands_out = is_own and _stands_out(times, phase, block, late)
     excuse = _more_work(trace, int(times.steps[0]))
     if excuse is None and not (stands_out or _keeps_rising(times.total[block - 1 :])):
         excuse = "A busier machine would look the same."
@@ -167,7 +175,7 @@ def _stands_out(times: _Times, phase: str, block: int, late: int) -> bool:
     """The others are taken by their means: load spares the typical step of a short phase."""
     rest = sum(values for name, values in times.phases.items() if name not in (phase, DATA))
     others, own = times.means(np.asarray(rest)), times.typical[phase]
-    growth = max(np.median(others[block:]) / np.median(others[:block]), 1.0)
+    growth = max(float(np.median(others[block:]) / np.median(others[:block])), 1.0)
     return bool(own[late] > _STANDS_OUT * growth * own[0])
 
 

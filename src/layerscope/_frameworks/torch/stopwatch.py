@@ -15,7 +15,7 @@ import torch
 
 from layerscope._frameworks.patches import substitute
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.compiled_internals import leave_alone_uncompiled
+from layerscope._frameworks.torch.compiled_internals import leave_alone_uncompiled, leave_uncompiled
 from layerscope._frameworks.torch.stopwatch_events import Timeline
 from layerscope._record.clock import StepClock
 from layerscope._record.session import Phase, Session
@@ -49,7 +49,9 @@ class Stopwatch(StepClock):
         self._sees_forward = self._in_backward = False
         self._fetched = _fetching.seconds
         self._loader_seconds: float | None = None
+        self._device: torch.device | None = None
         self._timeline: Timeline | None = None
+        self._lap_device = session.boundary.guard("the step's time", Timeline.lap)
         self._patches = ExitStack()
 
     def attach(self) -> None:
@@ -66,8 +68,8 @@ class Stopwatch(StepClock):
 
     def follow(self, device: torch.device) -> None:
         """Take the device that does the model's work."""
-        if self._timeline is None or self._timeline.device != device:
-            self._timeline = Timeline.of(device)
+        if device != self._device:
+            self._device, self._timeline = device, Timeline.of(device)
             if self._timeline is not None and not self._timeline.has_events:
                 reason = f"they cannot be timed on {device.type} without waiting for it"
                 self._journal.unobserved(self._session.step, "the phases of a step", reason)
@@ -104,12 +106,13 @@ class Stopwatch(StepClock):
         seconds, loader, self._ended = self._take(), self._loader_seconds, None
         self._loader_seconds = None if loader is None else 0.0
         if self._timeline is None:
-            self._send(step, seconds.copy, loader)
+            self._send(step, seconds, loader)
         elif (measure := self._timeline.take()) and self._late.in_use:
-            self._send(step, measure, loader)
+            # The thread that carries the device's rows may wait for it.
+            self._late.after_rows(lambda: self._write(step, measure(), loader))
         else:
             own = seconds.pop(RECORDER)
-            self._send(step, {RECORDER: own, UNSPLIT: sum(seconds.values())}.copy)
+            self._send(step, {RECORDER: own, UNSPLIT: sum(seconds.values())})
 
     def _switch(self, running: str | None, between: str) -> None:
         """``between`` gets the time since the last lap, if no phase was seen to be running."""
@@ -117,7 +120,7 @@ class Stopwatch(StepClock):
         self._running = running
         own = self.lap(phase)
         if self._timeline is not None:
-            self._timeline.lap(phase, own)
+            self._lap_device(self._timeline, phase, own)
         if (fetched := _fetching.seconds) != self._fetched:
             if phase == DATA:
                 self._loader_seconds = (self._loader_seconds or 0) + max(fetched - self._fetched, 0)
@@ -125,7 +128,7 @@ class Stopwatch(StepClock):
 
     def _begin_backward(self) -> bool:
         """One that runs inside a forward pass, an optimizer or another belongs to that."""
-        if self._running is not None or torch.compiler.is_compiling():
+        if self._running or not self._boundary.open or torch.compiler.is_compiling():
             return False
         # A scripted model's calls cannot be seen.
         self._switch(BACKWARD, FORWARD if self._sees_forward else UNSPLIT)
@@ -137,16 +140,17 @@ class Stopwatch(StepClock):
         self._switch(None, BACKWARD)
 
     def _timed_backward(self, backward: Callable[..., Any]) -> Callable[..., Any]:
-        begin = self._boundary.guard("the step's time", self._begin_backward)
-        end = self._boundary.guard("the step's time", self._end_backward)
+        # These need no guard, which would double their cost: only a device's events can fail.
+        leave_uncompiled(Stopwatch._begin_backward)
+        leave_uncompiled(Stopwatch._end_backward)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            began = begin()
+            began = self._begin_backward()
             try:
                 return backward(*args, **kwargs)
             finally:
                 if began:
-                    end()
+                    self._end_backward()
 
         return timed
 

@@ -24,7 +24,7 @@ class _Lap(NamedTuple):
 
 class Timeline:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self._device = device
         self.has_events = device_lanes.streams_of(device) is not None
         # None while the step cannot be timed from end to end.
         self._start: Any = None
@@ -37,7 +37,7 @@ class Timeline:
         return timeline if timeline.has_events or device.type not in ("cpu", "meta") else None
 
     def lap(self, phase: str, own_seconds: float) -> None:
-        lane, laps = Lane.of(self.device), self._laps
+        lane, laps = Lane.of(self._device), self._laps
         if not self.has_events or lane.is_capturing() or len(laps) >= _MOST_LAPS:
             self._start, self._laps = None, []
             return

@@ -28,8 +28,8 @@ def breakdown(series: Mapping[str, Answer], onsets: list[Onset]) -> Figure:
     for name, seconds in parts.items():
         share = seconds / np.where(total > 0, total, np.nan)
         if (share > 1e-6).any():
-            style = {"fill": True, "color": _COLOURS[name], "lw": 0, "label": short_name(name)}
-            band = stack.stairs(floor + share, borders, baseline=floor, **style)
+            style: Answer = {"color": _COLOURS[name], "lw": 0, "label": short_name(name)}
+            band = stack.stairs(floor + share, borders, baseline=floor, fill=True, **style)
             canvas.explain(short_name(name), band)
             floor = floor + share
     stack.set(ylim=(0, 1), xlim=borders[[0, -1]], ylabel="share of the step")
