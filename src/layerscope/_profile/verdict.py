@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from layerscope._profile.result import Measurements
-from layerscope._profile.wording import layer_name, milliseconds, scaled
+from layerscope._profile.wording import milliseconds, scaled
 
 _DOINGS = {
     "data": "Waiting for data",
@@ -92,14 +92,14 @@ def _for_pass(found: Measurements, phase: str) -> str:
     row, share = _slowest(found, phase)
     work = row["flops"] / max(found.layers["flops"].sum(), 1)
     if share >= _LARGE_SHARE and share > _OUT_OF_PROPORTION * work:
-        where = "its forward method" if phase == "forward" else "its autograd functions and hooks"
+        where = "" if phase == "forward" else ", its autograd functions and its hooks"
         return (
-            f"{layer_name(row['layer'])} takes {share:.0%} of the pass for {work:.0%} of the "
-            f"FLOPs. Look in {where} for Python loops, waits and copies."
+            f"Look for Python loops, waits and copies in {_described(row)}{where}: it takes "
+            f"{share:.0%} of the pass for {work:.0%} of the FLOPs."
         )
     if share >= _LARGE_SHARE:
         return (
-            f"{layer_name(row['layer'])} does {work:.0%} of the FLOPs. Make it or its input "
+            f"{work:.0%} of the FLOPs are in {_described(row)}. Make it or its input "
             "smaller, or try mixed precision with torch.autocast."
         )
     return "No one layer stands out. Try torch.compile, or mixed precision with torch.autocast."

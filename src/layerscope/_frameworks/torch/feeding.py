@@ -110,11 +110,11 @@ class Feed:
 def moved(batch: Any, change: torch.device | Callable[[Tensor], Tensor]) -> Any:
     """Return the batch with each tensor on a device, or put through a function."""
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
-        batch = torch.from_numpy(np.require(batch, requirements="CW"))
+        batch = torch.from_numpy(np.require(batch, requirements=["C", "W"]))
     if isinstance(batch, Tensor):
         return change(batch) if callable(change) else batch.to(change)
     if isinstance(batch, PackedSequence):
-        return batch if callable(change) else batch.to(change)
+        return batch if callable(change) else batch.to(device=change)
     if isinstance(batch, Mapping):
         return {key: moved(item, change) for key, item in batch.items()}
     if isinstance(batch, tuple | list):

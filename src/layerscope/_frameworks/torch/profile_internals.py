@@ -51,7 +51,7 @@ def operator_family(operation: Any) -> Any:
 
 
 def profiler_is_running() -> bool:
-    return bool(torch.autograd._profiler_enabled())
+    return bool(torch._C._autograd._profiler_enabled())
 
 
 def host_allocations(profiler: Any) -> list[int]:
@@ -59,7 +59,7 @@ def host_allocations(profiler: Any) -> list[int]:
     events = [
         event
         for event in profiler.profiler.kineto_results.events()
-        if event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU
+        if event.name() == "[memory]" and event.device_type().name == "CPU"
     ]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 

@@ -35,7 +35,7 @@ class Ledger(internals.DispatchMode):
     """``live`` and ``peak`` are bytes of the tensors that were made while it was open."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = self.flops = 0
         self._layers = layers
         self._stack: list[Layer | None] = [None]

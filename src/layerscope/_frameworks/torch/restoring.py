@@ -55,8 +55,9 @@ def copied_if_lazy(model: nn.Module, others: _Things) -> tuple[nn.Module, _Thing
     if not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         return model, others
     # PyTorch cannot copy these by itself.
+    kind: Any = nn.UninitializedBuffer
     memo: dict[int, Any] = {
-        id(buffer): nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+        id(buffer): kind(device=buffer.device, dtype=buffer.dtype)
         for buffer in model.buffers()
         if nn.parameter.is_lazy(buffer)
     }
