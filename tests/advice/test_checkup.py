@@ -63,7 +63,8 @@ def test_a_nan_in_the_weights_is_traced_by_the_trial(training, tmp_path):
     assert (report.findings[0].kind, report.findings[0].layer) == ("non_finite", "4")
     assert (report.gradients["source"], report.gradients["with_nans"]) == ("trial step", 6)
     assert all(weight.grad is None for weight in model.parameters())
-    json.dumps(report.to_dict(), allow_nan=False)
+    plain = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert plain["gradients"]["global_norm"] == "NaN"
     assert "not finite" in Page(report.save(tmp_path / "a.html")).words
 
 

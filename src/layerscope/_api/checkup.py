@@ -150,7 +150,7 @@ def checkup(
             gradients = gradient_health.trial_gradients(trainee)
         if findings is None:
             findings = _trial_findings(trainee, learning_rate)
-            source = f"a trial of {_TRIAL_STEPS} steps with {type(trainee.optimizer).__name__}"
+            source = f"a short trial with {type(trainee.optimizer).__name__}"
     needs = {
         "profile": (found, "Pass batches, or an input shape."),
         "gradients": (gradients, "Call backward first, or pass batches and a loss."),

@@ -10,7 +10,7 @@ _FIGURES = ("count", "norm", "mean", "std", "min", "max", "abs_mean", "zeros", "
 def health(
     rows: Sequence[Mapping[str, Any]], unread: Mapping[str, str], source: str
 ) -> dict[str, Any]:
-    """Norms cover the finite elements. ``ratio`` is None for a weight that is all zero."""
+    """Only the global norm includes NaN and infinity. A weight of zeros has no ``ratio``."""
     weights = {row["name"]: row["norm"] for row in rows if row["kind"] == "weight"}
     parameters = [
         {
@@ -22,11 +22,13 @@ def health(
         for row in rows
         if row["kind"] == "grad"
     ]
+    nans, infs = (sum(row[key] > 0 for row in parameters) for key in ("nans", "infs"))
+    finite_norm = math.hypot(*(row["norm"] for row in parameters))
     return {
         "source": source,
-        "global_norm": math.hypot(*(row["norm"] for row in parameters)),
-        "with_nans": sum(row["nans"] > 0 for row in parameters),
-        "with_infs": sum(row["infs"] > 0 for row in parameters),
+        "global_norm": math.nan if nans else math.inf if infs else finite_norm,
+        "with_nans": nans,
+        "with_infs": infs,
         "all_zero": sum(row["zeros"] == row["count"] > 0 for row in parameters),
         "largest": max(parameters, key=lambda row: row["norm"])["name"] if parameters else None,
         "parameters": parameters,

@@ -34,7 +34,7 @@ h2 { font-size: 1.25em; margin: 2em 0 .6em; padding-bottom: .25em; border-bottom
 .tile b { display: block; font-size: 1.4em; font-weight: 600 }
 .card { border: 1px solid #e2e2e2; border-left: 4px solid #c4c4c4; border-radius: 6px;
   padding: .7em 1em .4em } .card:not(.info) { border-left-color: var(--tone) }
-.card + .card { margin-top: .8em } .cards .card { margin: 0 } .card b { display: inline-block }
+.card { margin: .8em 0 } .cards .card { margin: 0 } .card b { display: inline-block }
 .card .dim { font-size: .9em } .tag { font-size: .8em; margin-left: .7em; padding: .1em .7em;
   border-radius: 1em; background: #eee; color: #444; white-space: nowrap }
 .tag.measured { background: #dcecf7; color: #005689 }
@@ -85,8 +85,7 @@ def _tiles(report: Report) -> Iterator[str]:
         tiles[f"Time in {phase}"] = f"{profile['phases'][phase]:.0%}"
         tiles["Peak memory"] = scaled(profile["memory"]["peak"], "B")
     if gradients:
-        spoiled = gradients["with_nans"] + gradients["with_infs"]
-        tiles["Gradient norm"] = "not finite" if spoiled else _figure(gradients["global_norm"])
+        tiles["Gradient norm"] = _figure(gradients["global_norm"])
     for label, value in tiles.items():
         yield f'<div class="tile"><span class="dim">{label}</span><b>{text(value)}</b></div>'
 
@@ -95,6 +94,9 @@ def _findings(report: Report) -> Iterator[str]:
     opening = "From" if checkup_digest.faults_in(report) else "No faults in"
     yield _line(f"{opening} {report['findings_source']}.")
     for found in report["findings"][:_MOST_ROWS]:
+        if found["kind"] == "not_checked":
+            yield _line(found["message"], "dim")
+            continue
         evidence = ", ".join(f"{name} = {show(value)}" for name, value in found["evidence"].items())
         effects = ", ".join(map(_headline, found["consequences"]))
         notes = {"Next": found["advice"], "Evidence": evidence, "Led to": effects}
@@ -104,7 +106,7 @@ def _findings(report: Report) -> Iterator[str]:
 
 
 def _headline(found: Report) -> str:
-    where = f" in {found['layer']}" if found["layer"] else ""
+    where = f" in '{found['layer']}'" if found["layer"] else ""
     when = "" if found["step"] is None else f" from step {found['step']}"
     return f"{found['kind'].replace('_', ' ')}{where}{when}"
 
@@ -151,7 +153,10 @@ def _gradients(gradients: Report) -> Iterator[str]:
         (
             str(place),
             row["name"],
-            *(_figure(row[key]) for key in ("norm", "ratio", "mean", "std")),
+            *(
+                _figure(row[key] if row["nans"] + row["infs"] < row["count"] else None)
+                for key in ("norm", "ratio", "mean", "std")
+            ),
             f"{row['zeros'] / max(row['count'], 1):.0%}",
             *(f"{row[key]:,}" for key in ("nans", "infs")),
         )

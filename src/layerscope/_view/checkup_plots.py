@@ -50,7 +50,7 @@ def gradient_norms(parameters: Rows) -> Figure:
         spread.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     else:
         order.set_yticks([])
-        spread.set(xticks=[], yticks=[])
+        spread.set_visible(False)
     # Neither has a place on a logarithmic axis, so they sit on its edges.
     edges = (
         (spoiled, 1, "X", VERMILION, "NaN or Inf"),
