@@ -113,11 +113,10 @@ def moved(batch: Any, change: torch.device | Callable[[Tensor], Tensor]) -> Any:
         batch = torch.from_numpy(np.require(batch, requirements=["C", "W"]))
     if isinstance(batch, Tensor):
         return change(batch) if callable(change) else batch.to(change)
-    if isinstance(batch, PackedSequence):
-        return batch if callable(change) else batch.to(device=change)
     if isinstance(batch, Mapping):
         return {key: moved(item, change) for key, item in batch.items()}
-    if isinstance(batch, tuple | list):
+    # A packed sequence keeps a part of itself on the CPU, and so moves itself.
+    if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
         items = [moved(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_make") else type(batch)(items)
     return batch.to(change) if hasattr(batch, "to") and not callable(change) else batch
