@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from itertools import tee
-from numbers import Integral, Real
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from layerscope._api.profile import _check_is_torch, summarize
+from layerscope._api.profile import check_counts, check_is_torch, summarize
 from layerscope._errors import UsageError
 from layerscope._profile.advice import Advice
 from layerscope._profile.advice_batches import BatchSearch
@@ -43,7 +43,7 @@ def find_learning_rate(
     A sweep of ``steps`` steps goes from ``low`` to ``high``. Then about seven rates each train
     for ``trial_steps`` from the same start. Without an ``optimizer``, AdamW is used.
     """
-    _check_is_torch(model, "find_learning_rate")
+    check_is_torch(model, "find_learning_rate")
     check_counts(_FEWEST_STEPS, steps=steps, trial_steps=trial_steps)
     _check_positive(low=low, high=high)
     if low >= high:
@@ -71,7 +71,7 @@ def find_batch_size(
     function from a size to a batch. ``memory_limit`` is in bytes; by default it is what the device
     or the container has left. Without an ``optimizer``, AdamW is used.
     """
-    _check_is_torch(model, "find_batch_size")
+    check_is_torch(model, "find_batch_size")
     _check_positive(seconds=seconds, **_given(memory_limit=memory_limit))
     from layerscope._frameworks.torch.batch_search import find_size
     from layerscope._frameworks.torch.trials import Trainee
@@ -106,7 +106,7 @@ def advise(
     learning_rate = learning_rate and float(learning_rate)
     summary = model if isinstance(model, ModelSummary) else None
     if summary is None:
-        _check_is_torch(model, "advise")
+        check_is_torch(model, "advise")
     elif batches is not None:
         raise UsageError("A summary cannot be trained on batches. Pass the model itself.")
     from layerscope._frameworks.torch import batch_search, feeding, rate_search, trials
@@ -179,12 +179,6 @@ def _sample_count(batches: Any, batch_size: int | None) -> int | None:
 def check_settings(batch_size: Any, learning_rate: Any, epochs: Any, samples: Any) -> None:
     check_counts(1, **_given(batch_size=batch_size, epochs=epochs, samples=samples))
     _check_positive(**_given(learning_rate=learning_rate))
-
-
-def check_counts(least: int, **counts: Any) -> None:
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < least:
-            raise UsageError(f"{name} must be a whole number, {least} or more, not {count!r:.60}.")
 
 
 def _check_positive(**numbers: Any) -> None:

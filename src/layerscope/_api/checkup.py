@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from layerscope import _html
-from layerscope._api.advise import LossFunction, advise, check_counts, check_settings
+from layerscope._api.advise import LossFunction, advise, check_settings
 from layerscope._api.diagnose import RunOrPath, diagnose
-from layerscope._api.profile import Profile, _check_is_torch, profile, summarize
+from layerscope._api.profile import Profile, check_counts, check_is_torch, profile, summarize
 from layerscope._api.run import open_run
 from layerscope._api.watch import watch
 from layerscope._diagnose.finding import Finding
@@ -121,7 +121,7 @@ def checkup(
     Findings come from ``run``, or from the model's open recording, or from a short trial.
     ``steps`` goes to ``profile``, and the keywords after it go to ``advise``.
     """
-    _check_is_torch(model, "checkup")
+    check_is_torch(model, "checkup")
     check_counts(1, steps=steps)
     check_settings(batch_size, learning_rate, epochs, samples)
     from layerscope._frameworks.torch import feeding, gradient_health, structure, trials

@@ -84,10 +84,9 @@ def profile(
     ``loss_fn(model(x), y)``. The steps train if there is a ``loss_fn`` or an ``optimizer``, unless
     ``train`` says otherwise. ``trace`` is a file for a Chrome trace of one step.
     """
-    _check_is_torch(model, "profile")
-    for name, count, least in (("steps", steps, 1), ("warmup", warmup, 0)):
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < least:
-            raise UsageError(f"{name} must be a whole number, {least} or more, not {count!r}.")
+    check_is_torch(model, "profile")
+    check_counts(1, steps=steps)
+    check_counts(0, warmup=warmup)
     from layerscope._frameworks.torch.profile import measure
 
     found = measure(
@@ -114,17 +113,23 @@ def summarize(
     ``inputs`` is a batch, a loader or an input shape; without it, a shape is guessed. Without an
     ``optimizer``, Adam is assumed. The model is left as it was.
     """
-    _check_is_torch(model, "summarize")
+    check_is_torch(model, "summarize")
     from layerscope._frameworks.torch.summarize import summarize_module
 
     return summarize_module(model, inputs, loss_fn, optimizer)
 
 
-def _check_is_torch(model: Any, verb: str) -> None:
+def check_is_torch(model: Any, verb: str) -> None:
     framework = framework_of(model)
     if framework != "torch":
         kind = type(model).__name__ if framework is None else f"a {framework} model"
         raise UnsupportedError(f"{verb} takes one PyTorch model (a torch.nn.Module), not {kind}.")
+
+
+def check_counts(least: int, **counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < least:
+            raise UsageError(f"{name} must be a whole number, {least} or more, not {count!r:.60}.")
 
 
 def _writable(path: Path) -> Path:

@@ -6,19 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from layerscope._sizes import size
+
 Facts = list[tuple[str, str]]
 Rows = list[Sequence[str]]
 
 
 def scaled(value: float | None, unit: str) -> str:
-    """Three digits and a decimal prefix, as in 1.25 GB."""
-    if value is None or pd.isna(value):
-        return "unknown"
-    prefixes = ["", "k", "M", "G", "T", "P"]
-    while abs(value) >= 999.5 and len(prefixes) > 1:
-        value /= 1000
-        del prefixes[0]
-    return f"{value:.3g} {prefixes[0]}{unit}"
+    return "unknown" if value is None or pd.isna(value) else size(value, unit)
 
 
 def milliseconds(value: float) -> str:
