@@ -18,6 +18,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,7 +86,7 @@ def network(activation="tanh", depth=2, gain=1.0):
             rng.normal(0, 0.05, shape[1]).astype("f4"),
             activation if index < depth else None,
         )
-        for index, shape in enumerate(zip(sizes, sizes[1:], strict=False))
+        for index, shape in enumerate(pairwise(sizes))
     ]
 
 

@@ -35,7 +35,7 @@ def diagnose(run_or_path: Any, *, rules: Iterable[Rule] = (), client: Any = None
     several = isinstance(run_or_path, list | tuple)
     given = run_or_path if several else [run_or_path]
     runs = [item if isinstance(item, Run) else open_run(item) for item in given]
-    listed = [rules] if callable(rules) else list(rules)
+    listed: list[Any] = [rules] if callable(rules) else list(rules)
     tasks = [partial(_diagnose, run, listed) for run in runs]
     if several:
         return run_all(tasks, client)

@@ -96,7 +96,8 @@ class NnxRunner(_FlaxRunner):
         for path, module in list(nnx_modules(model)):
             if path and callable(module):
                 paths[id(module)] = _joined(path)
-                object.__setattr__(module, "__class__", _hooked(type(module)))
+                kind: type = type(module)
+                object.__setattr__(module, "__class__", _hooked(kind))
 
         def hook(module: Any, call: Any, given: Arguments) -> Any:
             return _told(listener, running, paths.get(id(module), ""), module, call, given)

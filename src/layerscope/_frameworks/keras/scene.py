@@ -55,8 +55,8 @@ class Scene:
         self.slots: list[Slot] = []
         self.optimizers: list[Any] = []
         # These are told of each part when it is first seen.
-        self.on_layer: list[Callable[[Any], None]] = []
-        self.on_optimizer: list[Callable[[Any], None]] = []
+        self.on_layer: list[Callable[[Any], object]] = []
+        self.on_optimizer: list[Callable[[Any], object]] = []
         self._filter = LayerFilter(session.options)
         self._slots_by_variable: dict[int, Slot] = {}
         self._met: dict[int, Any] = {}
@@ -136,7 +136,7 @@ class Scene:
         self._description = Description([place.describe() for place in places.values()], {})
         self._introduce([place.layer for place in places.values()], self.on_layer)
 
-    def _introduce(self, parts: Iterable[Any], listeners: Iterable[Callable[[Any], None]]) -> None:
+    def _introduce(self, parts: Iterable[Any], listeners: Iterable[Callable[[Any], object]]) -> None:
         for part in parts:
             if id(part) not in self._met:
                 self._met[id(part)] = part

@@ -166,7 +166,7 @@ class _Bench:
 
     @cached_property
     def _with_wide_sums(self) -> list[dict[Key, Tensor]]:
-        with compare_noise.WideSums():
+        with compare_noise.WideSums():  # type: ignore[no-untyped-call]
             trials = self._target, self._reference
             return [trial.run(self._theirs, only=self._ours.sightings).values for trial in trials]
 
