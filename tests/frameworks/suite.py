@@ -7,7 +7,7 @@ A driver is a module in `drivers` with one function:
     train(variant, network, x, y, steps, rate, path=None, saved=None)
 
 It builds dense layers from `network`, a list of `Dense`, and trains them with plain SGD on the mean
-squared error, on the batches `x[step]` and `y[step]`, logging the loss. With `path` it records, with
+squared error, on the batches `x[step]` and `y[step]`, logging the loss. With `path` it records with
 the default options. With `saved` it saves the model there, while the recorder is still open, and
 returns as `reload` a program that prints the sum of all saved weights. It returns a `Trained`.
 """

@@ -15,7 +15,7 @@ from layerscope._store.parquet import SORT_LABELS
 from layerscope._store.tables import TableName
 from layerscope._summary import histogram
 from layerscope._summary.arrow import column_of, values_of
-from layerscope._summary.merge import _merge_moments
+from layerscope._summary.merge import merge_moments
 
 Array = NDArray[Any]
 
@@ -137,7 +137,7 @@ def _join_parts(batch: pa.RecordBatch, starts: Array) -> pa.RecordBatch:
     if "norm" in names:
         finite = to_numpy(batch["count"]) - to_numpy(batch["nans"]) - to_numpy(batch["infs"])
         with np.errstate(over="ignore"):
-            columns |= _merge_moments(table, finite, starts, group)
+            columns |= merge_moments(table, finite, starts, group)
     for name in set(_UNIT_COUNTS).intersection(names):
         # An empty part looked at no unit, and so clears none.
         counts = np.where(to_numpy(batch["units"]) > 0, to_numpy(batch[name]), 2**31 - 1)

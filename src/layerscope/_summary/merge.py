@@ -27,7 +27,7 @@ def merge_rows(table: pa.Table, starts: NDArray[np.int64]) -> pa.Table:
     }
     columns["pinned"] = np.minimum(columns["pinned"], np.iinfo(np.int32).max)
     with np.errstate(over="ignore"):  # A norm can truly be past float64's range.
-        columns |= _merge_moments(table, values_of(table, "count") - non_finite, starts, group)
+        columns |= merge_moments(table, values_of(table, "count") - non_finite, starts, group)
     columns["estimated"] = np.logical_or.reduceat(values_of(table, "estimated"), starts)
     for name in ("idle_units", "dead_units"):
         columns[name] = np.minimum.reduceat(values_of(table, name), starts)
@@ -42,7 +42,7 @@ def merge_rows(table: pa.Table, starts: NDArray[np.int64]) -> pa.Table:
     return merged
 
 
-def _merge_moments(
+def merge_moments(
     table: pa.Table, finite: NDArray[np.int64], starts: NDArray[np.int64], group: NDArray[np.int64]
 ) -> dict[str, NDArray[np.float64]]:
     total = np.add.reduceat(finite, starts)

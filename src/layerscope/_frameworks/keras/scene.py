@@ -136,7 +136,9 @@ class Scene:
         self._description = Description([place.describe() for place in places.values()], {})
         self._introduce([place.layer for place in places.values()], self.on_layer)
 
-    def _introduce(self, parts: Iterable[Any], listeners: Iterable[Callable[[Any], object]]) -> None:
+    def _introduce(
+        self, parts: Iterable[Any], listeners: Iterable[Callable[[Any], object]]
+    ) -> None:
         for part in parts:
             if id(part) not in self._met:
                 self._met[id(part)] = part
