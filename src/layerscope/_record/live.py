@@ -23,7 +23,8 @@ from layerscope._store.folder import Folder
 from layerscope._store.reader import RunReader
 
 _CPU_SHARE = 0.002
-_FIRST_CHECK_SECONDS = 30.0
+# Early, since a fault in the set-up shows at once, and a short run is cheap to check.
+_FIRST_CHECK_SECONDS = 5.0
 # Checks outside the budget, for a NaN. There are several in case the first is a false lead.
 _URGENT_CHECKS = 3
 _MOST_ROWS_AT_CLOSE = 500_000
@@ -122,7 +123,7 @@ class Live:
             now = time.monotonic()
             # Twice the last cost, since the run will have grown by the next check.
             affordable = 2 * (time.thread_time() - before) / _CPU_SHARE
-            due = now + max(affordable, (now - began) / 4, _FIRST_CHECK_SECONDS)
+            due = now + max(affordable, (now - began) / 4, 5 * _FIRST_CHECK_SECONDS)
 
     def _check(self, give_up: Callable[[], bool]) -> None:
         suspect, self._has_news = self._suspect, False

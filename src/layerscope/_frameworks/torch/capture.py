@@ -184,7 +184,7 @@ class Capture:
             size = value.nbytes
             if size <= _MOST_COPIED_BYTES and self._input_bytes + size <= self._most_bytes:
                 self._input_bytes += size
-                self._inputs.append(_Copy(ctypes.string_at(plain[0], size), plain[1], plain[2]))
+                self._inputs.append(_Copy(ctypes.string_at(plain[0], size), plain[1], plain[3]))
                 return {"is": "tensor", "key": f"input{len(self._inputs) - 1}"}
         with internals.unseen_by_modes():
             return freeze(value, self._keep)

@@ -21,8 +21,8 @@ class UnreadableError(Exception):
     """The tensor has no values that can be read; the message says why."""
 
 
-def locate_plain(tensor: Tensor) -> tuple[int, int, torch.Size] | None:
-    """Return the address, format code and shape of an ordinary contiguous CPU tensor.
+def locate_plain(tensor: Tensor) -> tuple[int, int, int, torch.Size] | None:
+    """Return the address, format code, count and shape of an ordinary contiguous CPU tensor.
 
     Between two layers the caches are cold, and each question put to PyTorch costs microseconds.
     So this asks as few as it can, and lets sparse, nested and wrapped tensors refuse them.
@@ -35,16 +35,17 @@ def locate_plain(tensor: Tensor) -> tuple[int, int, torch.Size] | None:
         return None
     if address < _BEYOND_ANY_OFFSET and address <= 8 * tensor.storage_offset():
         return None  # Where the storage has been freed, the address is only the offset.
+    count = prod(shape)
     # A lazily negated view skips elements, so it is contiguous only if it has just one.
-    if not tensor.is_contiguous() or (prod(shape) == 1 and tensor.is_neg()):
+    if not tensor.is_contiguous() or (count == 1 and tensor.is_neg()):
         return None
-    return address, code, shape
+    return address, code, count, shape
 
 
 def locate(tensor: Tensor) -> Elements:
     """Return any tensor's stored elements. Those of a sparse one leave out its implied zeros."""
     if plain := locate_plain(tensor):
-        return tensor, plain[0], plain[1], prod(plain[2])
+        return tensor, *plain[:3]
     dense = _make_dense(tensor)
     return dense, _address(dense), _CODES[dense.dtype], dense.numel()
 

@@ -107,8 +107,8 @@ class Observer:
             self.cannot_observe(plan, series, str(error))
             return True
 
-        address, code, shape = plain
-        count, axis = prod(shape), track.unit_axis
+        address, code, count, shape = plain
+        axis = track.unit_axis
         if axis is None or len(shape) < 2:
             return self._sheet.add(plan.step, series, call, address, code, count, scale)
         stride = 1 if axis == -1 else prod(shape[2:])
@@ -182,5 +182,5 @@ class Observer:
         return finite
 
 
-def _locate_none(tensor: Tensor) -> tuple[int, int, torch.Size] | None:
+def _locate_none(tensor: Tensor) -> tuple[int, int, int, torch.Size] | None:
     return None

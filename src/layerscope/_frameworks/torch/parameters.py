@@ -1,7 +1,6 @@
 """Observes parameters and buffers: their values, gradients, updates and optimizer state."""
 
 from collections.abc import Iterable, Mapping
-from math import prod
 from typing import Any
 
 import torch
@@ -89,7 +88,7 @@ class ParameterProbe:
         for probe in probes:
             grad = probe.parameter.grad
             if plain := plan.is_usual and grad is not None and probe._observer.locate_plain(grad):
-                jobs += probe._gradient.series.index, plain[0], plain[1], prod(plain[2]), 0
+                jobs += probe._gradient.series.index, plain[0], plain[1], plain[2], 0
             else:
                 others.append(probe)
         if others:
@@ -114,7 +113,7 @@ class ParameterProbe:
     def _job(self, track: Track) -> tuple[int, ...] | None:
         """Return the fields of a batch's job, if the weight is plain and fits its baseline."""
         baseline, plain = self._baseline, locate_plain(self.parameter)
-        if plain and baseline and baseline.code == plain[1] and baseline.count == prod(plain[2]):
+        if plain and baseline and baseline.code == plain[1] and baseline.count == plain[2]:
             return track.series.index, plain[0], plain[1], baseline.count, baseline.address
         return None
 

@@ -64,6 +64,8 @@ class Structure:
         self.buffers: dict[int, Slot] = {}
         self._members: list[Iterable[Any]] = []
         self._buffer_tables: list[Mapping[str, Any]] = []
+        # Most tables are empty, which is far quicker to check than their members.
+        self._empty_tables: list[Mapping[str, Any]] = []
         self.roots = [unwrap(model) for model in models.values()]
         self.tables = Tables(*self.roots)
         for prefix, root in zip(models, self.roots, strict=True):
@@ -85,9 +87,9 @@ class Structure:
             not isinstance(slot.tensor, nn.Parameter | None) for slot in self._true_parameters
         )
 
-    def _take_fingerprint(self) -> tuple[list[int], int]:
+    def _take_fingerprint(self) -> tuple[list[int], int, bool]:
         members = list(map(id, chain.from_iterable(self._members)))
-        return members, sum(map(len, self._buffer_tables))
+        return members, sum(map(len, self._buffer_tables)), any(self._empty_tables)
 
     def _visit(
         self, module: nn.Module, path: str, root: nn.Module, ancestors: tuple[int, ...]
@@ -111,7 +113,11 @@ class Structure:
     def _add_slots(self, module: nn.Module, path: str, layer: Layer) -> None:
         parameters, buffers = self.tables.of(module), internals.own_buffers(module)
         if isinstance(parameters, dict | ShardedTable):
-            self._members += [parameters.values(), internals.own_children(module).values()]
+            for members in (parameters, internals.own_children(module)):
+                if isinstance(members, dict) and not members:
+                    self._empty_tables.append(members)
+                else:
+                    self._members.append(members.values())
             self._buffer_tables.append(buffers)
         for table, slots in ((parameters, self.parameters), (buffers, self.buffers)):
             for key, tensor in table.items():
