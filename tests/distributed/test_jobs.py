@@ -211,7 +211,7 @@ def test_max_bytes_is_for_the_whole_run(ranks, tmp_path):
 
 
 def many_replicas(rank, world, path):
-    from layerscope._frameworks.torch import ranks
+    from layerscope._frameworks.torch.ranks import member as ranks
 
     ranks.MOST_FULL_REPLICAS, ranks.REPLICA_STRIDE = 1, 4
     model, batch = spread(Net(), "ddp", rank, world)

@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import layerscope
-from layerscope._frameworks.torch import device_moments, internals
-from layerscope._frameworks.torch.device_elements import Units
-from layerscope._frameworks.torch.device_lanes import Lane
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.device import moments as device_moments
+from layerscope._frameworks.torch.device.elements import Units
+from layerscope._frameworks.torch.device.lanes import Lane
 from layerscope._summary.packing import Packed
 from layerscope._summary.sheet import Sheet, UnitHistory
 
@@ -111,7 +112,7 @@ def test_scratch_is_eight_chunks_at_most(path, monkeypatch):
     """Sizes are a thirty-second of the real ones, where eight chunks are 256 MB."""
     assert 8 * device_moments.CHUNK_BYTES == 256 << 20
     monkeypatch.setattr(device_moments, "CHUNK_BYTES", 1 << 20)
-    monkeypatch.setattr("layerscope._frameworks.torch.device._MOST_HELD_BYTES", 1 << 20)
+    monkeypatch.setattr("layerscope._frameworks.torch.device.summariser._MOST_HELD_BYTES", 1 << 20)
     large = torch.ones(1 << 22)
     tensors = [large, large.half()[::2], torch.ones(1 << 20, dtype=torch.complex64)]
     tensors += [large[: 100_000 + size] for size in range(30)] + [large[:50_000]] * 30

@@ -12,7 +12,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import layerscope
-from layerscope._frameworks.torch import device, device_lanes, internals
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.device import lanes as device_lanes
+from layerscope._frameworks.torch.device import summariser as device
 
 aten = torch.ops.aten
 # These return a number, or a tensor whose size depends on values.

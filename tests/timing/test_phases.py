@@ -24,7 +24,8 @@ from timing.loops import (  # noqa: E402
     timed_run,
 )
 
-from layerscope._frameworks.torch import device_lanes, internals  # noqa: E402
+from layerscope._frameworks.torch import internals  # noqa: E402
+from layerscope._frameworks.torch.device import lanes as device_lanes  # noqa: E402
 
 MAIN = ("data", "forward", "backward", "optimizer")
 

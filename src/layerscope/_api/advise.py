@@ -17,7 +17,7 @@ from layerscope._profile.limits import Limits as HostLimits
 from layerscope._profile.summary import ModelSummary
 
 if TYPE_CHECKING:
-    from layerscope._frameworks.torch.trials import Trainee
+    from layerscope._frameworks.torch.profiling.trials import Trainee
 
 LossFunction = Callable[..., Any] | None
 _Found = TypeVar("_Found")
@@ -48,8 +48,8 @@ def find_learning_rate(
     _check_positive(low=low, high=high)
     if low >= high:
         raise UsageError(f"low must be less than high, and {low:g} is not less than {high:g}.")
-    from layerscope._frameworks.torch.rate_search import find_rate, leading_rate
-    from layerscope._frameworks.torch.trials import Trainee
+    from layerscope._frameworks.torch.profiling.rate_search import find_rate, leading_rate
+    from layerscope._frameworks.torch.profiling.trials import Trainee
 
     trainee = Trainee(model, batches, loss_fn, optimizer, max(steps, trial_steps))
     limits = Limits(float(low), float(high), int(steps), int(trial_steps))
@@ -73,8 +73,8 @@ def find_batch_size(
     """
     check_is_torch(model, "find_batch_size")
     _check_positive(seconds=seconds, **_given(memory_limit=memory_limit))
-    from layerscope._frameworks.torch.batch_search import find_size
-    from layerscope._frameworks.torch.trials import Trainee
+    from layerscope._frameworks.torch.profiling.batch_search import find_size
+    from layerscope._frameworks.torch.profiling.trials import Trainee
 
     make = batches if callable(batches) else None
     # Not called until the random state has been saved.
@@ -109,7 +109,7 @@ def advise(
         check_is_torch(model, "advise")
     elif batches is not None:
         raise UsageError("A summary cannot be trained on batches. Pass the model itself.")
-    from layerscope._frameworks.torch import batch_search, feeding, rate_search, trials
+    from layerscope._frameworks.torch.profiling import batch_search, feeding, rate_search, trials
 
     rate_search.check_has_groups(optimizer)
     if optimizer is not None and learning_rate is None:
@@ -149,8 +149,8 @@ def advise(
 def _measured(
     trainee: "Trainee", rate: float | None, size: int | None, fed: int | None
 ) -> tuple[BatchSearch | str, RateSearch | str]:
-    from layerscope._frameworks.torch.batch_search import find_size
-    from layerscope._frameworks.torch.rate_search import find_rate
+    from layerscope._frameworks.torch.profiling.batch_search import find_size
+    from layerscope._frameworks.torch.profiling.rate_search import find_rate
 
     most = _LARGEST_GROWTH * (size or 1)
     sizes = _or_why_not(lambda: find_size(trainee, None, None, _ADVICE_SECONDS, most))

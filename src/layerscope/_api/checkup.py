@@ -32,7 +32,7 @@ from layerscope._view.table_files import replacing
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from layerscope._frameworks.torch.trials import Trainee
+    from layerscope._frameworks.torch.profiling.trials import Trainee
 
 _TRIAL_STEPS = 50
 
@@ -124,7 +124,8 @@ def checkup(
     check_is_torch(model, "checkup")
     check_counts(1, steps=steps)
     check_settings(batch_size, learning_rate, epochs, samples)
-    from layerscope._frameworks.torch import feeding, gradient_health, structure, trials
+    from layerscope._frameworks.torch import structure
+    from layerscope._frameworks.torch.profiling import feeding, gradient_health, trials
 
     # A trial recording would close the model's own.
     for session in lifetime.watchers_of([model, structure.unwrap(model)]) if run is None else ():
@@ -186,7 +187,11 @@ def _rereader(batches: Any) -> Callable[[], Any]:
 
 
 def _trial_findings(trainee: "Trainee", rate: float | None) -> list[Finding]:
-    from layerscope._frameworks.torch.rate_search import group_ratios, leading_rate, set_rate
+    from layerscope._frameworks.torch.profiling.rate_search import (
+        group_ratios,
+        leading_rate,
+        set_rate,
+    )
 
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
         with trainee.lent():

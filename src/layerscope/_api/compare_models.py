@@ -37,7 +37,7 @@ def compare_models(
     options: dict[str, Any] = {"backward": backward, "loss_fn": loss_fn, "rename": rename}
     options["tolerance"] = parse_tolerance(tolerance)
     if frameworks == ("torch", "torch"):
-        from layerscope._frameworks.torch.compare import compare_modules
+        from layerscope._frameworks.torch.comparing.models import compare_modules
 
         return compare_modules(target, reference, inputs, **options)
     ours = _runner(frameworks[0], target, "target")
@@ -60,7 +60,7 @@ def _framework(model: Any, side: str) -> str:
 
 def _runner(framework: str, model: Any, side: str) -> Runner:
     if framework == "torch":
-        from layerscope._frameworks.torch.compare_runner import TorchRunner
+        from layerscope._frameworks.torch.comparing.runner import TorchRunner
 
         return TorchRunner(model, side)
     if framework == "keras":

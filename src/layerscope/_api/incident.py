@@ -12,7 +12,7 @@ from layerscope._record.trees import NotKept, thaw
 from layerscope._store.incident import StoredIncident
 
 if TYPE_CHECKING:
-    from layerscope._frameworks.torch.tracing import Source
+    from layerscope._frameworks.torch.incidents.tracing import Source
 
 
 class Call(NamedTuple):
@@ -79,7 +79,7 @@ class Incident:
                 f"At step {self.step} the gradients were finite, and the optimizer made the value. "
                 "Check its learning rate and eps, and keep the weights in float32.",
             )
-        from layerscope._frameworks.torch.replay import find_source
+        from layerscope._frameworks.torch.incidents.replay import find_source
 
         source = find_source(self._stored, models, loss_fn) if self._stored.calls else None
         if source is None:

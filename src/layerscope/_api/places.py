@@ -109,6 +109,6 @@ def _first_vacant(paths: Iterator[str], storage_options: Any, job: Job) -> str:
 def _job() -> Job:
     if "torch" not in sys.modules:
         return ALONE
-    from layerscope._frameworks.torch.ranks_job import current_job
+    from layerscope._frameworks.torch.ranks.job import current_job
 
     return current_job()

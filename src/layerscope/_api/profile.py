@@ -87,7 +87,7 @@ def profile(
     check_is_torch(model, "profile")
     check_counts(1, steps=steps)
     check_counts(0, warmup=warmup)
-    from layerscope._frameworks.torch.profile import measure
+    from layerscope._frameworks.torch.profiling.profiler import measure
 
     found = measure(
         model,
@@ -114,7 +114,7 @@ def summarize(
     ``optimizer``, Adam is assumed. The model is left as it was.
     """
     check_is_torch(model, "summarize")
-    from layerscope._frameworks.torch.summarize import summarize_module
+    from layerscope._frameworks.torch.profiling.summarize import summarize_module
 
     return summarize_module(model, inputs, loss_fn, optimizer)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch.arrays import to_array
-from layerscope._frameworks.torch.device import DeviceBaseline, DevicePath
+from layerscope._frameworks.torch.device.summariser import DeviceBaseline, DevicePath
 from layerscope._frameworks.torch.memory import dtype_name
 from layerscope._record.metrics import as_number
 from layerscope._record.receiver import Port, Receiver, Resident

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerscope._frameworks.torch.device_lanes import Lane
+from layerscope._frameworks.torch.device.lanes import Lane
 from layerscope._frameworks.torch.memory import (
     BITS,
     UnreadableError,

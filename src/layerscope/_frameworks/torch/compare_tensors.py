@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layerscope._compare.attribution import Array
 from layerscope._frameworks.torch.arrays import to_array
-from layerscope._frameworks.torch.compare_state import is_dense, replace
+from layerscope._frameworks.torch.comparing.state import is_dense, replace
 from layerscope._frameworks.torch.leaves import tensor_leaves as leaves
 from layerscope._frameworks.torch.memory import dtype_name
 

@@ -17,9 +17,9 @@ from layerscope._frameworks.host import Host
 from layerscope._frameworks.identify import framework_of
 from layerscope._frameworks.patches import precede
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.compiled import admit_global_hooks
+from layerscope._frameworks.torch.compiled.support import admit_global_hooks
 from layerscope._frameworks.torch.growing import GrowingWatcher
-from layerscope._frameworks.torch.ranks_tables import true_parameters
+from layerscope._frameworks.torch.ranks.tables import true_parameters
 from layerscope._frameworks.torch.subject import TorchSubject
 from layerscope._frameworks.torch.surroundings import Surroundings, innermost
 from layerscope._frameworks.torch.unattended import parameters_of

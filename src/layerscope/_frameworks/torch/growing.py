@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from layerscope._frameworks.torch.layers import Hooks, LayerProbe
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
-from layerscope._frameworks.torch.ranks_internals import sharded_inner
-from layerscope._frameworks.torch.ranks_tables import true_parameters
+from layerscope._frameworks.torch.ranks.internals import sharded_inner
+from layerscope._frameworks.torch.ranks.tables import true_parameters
 from layerscope._frameworks.torch.returned import ReturnedGradients
 from layerscope._frameworks.torch.unattended import UnattendedWatcher, parameters_of
 from layerscope._record.plan import Plan

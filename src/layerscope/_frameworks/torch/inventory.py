@@ -11,7 +11,7 @@ from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.layers import LayerProbe, Pass
 from layerscope._frameworks.torch.optimizers import OptimizerProbe
 from layerscope._frameworks.torch.parameters import BufferProbe, ParameterProbe
-from layerscope._frameworks.torch.ranks_internals import partitioner_of
+from layerscope._frameworks.torch.ranks.internals import partitioner_of
 from layerscope._frameworks.torch.structure import Layer, Structure
 from layerscope._record.census import Census
 from layerscope._record.filters import LayerFilter

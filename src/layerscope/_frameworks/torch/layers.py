@@ -12,9 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.compiled_internals import renumber
-from layerscope._frameworks.torch.compiled_ops import Wants, trace_hook
-from layerscope._frameworks.torch.compiled_relay import Relay
+from layerscope._frameworks.torch.compiled.internals import renumber
+from layerscope._frameworks.torch.compiled.ops import Wants, trace_hook
+from layerscope._frameworks.torch.compiled.relay import Relay
 from layerscope._frameworks.torch.dataflow import Survey
 from layerscope._frameworks.torch.gradients import GradientCatcher
 from layerscope._frameworks.torch.leaves import MOST_LEAVES, tensor_leaves

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.device import DevicePath, Scale
+from layerscope._frameworks.torch.device.summariser import DevicePath, Scale
 from layerscope._frameworks.torch.memory import (
     UnreadableError,
     check_readable,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from layerscope._frameworks.torch.device import DeviceBaseline, Scale
+from layerscope._frameworks.torch.device.summariser import DeviceBaseline, Scale
 from layerscope._frameworks.torch.leaves import tensor_leaves
 from layerscope._frameworks.torch.memory import (
     UnreadableError,

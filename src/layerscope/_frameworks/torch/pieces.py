@@ -6,14 +6,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch.layers import LAYER_KINDS
-from layerscope._frameworks.torch.ranks_internals import local_box
-from layerscope._frameworks.torch.ranks_layout import Part, specs_behind
+from layerscope._frameworks.torch.ranks.internals import local_box
+from layerscope._frameworks.torch.ranks.layout import Part, specs_behind
 from layerscope._frameworks.torch.shards import ShardError, is_dtensor, local_part
 from layerscope._record.snapshots import Piece
 from layerscope._summary.rows import Series
 
 if TYPE_CHECKING:
-    from layerscope._frameworks.torch.ranks_observer import RankObserver
+    from layerscope._frameworks.torch.ranks.observer import RankObserver
 
 
 # In a piece's full shape, for an axis that may or may not be the one that is split.

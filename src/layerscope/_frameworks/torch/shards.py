@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from layerscope._frameworks.torch.ranks_internals import (
+from layerscope._frameworks.torch.ranks.internals import (
     UNREDUCED,
     loaded_class,
     local_box,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from layerscope._frameworks.torch import device_lanes
-from layerscope._frameworks.torch.device_lanes import Lane, seconds_in
+from layerscope._frameworks.torch.device import lanes as device_lanes
+from layerscope._frameworks.torch.device.lanes import Lane, seconds_in
 from layerscope._record.clock import Seconds
 from layerscope._store.timings import RECORDER
 

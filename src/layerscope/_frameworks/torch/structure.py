@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.ranks_internals import is_fully_sharded, loaded_class
-from layerscope._frameworks.torch.ranks_tables import ShardedTable, Tables
+from layerscope._frameworks.torch.ranks.internals import is_fully_sharded, loaded_class
+from layerscope._frameworks.torch.ranks.tables import ShardedTable, Tables
 from layerscope._record.filters import Candidate
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.ranks_internals import sharded_inner
-from layerscope._frameworks.torch.ranks_tables import true_parameters
+from layerscope._frameworks.torch.ranks.internals import sharded_inner
+from layerscope._frameworks.torch.ranks.tables import true_parameters
 from layerscope._frameworks.torch.structure import unwrap
 from layerscope._frameworks.torch.unattended import parameters_of
 

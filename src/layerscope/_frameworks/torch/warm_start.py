@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.arrays import to_array
-from layerscope._frameworks.torch.compare_state import is_dense
+from layerscope._frameworks.torch.comparing.state import is_dense
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.weights import Weight
 

@@ -14,17 +14,17 @@ from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals, scalers
 from layerscope._frameworks.torch.arrays import to_array, to_array_later
-from layerscope._frameworks.torch.compiled import Compilers
+from layerscope._frameworks.torch.compiled.support import Compilers
 from layerscope._frameworks.torch.dataflow import Survey
+from layerscope._frameworks.torch.incidents.sentry import Sentry
 from layerscope._frameworks.torch.inventory import Inventory
 from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, Pass
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
-from layerscope._frameworks.torch.ranks import Rank, in_job, note_late_group
-from layerscope._frameworks.torch.ranks_internals import after_averaging, sharded_inner
-from layerscope._frameworks.torch.ranks_observer import RankObserver
-from layerscope._frameworks.torch.sentry import Sentry
+from layerscope._frameworks.torch.ranks.internals import after_averaging, sharded_inner
+from layerscope._frameworks.torch.ranks.member import Rank, in_job, note_late_group
+from layerscope._frameworks.torch.ranks.observer import RankObserver
 from layerscope._frameworks.torch.stopwatch import Stopwatch
 from layerscope._record.metrics import numeric_array
 from layerscope._record.plan import Plan

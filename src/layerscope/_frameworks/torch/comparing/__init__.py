@@ -1,0 +1,1 @@
+"""Comparing PyTorch models by running them."""

@@ -1,0 +1,184 @@
+"""What a module hook leaves in a compiled graph: operations that hand tensors to a receiver.
+
+The receiver is named by a tensor, which is an input of the graph, so identical blocks share their
+code. Nothing here depends on the step, so nothing is compiled again. The operations only read:
+what the model computes never passes through them.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.compiled import internals as compiled_internals
+from layerscope._frameworks.torch.dataflow import trace_flows
+from layerscope._frameworks.torch.gradients import catch_while_tracing
+from layerscope._frameworks.torch.leaves import MOST_LEAVES, field_names, tensor_leaves
+
+
+class Site(NamedTuple):
+    """What is known, once and for all, of one hook's call in a graph."""
+
+    is_after: bool
+    grad_enabled: bool
+    # The suffixes that name the tensors; those of the inputs come first.
+    inputs: list[str]
+    outputs: list[str]
+    # Which of the tensors have a gradient on its way.
+    differentiable: list[int]
+    # Whether tensors were left out that the operation cannot take.
+    is_partial: bool
+    flows: dict[str, Any]
+
+
+class Receiver(Protocol):
+    def take_live(self, site: Site, tensors: Sequence[Tensor]) -> None:
+        """Observe tensors that autograd still follows, as under the ``eager`` backend."""
+
+    def take(self, site: Site, tensors: Sequence[Tensor]) -> int | None:
+        """Observe tensors, and return the ticket that their gradients will come with."""
+
+    def take_gradient(self, ticket: int, label: str, gradient: Tensor | None) -> None:
+        """The gradient is None if it cannot be had."""
+
+
+NO_TICKET = 0
+receivers: WeakValueDictionary[int, Receiver] = WeakValueDictionary()
+
+
+class Wants:
+    """What any step might want. Graphs are compiled for these values."""
+
+    def __init__(self) -> None:
+        self.can_trace = False
+        self.tensors = self.input_gradients = self.output_gradients = False
+
+
+def trace_hook(key: Tensor, wants: Wants, is_root: bool, arguments: tuple[Any, ...]) -> None:
+    """Dynamo traces this in place of a hook, so it must never break the graph."""
+    if not wants.can_trace:
+        return
+    place = compiled_internals.next_site()
+    if not place:
+        return
+    is_after = len(arguments) == 4
+    inputs, outputs = [], []
+    if wants.tensors or is_root:
+        inputs = list(tensor_leaves({**dict(enumerate(arguments[1])), **arguments[2]}))
+    if wants.tensors and is_after:
+        outputs = list(tensor_leaves(arguments[3]))
+    total = len(inputs) + len(outputs)
+    inputs = [leaf for leaf in inputs if _is_plain(leaf[1])][:MOST_LEAVES]
+    outputs = [leaf for leaf in outputs if _is_plain(leaf[1])][:MOST_LEAVES]
+    _report(
+        key,
+        [tensor for _, tensor in inputs + outputs],
+        [suffix for suffix, _ in inputs],
+        [suffix for suffix, _ in outputs],
+        place,
+        is_after,
+        len(inputs) + len(outputs) < total,
+        wants.output_gradients if is_after else wants.input_gradients,
+    )
+
+
+def label(site: Site, index: int) -> str:
+    """Name one of a site's tensors in a way that holds for every call of the layer."""
+    if index < len(site.inputs):
+        return f"input{site.inputs[index]}"
+    return f"output{site.outputs[index - len(site.inputs)]}"
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
+    return plain and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _report(
+    key: Tensor,
+    tensors: list[Tensor],
+    inputs: list[str],
+    outputs: list[str],
+    place: str,
+    is_after: bool,
+    is_partial: bool,
+    gradients: bool,
+) -> None:
+    """Dynamo keeps this call whole. It runs while autograd is traced, so hooks work as usual."""
+    grad_enabled, first = torch.is_grad_enabled(), len(inputs) if is_after else 0
+    differentiable = [
+        index
+        for index in range(first, len(tensors))
+        if gradients and grad_enabled and tensors[index].requires_grad
+    ]
+    site = Site(is_after, grad_enabled, inputs, outputs, differentiable, is_partial, {})
+    if compiled_internals.is_real(key):
+        if receiver := receivers.get(int(key)):
+            receiver.take_live(site, tensors)
+        return
+    if is_after:
+        named = dict(zip(outputs, tensors[first:], strict=True))
+        site = site._replace(flows=trace_flows(place, tensors[:first], named))
+    ticket = torch.ops.layerscope.observe(key, json.dumps(site), [t.detach() for t in tensors])
+    if internals.in_backward_pass():
+        return  # Tracing replays a checkpoint from a cache, which adds nothing to the graph.
+    compiled_internals.never_recompute_latest()
+    for index in differentiable:
+        send = functools.partial(_send_gradient, key, ticket, label(site, index))
+        catch_while_tracing(tensors[index], send)
+
+
+def _send_gradient(key: Tensor, ticket: Tensor, name: str, gradient: Tensor | None) -> None:
+    found = [] if gradient is None else [gradient.detach()]
+    torch.ops.layerscope.observe_gradient(key, ticket, name, found)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _parse(site: str) -> Site:
+    return Site(*json.loads(site))
+
+
+def _observe(key: Tensor, site: str, tensors: list[Tensor]) -> Tensor:
+    receiver = receivers.get(int(key))
+    ticket = receiver.take(_parse(site), tensors) if receiver else None
+    return key.new_full((1,), ticket or NO_TICKET)
+
+
+def _observe_gradient(key: Tensor, ticket: Tensor, name: str, found: list[Tensor]) -> None:
+    if (number := int(ticket)) != NO_TICKET and (receiver := receivers.get(int(key))):
+        receiver.take_gradient(number, name, found[0] if found else None)
+
+
+@functools.cache
+def define() -> torch.library.Library:
+    """Teach the compiler the operations, once it has been loaded."""
+    library = torch.library.Library("layerscope", "FRAGMENT")
+    # Any layout will do, so no copy is made. A CUDA graph would replay without calling Python.
+    tags = (torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe)
+    for name, schema, run, pretend in (
+        (
+            "observe",
+            "(Tensor key, str site, Tensor[] tensors) -> Tensor",
+            _observe,
+            lambda key, *_: torch.empty_like(key),
+        ),
+        (
+            "observe_gradient",
+            "(Tensor key, Tensor ticket, str name, Tensor[] found) -> ()",
+            _observe_gradient,
+            lambda *_: None,
+        ),
+    ):
+        library.define(name + schema, tags=tags)
+        library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"layerscope::{name}", pretend, lib=library)
+        compiled_internals.keep_in_order(library, name)
+    torch.compiler.allow_in_graph(torch.fx.node.has_side_effect(_report))
+    torch.compiler.assume_constant_result(compiled_internals.next_site)
+    torch.compiler.assume_constant_result(field_names)
+    return library

@@ -1,0 +1,1 @@
+"""Summaries computed on an accelerator."""

@@ -1,0 +1,118 @@
+"""Gathers what a step leaves on its devices, and brings it to the host in one copy for each."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerscope._frameworks.torch.device.lanes import Lane, Span, lane_after, seconds_in
+from layerscope._frameworks.torch.device.moments import Reduced, packed_vectors
+from layerscope._frameworks.torch.memory import dtype_name
+from layerscope._record.late import Late
+from layerscope._summary import layout as at
+from layerscope._summary.packing import Packed
+from layerscope._summary.rows import Series
+from layerscope._summary.sheet import Sheet, UnitHistory
+
+_NO_HISTORY = UnitHistory()
+_NO_ELEMENTS = np.zeros(at.PACKED_FIELDS)
+_NAN_DIGITS = slice(at.PACKED_COUNTS + 4, at.PACKED_COUNTS + 6)
+
+
+@dataclass(slots=True)
+class Row:
+    """One that is due. It stays without a ``vector`` if its reduction fails."""
+
+    step: int
+    series: Series
+    call: int
+    # How many rows the host's sheet had as this one was observed.
+    place: int
+    dtype: str
+    scale: float | Tensor = 1.0
+    history: UnitHistory | None = None
+    stands_for: int = 0
+    units: int = 0
+    vector: NDArray[np.float64] | None = None
+
+    def leave_empty(self) -> None:
+        self.vector = _NO_ELEMENTS
+
+
+class Outbox:
+    """Keeps its tensors until they have arrived, so that no stream can reuse their memory."""
+
+    def __init__(self, late: Late, step: int) -> None:
+        self.rows: list[Row] = []
+        self.spans: list[Span] = []
+        self._late, self._parcel = late, late.open(step)
+        self._tensors: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+        self._lanes: dict[torch.device, set[Lane]] = defaultdict(set)
+        self._reductions: list[tuple[Reduced, Sequence[Row], int]] = []
+        self._copies: list[tuple[torch.device, Tensor, Callable[[], None]]] = []
+        self._arrived: dict[int, NDArray[Any]] = {}
+
+    def is_capturing(self) -> bool:
+        return any(Lane.of(device).is_capturing() for device in self._lanes)
+
+    def add(self, lane: Lane, tensor: Tensor) -> None:
+        """Take a contiguous tensor that nothing will change."""
+        self._tensors[lane.device][id(tensor)] = tensor
+        self._lanes[lane.device].add(lane)
+
+    def add_reduced(self, lane: Lane, reduced: Reduced, rows: Sequence[Row], zeros: int) -> None:
+        for part in reduced.parts:
+            self.add(lane, part)
+        self._reductions.append((reduced, rows, zeros))
+
+    def add_action(self, action: Callable[..., None], numbers: Sequence[float | Tensor]) -> None:
+        self._parcel.actions.append(partial(self._act, action, numbers))
+
+    def send(self) -> None:
+        try:
+            for device, tensors in self._tensors.items():
+                lane = lane_after(device, self._lanes[device])
+                with lane.entered():
+                    pieces = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors.values()]
+                    self._copies.append((device, *lane.download(torch.cat(pieces))))
+        finally:
+            # Even so, since the host's own rows and the step's listing wait for the parcel.
+            self._late.send(self._parcel, self._make_rows)
+
+    def _make_rows(self, sheet: Sheet) -> None:
+        self._unload()
+        if self.spans:
+            self._late.charge(self._parcel.step, seconds_in(self.spans))
+        for reduced, rows, zeros in self._reductions:
+            parts = [self._arrived[id(part)] for part in reduced.parts]
+            for row, vector in zip(rows, packed_vectors(reduced, parts, zeros), strict=True):
+                row.vector, row.units = vector, sum(flags.shape[1] for flags in parts[2:])
+        for row in self.rows:
+            if row.vector is None:
+                continue
+            packed = Packed(row.vector, row.dtype, (), row.units, row.stands_for)
+            scale, history = self._number(row.scale), row.history or _NO_HISTORY
+            finite = sheet.add_packed(row.step, row.series, row.call, packed, scale, history)
+            self._parcel.places.append(row.place)
+            if not finite and (listener := self._late.on_non_finite):
+                listener(row.step, row.series, bool(row.vector[_NAN_DIGITS].any()))
+
+    def _unload(self) -> None:
+        for device, host, wait in self._copies:
+            wait()
+            memory, start = host.numpy(), 0
+            for key, tensor in self._tensors[device].items():
+                piece, start = memory[start : start + tensor.nbytes], start + tensor.nbytes
+                self._arrived[key] = piece.view(dtype_name(tensor)).reshape(tensor.shape)
+
+    def _act(self, action: Callable[..., None], numbers: Sequence[float | Tensor]) -> None:
+        action(*map(self._number, numbers))
+
+    def _number(self, value: float | Tensor) -> float:
+        return float(self._arrived[id(value)].item()) if isinstance(value, Tensor) else value

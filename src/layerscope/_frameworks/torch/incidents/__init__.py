@@ -1,0 +1,1 @@
+"""Catching, keeping and replaying the step that made a NaN or an infinity."""

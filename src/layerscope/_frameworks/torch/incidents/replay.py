@@ -1,0 +1,202 @@
+"""Runs an incident's step again, and finds the source of its NaN or infinity."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from layerscope._errors import UnsupportedError, UsageError
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.incidents.ambience import RandomState, autocast_as
+from layerscope._frameworks.torch.incidents.tracing import Badness, Site, Source, Tracer, badness
+from layerscope._frameworks.torch.leaves import tensor_leaves
+from layerscope._frameworks.torch.structure import Structure
+from layerscope._record import lifetime
+from layerscope._record.trees import thaw
+from layerscope._store.incident import StoredIncident
+
+LossFunction = Callable[[Any], Any]
+
+_SAME_MODEL = "Pass the model, or the dict of models, that was watched."
+
+
+def find_source(
+    incident: StoredIncident, models: Mapping[str, nn.Module], loss_fn: LossFunction | None
+) -> Source | None:
+    structure = Structure(models)
+    with lifetime.suspended(), torch.inference_mode(False), _lent(structure, incident):
+        replay = _Replay(incident, structure)
+        # In a chain of models, only the last one's output goes into the loss.
+        last = incident.calls[-1]["layer"]
+        handed_back = None
+        for call in incident.calls:
+            source = replay.run(call, loss_fn if call["layer"] == last else None)
+            if source is not None and (source.phase != "loss" or source.operation):
+                return source
+            # A later call may be what made the gradient that this one was sent.
+            handed_back = handed_back or source
+    return handed_back
+
+
+class _Replay:
+    def __init__(self, incident: StoredIncident, structure: Structure) -> None:
+        self._incident, self._structure = incident, structure
+        layers = structure.layers.values()
+        self._modules = {path: layer.module for layer in layers for path in layer.paths}
+        self._tracer = Tracer({id(layer.module): layer.path for layer in layers})
+        self._weights = [s.tensor for s in structure.parameters.values() if s.tensor is not None]
+        self._device = self._weights[0].device if self._weights else torch.device("cpu")
+        self._inputs: list[Tensor] = []
+        for slot in (*structure.parameters.values(), *structure.buffers.values()):
+            if slot.tensor is not None:
+                self._tracer.declare(slot.tensor, "weights", slot.names[0], slot.layers[0].path)
+
+    def run(self, call: dict[str, Any], loss_fn: LossFunction | None) -> Source | None:
+        tracer, incident = self._tracer, self._incident
+        if unknown := {call["layer"], *call["training"]} - self._modules.keys():
+            raise UsageError(f"The model has no layer {min(unknown)!r}. {_SAME_MODEL}")
+        for path, training in call["training"].items():
+            self._modules[path].training = training
+        self._inputs = []
+        with torch.enable_grad():
+            args = [thaw(node, self._load) for node in call["args"]]
+            kwargs = {name: thaw(node, self._load) for name, node in call["kwargs"].items()}
+        for suffix, tensor in tensor_leaves(dict(enumerate(args)) | kwargs):
+            tracer.declare(tensor, "input", f"the input {call['layer']}{suffix}", call["layer"])
+        states = {name: incident.array(key) for name, key in call["random"].items()}
+        RandomState.from_arrays(states).restore()
+
+        with torch.set_grad_enabled(call["grad_enabled"]):
+            with autocast_as(call["autocast"], self._device.type), tracer:
+                tracer.phase = "forward"
+                output = self._modules[call["layer"]](*args, **kwargs)
+                tracer.phase = "loss"
+                loss = None if loss_fn is None else loss_fn(output)
+            outputs = dict(tensor_leaves(output))
+            if loss_fn is None:
+                return self._without_loss(call, outputs)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                raise UnsupportedError("loss_fn(output) must return a tensor of one element.")
+            scale = torch.full_like(loss, incident.description["loss_scale"], dtype=torch.float32)
+            return (
+                tracer.blame([loss])
+                or self._backward([loss], [scale])
+                or tracer.blame(t for t in outputs.values() if badness(t) is Badness.NAN)
+            )
+
+    def _without_loss(self, call: dict[str, Any], outputs: dict[str, Tensor]) -> Source | None:
+        sent = {
+            suffix: _to_tensor(self._incident.array(key)).to(outputs[suffix].device)
+            for suffix, key in call["gradients"].items()
+            if suffix in outputs and outputs[suffix].requires_grad
+        }
+        loss_was_bad = self._incident.cause == "loss" or any(map(badness, sent.values()))
+        least = Badness.MINUS_INFINITY if loss_was_bad else Badness.NAN
+        source = self._tracer.blame(t for t in outputs.values() if badness(t) >= least)
+        if source is not None and not source.is_mask:
+            return source
+        for suffix, gradient in sent.items():
+            self._tracer.declare(gradient, "loss", "the gradient that it sent back", "")
+            outputs[suffix].register_hook(partial(_substitute, gradient))
+        found = self._backward([outputs[suffix] for suffix in sent], list(sent.values()))
+        if found is None and self._incident.cause == "loss":
+            return Source("loss", Badness.NAN, Site(""), None, "its value")
+        return found
+
+    def _backward(self, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> Source | None:
+        weights = [weight for weight in self._weights if weight.requires_grad]
+        if not (roots and all(root.requires_grad for root in roots) and weights + self._inputs):
+            return None
+        self._tracer.phase = "backward"
+        leaves = [*weights, *self._inputs]
+        with self._tracer, torch.autograd.set_multithreading_enabled(False):
+            if _has_reentrant_checkpoint(roots):
+                torch.autograd.backward(roots, gradients)
+                results: Sequence[Tensor | None] = [leaf.grad for leaf in leaves]
+            else:
+                # This leaves alone every `.grad`, and the hooks that step an optimizer.
+                results = torch.autograd.grad(roots, leaves, gradients, allow_unused=True)
+        return self._tracer.blame(result for result in results if result is not None)
+
+    def _load(self, node: dict[str, Any]) -> Any:
+        if node["is"] == "missing":
+            raise UnsupportedError(
+                f"The step cannot be replayed, since the incident lacks {node['what']}. "
+                "run.incident.inputs has the rest."
+            )
+        array = self._incident.array(node["key"])
+        if node["is"] == "array":
+            return array
+        tensor = _to_tensor(array).to("cpu" if node.get("on_cpu", True) else self._device)
+        tensor = tensor.to_sparse() if node.get("sparse") else tensor
+        if node.get("requires_grad"):
+            self._inputs.append(tensor.requires_grad_())
+            return tensor.clone()  # A leaf could not be changed in place.
+        return tensor
+
+
+def _substitute(kept: Tensor, arrived: Tensor) -> Tensor:
+    """The kept gradient already holds what one output gets from another, so none is added."""
+    return arrived if badness(arrived) and badness(kept) else kept
+
+
+def _has_reentrant_checkpoint(roots: Sequence[Tensor]) -> bool:
+    waiting, seen = [root.grad_fn for root in roots], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False
+
+
+def _to_tensor(array: NDArray[Any]) -> Tensor:
+    if not array.dtype.name.startswith(("bfloat", "float8")):
+        return torch.from_numpy(array)
+    bits = torch.from_numpy(array.view(np.int16 if array.itemsize == 2 else np.uint8))
+    return bits.view(getattr(torch, array.dtype.name))
+
+
+@contextmanager
+def _lent(structure: Structure, incident: StoredIncident) -> Iterator[None]:
+    """Give the model stand-in memory for a while, so that its own is never written to."""
+    slots = [*structure.parameters.values(), *structure.buffers.values()]
+    if absent := incident.state.keys() - {name for slot in slots for name in slot.names}:
+        raise UsageError(f"The model has no tensor {min(absent)!r}. {_SAME_MODEL}")
+    with ExitStack() as undo:
+        undo.callback(RandomState.now().restore)
+        for layer in structure.layers.values():
+            for table in (vars(layer.module), internals.own_buffers(layer.module)):
+                if isinstance(table, dict):
+                    undo.callback(_refill, table, dict(table))
+        for slot in slots:
+            if (tensor := slot.tensor) is None:
+                continue
+            if is_lazy(tensor):
+                raise UsageError("The model has lazy layers. Call it once before the replay.")
+            key = next(filter(None, map(incident.state.get, slot.names)), None)
+            values = tensor.detach().clone() if key is None else _to_tensor(incident.array(key))
+            if values.shape != tensor.shape and id(tensor) in structure.parameters:
+                raise UsageError(
+                    f"{slot.names[0]!r} has the shape {tuple(tensor.shape)}, but had "
+                    f"{tuple(values.shape)}. {_SAME_MODEL}"
+                )
+            if tensor.is_leaf and tensor.layout is torch.strided:
+                undo.callback(setattr, tensor, "grad", tensor.grad)
+                undo.callback(setattr, tensor, "data", tensor.data)
+                undo.callback(setattr, tensor, "grad", None)
+                tensor.grad, tensor.data = None, values.to(tensor.device)
+        yield
+
+
+def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
+    table.clear()
+    table.update(contents)

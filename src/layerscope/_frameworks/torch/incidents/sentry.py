@@ -1,0 +1,300 @@
+"""Acts on the first harmful NaN or infinity: keeps the incident, and raises if asked to."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from layerscope._errors import NonFiniteError
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.incidents.capture import Capture
+from layerscope._frameworks.torch.incidents.finiteness import float_values, non_finite, spoiled
+from layerscope._frameworks.torch.incidents.on_device import HOPELESS_SCALE, Hindsight
+from layerscope._frameworks.torch.inventory import Inventory
+from layerscope._frameworks.torch.layers import LayerProbe, Pass
+from layerscope._frameworks.torch.leaves import tensor_leaves
+from layerscope._frameworks.torch.memory import locate_plain
+from layerscope._frameworks.torch.optimizers import OptimizerProbe
+from layerscope._record.live import first_nan
+from layerscope._record.metrics import as_number
+from layerscope._record.plan import Plan
+
+_LOCAL_INCIDENT_BYTES = 10**9
+_SMALLEST_FLOAT16 = 2.0**-24
+_CHEAP_ELEMENTS = 1 << 16
+
+
+class Sentry:
+    def __init__(
+        self, inventory: Inventory, optimizers: Sequence[OptimizerProbe], shared: Pass
+    ) -> None:
+        self._session = session = shared.observer.session
+        self._inventory, self._optimizers, self._pass = inventory, optimizers, shared
+        options, guard = session.options, session.boundary.guard
+        self._raises = options.on_non_finite == "raise"
+        self._filtered = bool(options.include or options.exclude or options.include_types)
+        most_bytes = options.incident_bytes
+        if most_bytes is None:
+            most_bytes = 0 if session.writer.folder.remote else _LOCAL_INCIDENT_BYTES
+        # None once the incident has been written, or if none is wanted.
+        self._capture = Capture(session, most_bytes) if most_bytes else None
+        self._hindsight = Hindsight(session, listens=bool(most_bytes))
+        self._output_is_bad = self._has_updated = self._is_scaled = False
+        # Optimizers whose gradients may be left over from a step that raised.
+        self._excused: set[OptimizerProbe] = set()
+        self._sentinels: dict[OptimizerProbe, Tensor] = {}
+        self._backups: list[tuple[Tensor, Tensor]] = []
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+        self.on_call = guard("the incident", self._on_call)
+        self._on_output = guard("the incident", self._add_output)
+        self._keep = guard("the incident", self._write_incident)
+        self._look_back = guard("the incident", self._write_earlier_incident)
+        self._on_accumulated = guard("the check for NaN", self._check_accumulated)
+        self.start_step()
+
+    def start_step(self) -> None:
+        if self._raises and not self._optimizers:
+            for root in self._inventory.structure.roots:
+                for parameter in root.parameters():
+                    ready = parameter.is_leaf and not torch.nn.parameter.is_lazy(parameter)
+                    if ready and parameter.requires_grad and parameter not in self._hooks:
+                        self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(
+                            self._on_accumulated
+                        )
+
+    def end_step(self) -> None:
+        self._keep_if_forward_was_bad()
+        self._put_capture_away()
+        self._look_back(False)
+        self._output_is_bad = self._has_updated = self._is_scaled = False
+
+    def forget(self, optimizer: OptimizerProbe) -> None:
+        self._sentinels.pop(optimizer, None)
+        self._excused.discard(optimizer)
+
+    def unhook(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def detach(self) -> None:
+        self.unhook()
+        self._keep_if_forward_was_bad()
+        self._put_capture_away()
+        self._look_back(True)
+        self._capture = None
+
+    def notice_scaler(self) -> None:
+        self._is_scaled = True
+
+    def notice_non_finite_output(self, output: Any) -> None:
+        if self._capture is not None and not self._output_is_bad:
+            values = (float_values(tensor) for _, tensor in tensor_leaves(output))
+            with internals.unseen_by_modes():
+                self._output_is_bad = any(v is not None and v.isnan().any() for v in values)
+
+    def notice_non_finite_gradient(self) -> None:
+        """For loops with no optimizer, where a scaler's skip cannot be seen."""
+        if not self._is_scaled:
+            self._keep("gradient")
+
+    def before_update(self, optimizer: OptimizerProbe) -> None:
+        self._keep_if_forward_was_bad()
+        if optimizer.skipped:
+            return
+        if self._raises:
+            self._check_gradients(optimizer)
+            self._back_up_doomed_weights(optimizer)
+        elif self._capture is not None and self._has_bad_gradient(optimizer):
+            self._keep("gradient")
+
+    def after_update(self, optimizer: OptimizerProbe) -> None:
+        backups, self._backups = self._backups, []
+        if optimizer.skipped:
+            is_late = self._session.late.holds(self._pass.gradients.unscale)
+            if not is_late and self._loss_scale() < HOPELESS_SCALE:
+                self._keep("gradient")
+            if self._raises and self._is_on_device(optimizer):
+                self._check_weights(optimizer)
+            return
+        # On a device that would be a second wait. There, the next step's gradients tell.
+        at_once = self._raises and (backups or not self._is_on_device(optimizer))
+        if at_once or (self._capture is not None and not optimizer.updates_finite):
+            self._check_weights(optimizer, backups)
+        self._has_updated = True
+
+    def _is_on_device(self, optimizer: OptimizerProbe) -> bool:
+        return any(map(self._session.late.holds, _parameters(optimizer)))
+
+    def _check_weights(
+        self, optimizer: OptimizerProbe, backups: Sequence[tuple[Tensor, Tensor]] = ()
+    ) -> None:
+        if bad := spoiled({p: p for p in _parameters(optimizer)}):
+            for parameter, backup in backups:
+                parameter.detach().copy_(backup)
+            self._keep("update")
+            if self._raises:
+                self._raise_for_update(bad)
+
+    def _put_capture_away(self) -> None:
+        if self._capture is None:
+            return
+        if self._session.late.in_use and not self._session.paused:
+            unscale = self._pass.gradients.unscale if self._is_scaled else None
+            self._hindsight.hold(self._capture, unscale)
+        else:
+            self._capture.clear()
+
+    def _write_earlier_incident(self, wait: bool) -> None:
+        structure = self._inventory.structure
+        if self._capture is not None and (write := self._hindsight.review(structure, wait)):
+            self._capture = None
+            write()
+
+    def _on_call(self, probe: LayerProbe, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._session.paused:
+            self.start_step()
+        elif self._capture and self._capture.add_call(
+            self._inventory.structure, probe, args, kwargs
+        ):
+            self._pass.on_output = self._on_output
+
+    def _add_output(self, output: Any) -> None:
+        if self._capture is not None:
+            self._capture.add_output(output)
+
+    def _keep_if_forward_was_bad(self) -> None:
+        if self._output_is_bad or self._session.loss_is_bad:
+            self._keep("output" if self._output_is_bad else "loss")
+
+    def _write_incident(self, cause: str) -> None:
+        self._write_earlier_incident(wait=True)
+        if self._capture is None or self._session.paused:
+            return
+        capture, self._capture = self._capture, None
+        self._hindsight.stop()
+        if self._has_updated:
+            capture.note("An optimizer had already changed the weights in this step.")
+        capture.write(self._inventory.structure, cause, self._loss_scale(), self._session.step)
+        capture.clear()
+
+    def _loss_scale(self) -> float:
+        return 1 / as_number(self._pass.gradients.unscale)
+
+    def _has_bad_gradient(self, optimizer: OptimizerProbe) -> bool:
+        if not optimizer.gradients_finite:
+            return True
+        if self._session.paused or ("grad" in self._session.plan.measured and not self._filtered):
+            return False
+        # A NaN flows back to the first layers, so one gradient there speaks for nearly all.
+        sentinel = self._sentinels.get(optimizer)
+        if sentinel is None or sentinel.grad is None:
+            first = [p for p in _parameters(optimizer) if p.grad is not None][:8]
+            if not first:
+                return False
+            sentinel = min(first, key=lambda parameter: max(parameter.numel(), _CHEAP_ELEMENTS))
+            self._sentinels[optimizer] = sentinel
+        values = sentinel.grad
+        if values is not None and locate_plain(values) is None:
+            values = float_values(values)
+        if values is not None and self._session.late.holds(values):
+            self._hindsight.check_gradient(values)
+            return False
+        return not (values is None or math.isfinite(values.sum().item()) or values.isfinite().all())
+
+    def _check_gradients(self, optimizer: OptimizerProbe) -> None:
+        if self._session.late.holds(getattr(optimizer.optimizer, "found_inf", None)):
+            return  # The scaler's own verdict has just been waited for.
+        # Those yet to step are checked too, so that a bad step changes no weight at all.
+        waiting = [
+            other
+            for other in self._optimizers
+            if not (self._is_scaled or other.has_begun or other in self._excused)
+        ]
+        gradients = {
+            parameter: parameter.grad
+            for other in (optimizer, *waiting)
+            for parameter in _parameters(other)
+            if parameter.grad is not None
+        }
+        if bad := non_finite(gradients):
+            self._excused = set(self._optimizers)
+            if self._is_on_device(optimizer):
+                self._check_weights(optimizer)
+            self._raise_for_gradients(bad, gradients, [p.parameter for p in optimizer.parameters])
+        self._excused.discard(optimizer)
+
+    def _check_accumulated(self, parameter: Tensor) -> None:
+        if parameter.grad is not None and not self._is_scaled:
+            gradients = {parameter: parameter.grad}
+            if non_finite(gradients):
+                self._raise_for_gradients(
+                    [parameter], gradients, [p.parameter for p in self._inventory.loose]
+                )
+
+    def _back_up_doomed_weights(self, optimizer: OptimizerProbe) -> None:
+        """An eps that rounds to zero spoils the weights although every gradient is finite."""
+        self._backups = self._backups or [
+            (parameter, parameter.detach().clone())
+            for group in optimizer.optimizer.param_groups
+            if isinstance(eps := group.get("eps"), int | float) and eps < _SMALLEST_FLOAT16
+            for parameter in group["params"]
+            if parameter.dtype is torch.float16 and parameter.grad is not None
+        ]
+
+    def _raise_for_gradients(
+        self, bad: list[Tensor], gradients: dict[Tensor, Tensor], probed: list[Tensor]
+    ) -> NoReturn:
+        self._backups = []
+        self._keep("gradient")
+        recorded = set(probed) if "grad" in self._session.plan.measured else set()
+        self._record({p: g for p, g in gradients.items() if p not in recorded})
+        self._raise(
+            f"the gradient of {self._name(bad)} is not finite. The update was not made. To go on, "
+            "clear the gradients and skip this batch."
+        )
+
+    def _raise_for_update(self, bad: list[Tensor]) -> NoReturn:
+        still_bad = spoiled({parameter: parameter for parameter in bad})
+        self._raise(
+            f"the gradients were finite, but the update of {self._name(bad)} was not. Check the "
+            "learning rate and eps, and keep the weights in float32. "
+            + ("Restore a checkpoint." if still_bad else "The float16 weights were put back.")
+        )
+
+    def _record(self, gradients: dict[Tensor, Tensor]) -> None:
+        """Leave the evidence in the run, whatever the options left out."""
+        observer, plan = self._pass.observer, Plan(self._session.step, True, frozenset({"grad"}))
+        observe = self._session.boundary.guard("gradients", observer.observe)
+        for parameter, tensor in gradients.items():
+            if slot := self._inventory.structure.parameters.get(id(parameter)):
+                observe(plan, observer.track("grad", slot.names[0], slot.layers[0].path), 0, tensor)
+
+    def _name(self, bad: list[Tensor]) -> str:
+        """The last one is nearest to the cause, since a gradient flows backwards."""
+        slot = self._inventory.structure.parameters.get(id(bad[-1]))
+        name = repr(slot.names[0]) if slot else "a parameter outside the watched model"
+        return name + (f" (and {len(bad) - 1} more)" if len(bad) > 1 else "")
+
+    def _raise(self, what: str) -> NoReturn:
+        session, guard = self._session, self._session.boundary.guard
+        for optimizer in self._optimizers:
+            optimizer.abandon_step()
+        session.complete_step()
+        guard("statistics", session.flusher.flush)()
+        rank = session.writer.origin.rank if session.writer.world_size > 1 else None
+        first = guard("the check for NaN", first_nan)(session.writer.folder, session.step, rank)
+        where = "" if rank is None else f" on rank {rank}"
+        raise NonFiniteError(
+            f"At step {session.step}{where}, {what}"
+            + (f" The first NaN that was seen is in {first}." if first else "")
+            + f" For the cause, run: layerscope diagnose {session.writer.path}"
+        )
+
+
+def _parameters(optimizer: OptimizerProbe) -> Iterable[Tensor]:
+    return (
+        parameter for group in optimizer.optimizer.param_groups for parameter in group["params"]
+    )

@@ -1,0 +1,165 @@
+"""Follows each NaN and infinity from the operation that made it, forward and backward."""
+
+import enum
+import math
+import os
+import sys
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.incidents.finiteness import float_values
+from layerscope._frameworks.torch.leaves import tensor_leaves
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_REPLAY = _OURS + "replay.py"
+
+
+class Badness(enum.IntEnum):
+    NONE = 0
+    MINUS_INFINITY = 1
+    INFINITY = 2
+    NAN = 3
+
+
+class Site(NamedTuple):
+    layer: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+class Source(NamedTuple):
+    """Where a value came from: an operation, or else a tensor that held it from the start."""
+
+    phase: str
+    badness: Badness
+    site: Site
+    operation: str | None = None
+    tensor: str | None = None
+    # An infinity that was put there on purpose.
+    is_mask: bool = False
+
+
+def badness(tensor: Tensor) -> Badness:
+    values = float_values(tensor)
+    if values is None or values.isfinite().all():
+        return Badness.NONE
+    if values.isnan().any():
+        return Badness.NAN
+    return Badness.INFINITY if values.isposinf().any() else Badness.MINUS_INFINITY
+
+
+class Tracer(internals.DispatchMode):
+    def __init__(self, layers: Mapping[int, str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.phase = "forward"
+        self._layers = layers
+        self._sources = WeakIdKeyDictionary()
+        # Autograd numbers its nodes in order. These are the forward sites of those numbers.
+        self._numbers: list[int] = []
+        self._sites: list[Site] = []
+
+    def declare(self, tensor: Tensor, phase: str, name: str, layer: str | None) -> None:
+        """Name a tensor that the replay begins with, in case it is already bad."""
+        if (found := badness(tensor)) and (values := float_values(tensor)) is not None:
+            if phase == "input":
+                is_mask = bool((values.isinf() | (values == 0)).all() and values.isfinite().any())
+            else:
+                is_mask = phase == "weights" and found is Badness.MINUS_INFINITY
+            source = Source(phase, found, Site(layer), None, name, is_mask)
+            self._sources[_memory(tensor)] = source
+
+    def blame(self, tensors: Iterable[Tensor]) -> Source | None:
+        """Return the source of the worst value in any of the tensors."""
+        ranked = []
+        for tensor in tensors:
+            if found := badness(tensor):
+                source = self._sources.get(_memory(tensor))
+                if source is None:
+                    is_mask = found is Badness.MINUS_INFINITY or (
+                        found is Badness.INFINITY and tensor.numel() == 1
+                    )
+                    name = "a tensor from outside the model, such as the targets"
+                    source = Source("input", found, self._site(), None, name, is_mask)
+                # Weights and buffers may have been spoiled by the very value that is sought.
+                ranked.append(((not source.is_mask, source.phase != "weights", found), source))
+        return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        number = internals.latest_node_number()
+        if not self._numbers or number > self._numbers[-1]:
+            site = self._site()
+            if site.layer is None:  # As in a checkpoint's recomputation.
+                site = site._replace(layer=self._site_of(internals.running_node()).layer)
+            self._numbers.append(number)
+            self._sites.append(site)
+        name = func.overloadpacket.__name__
+        if func.is_view:
+            return func(*args, **kwargs)
+        in_place = internals.changes_arguments(func)
+        # What is overwritten whole does not pass its old values on.
+        read = args[1:] if name in ("copy_", "fill_") else args
+        inputs = list(_tensors((read, {k: v for k, v in kwargs.items() if k != "out"})))
+        inherited = self.blame(inputs) if in_place else None
+        result = func(*args, **kwargs)
+        if "empty" in name:
+            # Whatever the memory held before must not be taken for a result.
+            return result.zero_() if isinstance(result, Tensor) else result
+        for output in _tensors(args[0] if result is None and in_place else result):
+            if found := badness(output):
+                source = inherited if in_place else self.blame(inputs)
+                if source is None or (source.is_mask and found is Badness.NAN):
+                    source = self._new_source(name, found, (*args, *kwargs.values()))
+                self._sources[_memory(output)] = source
+        return result
+
+    def _new_source(self, operation: str, found: Badness, arguments: Iterable[Any]) -> Source:
+        is_mask = found is not Badness.NAN and any(
+            isinstance(argument, float) and math.isinf(argument) for argument in arguments
+        )
+        site, node = self._site(), internals.running_node()
+        if node is not None and site.layer is None:
+            operation = node.name().rpartition("::")[2]
+            made_at = self._site_of(node)
+            # The backward of a custom function has lines of its own.
+            site = site._replace(layer=made_at.layer) if site.file else made_at
+        return Source(self.phase, found, site, operation, None, is_mask)
+
+    def _site_of(self, node: Any) -> Site:
+        place = 0 if node is None else bisect_right(self._numbers, internals.node_number(node))
+        return self._sites[place - 1] if place else Site()
+
+    def _site(self) -> Site:
+        """Find the innermost layer that is running, and the innermost line outside PyTorch."""
+        layer = own = builtin = None
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and (file := frame.f_code.co_filename) != _REPLAY:
+            if own is None and not file.startswith((_TORCH, _OURS)):
+                own = file, frame.f_lineno
+            if layer is None and frame.f_code.co_varnames[:1] == ("self",):
+                layer = self._layers.get(id(frame.f_locals.get("self")))
+                builtin = None if layer is None else (file, frame.f_lineno)
+            if own and layer is not None:
+                break
+            frame = frame.f_back
+        return Site(layer, *(own or builtin or (None, None)))
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    return (tensor for _, tensor in tensor_leaves(value))
+
+
+def _memory(tensor: Tensor) -> object:
+    """Views share their memory, and so their source."""
+    plain = tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.untyped_storage() if plain else tensor

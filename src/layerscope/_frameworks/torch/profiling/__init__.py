@@ -1,0 +1,1 @@
+"""Trial runs that measure a PyTorch model, and leave it as it was."""

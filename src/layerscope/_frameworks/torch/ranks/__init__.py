@@ -1,0 +1,1 @@
+"""Recording as one rank of a distributed job."""

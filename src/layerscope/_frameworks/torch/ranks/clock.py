@@ -1,0 +1,91 @@
+"""Times this rank's own work in each step, leaving out its waits for the others."""
+
+import functools
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from layerscope._frameworks.torch.ranks.internals import blocking_calls
+from layerscope._record.session import Session
+
+
+class _Waits:
+    """Adds up the time that the process spends waiting for collective operations."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._users = 0
+        self._originals: list[tuple[Any, str, Any]] = []
+
+    def attach(self) -> None:
+        if not self._users:
+            for owner, name in blocking_calls():
+                self._originals.append((owner, name, vars(owner)[name]))
+                setattr(owner, name, self._timed(getattr(owner, name)))
+        self._users += 1
+
+    def detach(self) -> None:
+        self._users -= 1
+        while self._originals and not self._users:
+            setattr(*self._originals.pop())
+
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            offset = self.seconds - perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.seconds = offset + perf_counter()
+
+        return timed
+
+
+_waits = _Waits()
+
+
+class WorkClock:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._began: float | None = None
+        # DDP waits in C++, from its last gradient to the end of the backward pass.
+        self._last_gradient: float | None = None
+        self._on_gradient = session.boundary.guard("the step's time", self._note_gradient)
+        self._hooks: list[RemovableHandle] = []
+        _waits.attach()
+
+    def follow(self, parameters: Sequence[Tensor]) -> None:
+        """Take the replicated parameters. One at either end gets the last gradient."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        for parameter in trained[:1] + trained[1:][-1:]:
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+
+    def note_forward(self) -> None:
+        if self._began is None:
+            self._began = _now()
+        elif self._last_gradient is not None:
+            self._began += _now() - self._last_gradient
+        self._last_gradient = None
+
+    def note_step(self) -> None:
+        session, now = self._session, _now()
+        if self._began is not None and session.plan.recorded:
+            seconds = (self._last_gradient or now) - self._began
+            session.journal.scalar(session.step, "compute_seconds", seconds)
+        self._began, self._last_gradient = now, None
+
+    def detach(self) -> None:
+        self.follow([])
+        _waits.detach()
+
+    def _note_gradient(self, _: Tensor) -> None:
+        self._last_gradient = _now()
+
+
+def _now() -> float:
+    return perf_counter() - _waits.seconds

@@ -1,0 +1,1 @@
+"""The names of five older tools, translated onto layerscope. Each is a subpackage."""
