@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import layerscope
-from layerscope._profile.limits import Limits
+from layerscope._limits import Limits
 
 LIMIT = 4_000_000
 

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from layerscope._profile.limits import Limits, process_memory
+from layerscope._limits import Limits, process_memory, thread_count
 
 MB = 2**20
 NO_LIMIT = 9223372036854771712
@@ -115,3 +115,10 @@ def test_a_mapped_file_is_not_counted_as_memory():
     with mmap.mmap(-1, 32 * MB) as shared:
         shared[::4096] = b"x" * (32 * MB // 4096)
         assert process_memory() - before > 24 * MB
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("50000", 1), ("150000", 2), ("max", 4)])
+def test_threads_stay_within_the_quota(limits_of, monkeypatch, quota, threads):
+    limits = limits_of(V2, "/job", {"job/cpu.max": f"{quota} 100000"})
+    monkeypatch.setattr("layerscope._limits.Limits", lambda: limits)
+    assert thread_count.__wrapped__(4) == threads

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from layerscope._api.profile import check_counts, check_is_torch, summarize
 from layerscope._errors import UsageError
+from layerscope._limits import Limits as HostLimits
 from layerscope._profile.advice import Advice
 from layerscope._profile.advice_batches import BatchSearch
 from layerscope._profile.advice_rates import Limits, RateSearch
 from layerscope._profile.advice_rules import Setup, advice_for
-from layerscope._profile.limits import Limits as HostLimits
 from layerscope._profile.summary import ModelSummary
 
 if TYPE_CHECKING:

@@ -1,6 +1,5 @@
 """Runs independent pieces of an analysis on local threads, or on a Dask cluster."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,11 +7,12 @@ from typing import Any, TypeVar
 
 from layerscope._errors import StorageError, UnsupportedError, UsageError
 from layerscope._files.extras import require
+from layerscope._limits import thread_count
 
 Result = TypeVar("Result")
 
 # Each diagnosis can take a few hundred megabytes.
-_THREADS = min(os.cpu_count() or 1, 4)
+_MOST_THREADS = 4
 _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 60
 
@@ -20,7 +20,7 @@ _WORKER_SECONDS = 60
 def run_all(tasks: Sequence[Callable[[], Result]], client: Any) -> list[Result]:
     """Return each task's result. ``client`` is None, a Dask client or a scheduler's address."""
     if client is None:
-        with ThreadPoolExecutor(_THREADS, "layerscope-analysis") as pool:
+        with ThreadPoolExecutor(thread_count(_MOST_THREADS), "layerscope-analysis") as pool:
             return list(pool.map(lambda task: task(), tasks))
     with _connected(client) as cluster:
         # Not pure, since the files may have changed since an equal call.

@@ -1,6 +1,5 @@
 """Turns a block of two tensors into chunk rows, by the quickest means that is exact."""
 
-import os
 from concurrent.futures import Executor
 from itertools import pairwise
 
@@ -8,10 +7,10 @@ import numpy as np
 
 from layerscope._compare.chunks import CHUNK, MASKED_BELOW, ROW, Array, chunk_rows, is_long_integer
 from layerscope._compare.resolution import Resolution
+from layerscope._limits import thread_count
 from layerscope._summary.formats import CODES
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-THREADS = min(_CORES or 1, 8)
+THREADS = thread_count(8)
 # In chunks. Below the first, loading Numba would take longer than NumPy does.
 _KERNEL_FROM = 8
 _LEAST_SHARE = 64

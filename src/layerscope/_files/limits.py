@@ -39,7 +39,8 @@ def checked_info(shape: Any, dtype: np.dtype[Any], name: str, path: Path) -> Ten
 def check_fits(nbytes: int, name: str, where: Path | str) -> None:
     if nbytes > _BOMB_BYTES and nbytes > _memory():
         raise FormatError(
-            f"{name!r} in {where} would take {nbytes:,} bytes, and this machine has {_memory():,}."
+            f"{name!r} in {where} would take {nbytes:,} bytes, and this machine or container has "
+            f"{_memory():,}."
         )
 
 
@@ -70,6 +71,6 @@ def check_archive(archive: zipfile.ZipFile, path: Path) -> None:
 
 @functools.cache
 def _memory() -> int:
-    import psutil
+    from layerscope._limits import Limits  # Loads psutil, which few files need.
 
-    return psutil.virtual_memory().total
+    return Limits().memory_bytes

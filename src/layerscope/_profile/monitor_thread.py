@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import psutil
 
+from layerscope._limits import Limits, process_memory
 from layerscope._profile.gpus import Gpus
-from layerscope._profile.limits import Limits, process_memory
 
 Sample = dict[str, float]
 

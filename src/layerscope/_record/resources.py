@@ -4,7 +4,7 @@ import os
 import time
 from collections import deque
 
-from layerscope._profile.limits import process_memory
+from layerscope._limits import process_memory
 from layerscope._profile.monitor_thread import Sample, Sampling
 from layerscope._record.boundary import Boundary
 from layerscope._record.journal import Journal

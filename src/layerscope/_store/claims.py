@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from layerscope._errors import RunExistsError, StorageError
 from layerscope._store import manifest
 from layerscope._store.folder import Folder
@@ -170,8 +172,6 @@ def _machine() -> str:
 
 def _process_start(pid: int) -> float | None:
     """Return seconds since boot, which setting the clock does not move; None if it has ended."""
-    import psutil  # A local run never needs it.
-
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:

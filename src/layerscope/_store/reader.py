@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerscope._errors import LayerscopeWarning, StorageError
+from layerscope._limits import thread_count
 from layerscope._store import manifest, parquet, ranks_rows, ranks_stream, segments
 from layerscope._store.attempts import Attempts
 from layerscope._store.columns import to_arrow, to_numpy
@@ -25,6 +26,7 @@ from layerscope._store.tables import SCHEMAS, TableName
 
 # What these events say of the model still holds after their step is abandoned.
 _ANNOUNCEMENTS = frozenset({"layers", "tensors", "dataflow"})
+MOST_LOCAL_THREADS = 4
 _REMOTE_THREADS = 16
 _THINNED_KEYS = ("first_step", "last_step", "every")
 
@@ -236,7 +238,7 @@ class RunReader:
         world_size = max([self.attempts.world_size(), *(file.origin.rank + 1 for file in files)])
         threads = 1
         if self.uses_threads and (table == "scalars" or selection.is_narrow):
-            threads = _REMOTE_THREADS if self.folder.remote else min(os.cpu_count() or 1, 4)
+            threads = _REMOTE_THREADS if self.folder.remote else thread_count(MOST_LOCAL_THREADS)
         thinned = self._thinned() if any(file.stride > 1 for file in files) else []
         for batch in ranks_stream.merged(files, read, world_size, threads):
             if len(batch := ranks_stream.without_remnants(batch, thinned) if thinned else batch):

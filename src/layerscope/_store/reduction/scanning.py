@@ -1,6 +1,5 @@
 """Reads the rows behind a picture, a few files at a time and only the columns that it needs."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -9,8 +8,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from layerscope._limits import thread_count
 from layerscope._store.columns import to_arrow, to_numpy
-from layerscope._store.reader import RunReader
+from layerscope._store.reader import MOST_LOCAL_THREADS, RunReader
 from layerscope._store.reduction import statistics
 from layerscope._store.reduction.grid import Rows
 from layerscope._store.reduction.statistics import RATIO, Array
@@ -19,7 +19,6 @@ from layerscope._store.tables import TableName
 
 _MOST_FILES_AT_ONCE = 6
 _FEWEST_WINDOWS = 8
-_THREADS = min(os.cpu_count() or 1, 4)
 
 Result = TypeVar("Result")
 
@@ -67,7 +66,7 @@ def in_parallel(work: Callable[[range], Result], spans: Sequence[range]) -> Iter
     if len(spans) == 1:
         yield work(spans[0])
         return
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(thread_count(MOST_LOCAL_THREADS)) as pool:
         yield from pool.map(work, spans)
 
 

@@ -12,8 +12,8 @@ from layerscope._frameworks.torch.profiling import feeding
 from layerscope._frameworks.torch.profiling.ledger import Ledger, size_of, tensors_in
 from layerscope._frameworks.torch.profiling.summarize import summarize_module
 from layerscope._frameworks.torch.profiling.trials import Trainee
+from layerscope._limits import Limits
 from layerscope._profile.advice_batches import BatchSearch, Probe, search
-from layerscope._profile.limits import Limits
 
 _TIMED_STEPS, _TIMED_SECONDS = 5, 0.2
 # Up to this size there is no line through earlier sizes that could vouch for the next.

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -17,6 +18,12 @@ def process_memory() -> int:
         return 1024 * sum(map(int, sizes))
     memory = psutil.Process().memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
+
+
+@cache
+def thread_count(most: int) -> int:
+    """Return how many threads this process can keep busy, up to ``most``."""
+    return min(math.ceil(Limits().cores), most)
 
 
 class Limits:
