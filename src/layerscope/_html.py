@@ -6,6 +6,8 @@ Text takes the notebook's own colour, so it is readable on a light and on a dark
 import html
 from collections.abc import Iterable, Sequence
 
+from layerscope._text import printable
+
 _TONES = {"error": "#d55e00", "warning": "#e69f00", "info": "#8a8a8a", "good": "#009e73"}
 _LONGEST_TEXT = 600
 # The classes keep MathJax away from text between dollar signs.
@@ -18,7 +20,7 @@ def text(value: object) -> str:
     plain = str(value)
     if len(plain) > _LONGEST_TEXT:
         plain = plain[:_LONGEST_TEXT] + "..."
-    return html.escape("".join(c if c.isprintable() else repr(c)[1:-1] for c in plain))
+    return html.escape(printable(plain))
 
 
 def card(title: str, tone: str, *parts: str) -> str:

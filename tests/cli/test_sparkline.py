@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from layerscope._text import number
 from layerscope._view.sparkline import sparkline
-from layerscope._view.text import number
 from layerscope._view.trend import Axis, Trends
 
 

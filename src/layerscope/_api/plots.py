@@ -12,6 +12,7 @@ from layerscope._errors import NotRecordedError, UnsupportedError, UsageError, d
 from layerscope._store.events import role_of
 from layerscope._store.names import parse_kinds
 from layerscope._store.timings import PHASES, STEP
+from layerscope._text import layer_name
 from layerscope._view.dashboard.queries import RunView
 from layerscope._view.plots import curves, pairs
 from layerscope._view.plots.canvas import BUCKETS, Answer, Canvas, Onset
@@ -71,7 +72,7 @@ class Plots:
     ) -> Figure:
         """Plot bands of a tensor's percentiles over time."""
         spread = self._spread(kind, self._stored(kind, name), _window(first, last))
-        canvas = Canvas(f"{kind}: {name or '(model)'}", [3.2])
+        canvas = Canvas(f"{kind}: {layer_name(name)}", [3.2])
         curves.bands(canvas, canvas.panels[0], spread, "value")
         return canvas.finish(spread["buckets"], _onsets(self._faults(findings)))
 
@@ -140,7 +141,7 @@ class Plots:
         )
         if (tensor := next(shared, None)) and not (panels and comparison.passed):
             kind, name = tensor
-            panels[f"{kind} norm of {name or '(model)'}"] = [
+            panels[f"{kind} norm of {layer_name(name)}"] = [
                 side._view.series(kind=kind, name=name, stat="norm", **window) for side in sides
             ]
         if not panels:
@@ -160,7 +161,7 @@ class Plots:
                 f"{kind} {name!r} has the shape {before.shape} at step {step} and {after.shape} at "
                 f"step {other_step}. A picture needs one shape, and at least one element."
             )
-        return pairs.snapshots(f"{kind}: {name or '(model)'}", (step, before), (other_step, after))
+        return pairs.snapshots(f"{kind}: {layer_name(name)}", (step, before), (other_step, after))
 
     def _names(self, kind: str) -> set[str]:
         return {tensor["name"] for tensor in self._view.run()["tensors"].get(kind, ())}

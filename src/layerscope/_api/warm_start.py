@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,7 @@ from layerscope._errors import LayerscopeWarning, UnsupportedError, UsageError, 
 from layerscope._files.source import Array, TensorSource
 from layerscope._frameworks.weights import Weight
 from layerscope._patterns import matcher
-
-_MOST_LISTED = 8
+from layerscope._text import listed, printable_lines
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,8 +31,8 @@ class WarmStart:
     def __repr__(self) -> str:
         lines = [f"Loaded {len(self.loaded):,} from {self.source}"]
         groups = {"Skipped": self.skipped, "Missing": self.missing, "Unused": self.unused}
-        lines += [f"{title} {len(n):,}: {_listed(n)}" for title, n in groups.items() if n]
-        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+        lines += [f"{title} {len(n):,}: {listed(n)}" for title, n in groups.items() if n]
+        return printable_lines([*lines, *(f"Note: {note}" for note in self.notes)])
 
 
 def warm_start(
@@ -61,8 +60,8 @@ def warm_start(
             missing += weight.names
     if not chosen:
         raise UsageError(
-            f"Nothing to load: the model has {_listed(missing) or 'nothing that is not excluded'}, "
-            f"and {tensors.description} has {_listed(list(tensors)) or 'no tensors'}. "
+            f"Nothing to load: the model has {listed(missing) or 'nothing that is not excluded'}, "
+            f"and {tensors.description} has {listed(list(tensors)) or 'no tensors'}. "
             "Use rename to pair their names."
         )
     _check_shapes(chosen, tensors)
@@ -116,9 +115,8 @@ def _check_shapes(chosen: list[tuple[Weight, list[str]]], tensors: TensorSource)
         for shape in {tensors.info(name).shape for name in found} - {weight.shape}
     ]
     if faults:
-        more = f"; and {len(faults) - _MOST_LISTED} more" * (len(faults) > _MOST_LISTED)
         raise UsageError(
-            f"Shapes differ, so nothing was loaded: {'; '.join(faults[:_MOST_LISTED])}{more}. "
+            f"Shapes differ, so nothing was loaded: {listed(faults, show=str)}. "
             "List these in exclude to load the rest."
         )
 
@@ -146,8 +144,3 @@ def _read(weight: Weight, found: list[str], tensors: TensorSource) -> Array:
             "was loaded. Use a wider dtype, or list it in exclude."
         )
     return array
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
-    return ", ".join(map(repr, names[:_MOST_LISTED])) + more

@@ -6,7 +6,7 @@ import typer
 
 from layerscope._cli.options import AsJson, Kind, StorageOptions, parse_storage_options
 from layerscope._cli.output import print_json, print_view, tell
-from layerscope._view.text import printable
+from layerscope._text import counted, listed, printable
 
 Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A tensor file, a model's folder, RUN or RUN@STEP.")
@@ -37,8 +37,7 @@ def convert(
     infos = {name: written.info(name) for name in written}
     size = sum(info.nbytes for info in infos.values())
     if left_out := list(written.skipped):
-        more = f" and {len(left_out) - 5} more" if len(left_out) > 5 else ""
-        tell(f"warning: Left out what is not a tensor: {', '.join(left_out[:5])}{more}.")
+        tell(f"warning: Left out what is not a tensor: {listed(left_out, show=str)}.")
     if as_json:
         tensors = [
             {"name": name, "shape": list(info.shape), "dtype": info.dtype.name}
@@ -47,5 +46,5 @@ def convert(
         result = {"source": source, "target": target, "bytes": size, "tensors": tensors}
         print_json(result | {"skipped": dict(written.skipped)})
     else:
-        count = f"{len(infos):,} tensor{'' if len(infos) == 1 else 's'}"
+        count = counted(len(infos), "tensor")
         print_view(printable(f"Wrote {count} ({size:,} bytes) to {target}"))

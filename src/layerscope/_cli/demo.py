@@ -10,7 +10,7 @@ import typer
 from layerscope._cli.output import console, print_view, tell
 from layerscope._cli.report import report
 from layerscope._errors import RunExistsError, UsageError
-from layerscope._view.text import printable
+from layerscope._text import printable
 
 if TYPE_CHECKING:
     from layerscope._api.run import Run

@@ -21,7 +21,7 @@ from layerscope._cli.options import (
 )
 from layerscope._cli.output import tell
 from layerscope._errors import LayerscopeError, StorageError, UsageError
-from layerscope._view.text import counted
+from layerscope._text import counted
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from layerscope._errors import LayerscopeError
+from layerscope._text import printable
 from layerscope._view import strict_json
-from layerscope._view.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType

@@ -20,8 +20,6 @@ MARGIN = 4.0
 _WIDEST_MARGIN = 16.0
 # Past this length, a sum's own errors outgrow its sensitivity, with the root of the length.
 _SHORT_SUM = 512
-# Attention masks use anything from -10,000 down to mean "never".
-MASKED = -9000.0
 # Values from here down are masks, which are exact in every format.
 LOWEST = -1e9
 DISTURBED_RUNS = 2

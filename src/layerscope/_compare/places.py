@@ -8,13 +8,14 @@ import pandas as pd
 
 from layerscope._compare import attribution
 from layerscope._compare.attribution import Array, Precision, Verdict
+from layerscope._compare.chunks import MASKED_BELOW
 from layerscope._compare.result import ArrayPair, Comparison, Divergence
 from layerscope._compare.tensors import Row, compare_sources
 from layerscope._compare.tolerance import Tolerance
 from layerscope._files.source import MappingSource
+from layerscope._text import listed
 
 GRADIENTS = ("grad", "input_grad", "activation_grad")
-_MOST_LISTED = 5
 _FIRST_COLUMNS = ("name", "layer", "kind", "call", "status", "passed", "reason", "excess")
 
 
@@ -45,7 +46,7 @@ class Judge(NamedTuple):
     def row(self, key: Key, name: str, target: Array, reference: Array) -> Row:
         floats = target.dtype.kind == reference.dtype.kind == "f"
         if floats and target.shape == reference.shape:
-            floor = attribution.MASKED if key.kind == "input" else -self.precision.largest / 2
+            floor = MASKED_BELOW if key.kind == "input" else -self.precision.largest / 2
             target = attribution.without_masks(target, reference, floor)
         sources = MappingSource({name: target}), MappingSource({name: reference})
         row = dict(compare_sources(*sources, self.tolerance).table.iloc[0])
@@ -67,11 +68,6 @@ def absent_output(name: str, *, in_target: bool) -> Row:
 def describe(path: str, type_name: str, leaf: bool) -> str:
     where = f"{path!r} ({type_name})" if path else "the model"
     return where if leaf else f"the own code of {where}"
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
-    return ", ".join(map(repr, names[:_MOST_LISTED])) + more
 
 
 def unpaired_note(side: str, paths: Sequence[str]) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from layerscope import _html
+from layerscope._text import counted, layer_name, printable_lines
 
 ArrayPair: TypeAlias = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 _MOST_LISTED = 10
@@ -24,7 +25,7 @@ class Divergence:
 
     def __str__(self) -> str:
         step = "" if self.step is None else f" at step {self.step}"
-        return f"{self.name or '(the model)'}{step}: {self.reason}"
+        return f"{layer_name(self.name)}{step}: {self.reason}"
 
 
 class Comparison:
@@ -69,7 +70,7 @@ class Comparison:
         if len(failures) > _MOST_LISTED:
             lines.append(f"  and {len(failures) - _MOST_LISTED:,} more; see .table")
         lines += [f"Note: {note}" for note in self.notes]
-        return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+        return printable_lines(lines)
 
     def _repr_html_(self) -> str:
         first = self.first_divergence
@@ -80,7 +81,7 @@ class Comparison:
         failures = self.table[~self.table["passed"].astype(bool)]
         if len(failures) > 1:
             columns = [name for name in ("name", "kind", "status", "reason") if name in failures]
-            shown = failures[columns].head(_MOST_LISTED).replace({"name": {"": "(the model)"}})
+            shown = failures[columns].head(_MOST_LISTED).replace({"name": {"": layer_name("")}})
             parts.append(_html.table(columns, shown.itertuples(index=False)))
         if len(failures) > _MOST_LISTED:
             parts.append(_html.note(f"and {len(failures) - _MOST_LISTED:,} more; see .table"))
@@ -90,7 +91,7 @@ class Comparison:
         total = len(self.table)
         if not total:
             return "FAILED: nothing was compared"
-        tensors = f"{total:,} tensor{'' if total == 1 else 's'}"
+        tensors = counted(total, "tensor")
         if self.passed:
             identical = int((self.table["status"] == "identical").sum())
             return (

@@ -18,6 +18,7 @@ from layerscope._patterns import matcher
 from layerscope._store.events import role_of
 from layerscope._store.reader import RunReader
 from layerscope._store.tensors.reader import SnapshotReader
+from layerscope._text import counted, listed
 
 # The parts of a step, in the order in which each can affect the next.
 _PHASES = (
@@ -188,9 +189,8 @@ def _notes(
     if not walk.shared_steps:
         yield f"no step has statistics in both runs: {lengths}"
     else:
-        plural = "" if walk.shared_steps == 1 else "s"
         stop = "" if failed_step is None else f", and stopped at step {failed_step}"
-        yield f"compared the statistics of {walk.shared_steps:,} step{plural}{stop}"
+        yield f"compared the statistics of {counted(walk.shared_steps, 'step')}{stop}"
         if target.steps != reference.steps:
             yield f"{lengths}; they are compared only where they overlap"
     if walk.lone_steps:
@@ -201,7 +201,7 @@ def _notes(
         yield f"the runs' dtypes differ, so {walk.rounding.name} rounding is allowed for"
     for side, other in (sides, sides[::-1]):
         if lone := sorted(filter(side.wanted, side.losses - other.losses)):
-            yield f"only the {side.role} logged {', '.join(lone[:5])}"
+            yield f"only the {side.role} logged {listed(lone, show=str)}"
         if side.catalog.gaps or side.reader.damaged:
             yield f"the {side.role} has gaps or damaged files; `layerscope show` lists them"
         if side.missing:

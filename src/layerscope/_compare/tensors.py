@@ -16,6 +16,7 @@ from layerscope._compare.twins import TwinFinder
 from layerscope._errors import UsageError, did_you_mean
 from layerscope._files.source import MappingSource, TensorInfo, TensorSource
 from layerscope._patterns import matcher
+from layerscope._text import listed
 
 Row: TypeAlias = dict[str, Any]
 RunAll: TypeAlias = Callable[[Sequence[Callable[[], list[Row]]]], list[list[Row]]]
@@ -113,18 +114,17 @@ def _entries(
     # A file may keep one name of a tied tensor, and say nothing of the others.
     by_reference = {reference.aliases.get(r, r): t for t, r in matching.pairs}
     by_target = {target.aliases.get(t, t): r for t, r in matching.pairs}
-    listed = set(reference)
-    for name in (name for name in matching.only_reference if name in listed):
+    own = set(reference)
+    for name in (name for name in matching.only_reference if name in own):
         found[name] = _Entry(name, by_reference.get(reference.aliases.get(name, name)), name)
         tied += [name] * (found[name].target is not None)
-    listed = set(target)
-    for name in (name for name in matching.only_target if name in listed):
+    own = set(target)
+    for name in (name for name in matching.only_target if name in own):
         extra.append(_Entry(name, name, by_target.get(target.aliases.get(name, name))))
         tied += [name] * (extra[-1].reference is not None)
     notes = list(matching.notes)
     if tied:
-        more = f" and {len(tied) - 1:,} more" if len(tied) > 1 else ""
-        notes.append(f"matched {tied[0]!r}{more} through tied tensors")
+        notes.append(f"matched {listed(tied, 1)} through tied tensors")
     return [*(found[name] for name in r_names if name in found), *extra], notes
 
 

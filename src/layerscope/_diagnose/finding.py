@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from layerscope import _html
 from layerscope._errors import UsageError
+from layerscope._text import counted, listed, printable_lines
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES = ("error", "warning", "info")
@@ -40,7 +41,7 @@ class Finding:
         if self.advice:
             lines.append(f"  Next: {self.advice}")
         lines += [f"  Led to: {headline(other)}" for other in self.consequences]
-        return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+        return printable_lines(lines)
 
     def __repr__(self) -> str:
         return f"<Finding {self.severity}: {headline(self)}>"
@@ -74,7 +75,7 @@ class Findings(list[Finding]):
 
     def _verdict(self) -> str:
         faults = sum(finding.severity != "info" for finding in self)
-        verdict = f"{faults or 'No'} fault{'' if faults == 1 else 's'} found"
+        verdict = f"{counted(faults, 'fault')} found" if faults else "No faults found"
         if not faults and any(finding.kind == "not_checked" for finding in self):
             verdict += ", but not everything could be checked"
         if len(self) > _MOST_SHOWN:
@@ -93,6 +94,5 @@ def headline(finding: Finding) -> str:
 
 def show(value: object) -> str:
     if isinstance(value, list | tuple):
-        more = f" and {len(value) - 5} more" if len(value) > 5 else ""
-        return f"[{', '.join(map(show, value[:5]))}{more}]"
+        return f"[{listed(value, show=show)}]"
     return f"{value:.3g}" if isinstance(value, float) else repr(value)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from layerscope import _html
+from layerscope._text import printable_lines
 
 Basis = Literal["measured", "rule of thumb"]
 
@@ -28,8 +29,7 @@ class Advice:
         return asdict(self)
 
     def __str__(self) -> str:
-        lines = [self._title(), f"  {self.message}", f"  Why: {self.reason}"]
-        return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+        return printable_lines([self._title(), f"  {self.message}", f"  Why: {self.reason}"])
 
     def __repr__(self) -> str:
         return f"<Advice {self._title()}: {self.value!r}>"

@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from layerscope import _html
-from layerscope._profile.wording import Facts, Rows, as_text, layer_name, plain, scaled
+from layerscope._profile.wording import Facts, Rows, as_text, plain, scaled
+from layerscope._text import layer_name
 
 _MOST_LISTED = 30
 _SIZES = {"tiny": 1e5, "small": 1e7, "medium": 1e8, "large": 1e9}

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from layerscope._sizes import size
+from layerscope._text import printable_lines
 
 Facts = list[tuple[str, str]]
 Rows = list[Sequence[str]]
@@ -20,15 +21,11 @@ def milliseconds(value: float) -> str:
     return f"{value:,.0f} ms" if value >= 99.95 else f"{value:.3g} ms"
 
 
-def layer_name(path: str) -> str:
-    return path or "(the model)"
-
-
 def as_text(title: str, facts: Facts, *tables: Rows) -> str:
     lines = [title, *_aligned([fact for fact in facts if fact[1]])]
     for rows in tables:
         lines += ["", *_aligned(rows)]
-    return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+    return printable_lines(lines)
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

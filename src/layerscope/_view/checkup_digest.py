@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from layerscope._profile.wording import Facts
-from layerscope._view.text import counted, number
+from layerscope._text import counted, number
 
 Report = Mapping[str, Any]
 

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from layerscope._diagnose.finding import show
 from layerscope._html import text
 from layerscope._profile.system import described
-from layerscope._profile.wording import Facts, layer_name, milliseconds, scaled
+from layerscope._profile.wording import Facts, milliseconds, scaled
+from layerscope._text import layer_name, number
 from layerscope._view import checkup_digest, checkup_plots
 from layerscope._view.checkup_digest import Report
-from layerscope._view.text import number
 
 _MOST_ROWS, _OPEN_ROWS, _SLOWEST = 500, 12, 8
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

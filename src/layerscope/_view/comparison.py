@@ -14,7 +14,7 @@ from layerscope._compare.metrics import Element
 from layerscope._compare.result import Comparison
 from layerscope._compare.tensors import passing_tolerance
 from layerscope._compare.tolerance import describe
-from layerscope._view.text import counted, number, printable
+from layerscope._text import counted, layer_name, number, printable
 
 Row: TypeAlias = Mapping[Hashable, Any]
 
@@ -138,7 +138,7 @@ def _aligned(rows: list[Row], width: int) -> list[str]:
 
 def row_label(row: Row) -> str:
     kind = f" ({row['kind']})" if row.get("kind") else ""
-    return f"{row['name'] or '(the model)'}{kind}"
+    return f"{layer_name(row['name'])}{kind}"
 
 
 def _padded(cells: list[str], pad: Callable[[str, int], str]) -> list[str]:

@@ -11,10 +11,10 @@ from urllib.parse import quote
 
 from layerscope._compare.result import Comparison
 from layerscope._errors import UsageError
+from layerscope._text import number, printable
 from layerscope._view import comparison_report_pictures as pictures
 from layerscope._view.comparison import FIGURE_COLUMNS, Row, as_json, row_label
 from layerscope._view.table_files import replacing
-from layerscope._view.text import number, printable
 
 MOST_ROWS, MOST_PICTURES, MOST_CHARACTERS = 1000, 12, 400
 

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from layerscope._compare.chunks import mismatched, widened
-from layerscope._view.text import number
+from layerscope._text import number
 
 Array: TypeAlias = np.ndarray[Any, Any]
 

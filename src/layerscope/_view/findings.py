@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from layerscope._diagnose.finding import Finding, headline, show
-from layerscope._view.text import counted, printable
+from layerscope._text import counted, printable
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
 _MOST_CONSEQUENCES = 5

@@ -7,7 +7,7 @@ from typing import Any
 
 from layerscope._summary.float_formats import FORMATS
 from layerscope._summary.floats import Float
-from layerscope._view.text import number
+from layerscope._text import number
 
 # The smallest float64 has over 700 digits.
 _EXACT_DIGITS = 80

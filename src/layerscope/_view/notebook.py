@@ -8,7 +8,7 @@ import pandas as pd
 
 from layerscope import _html
 from layerscope._store.events import Catalog
-from layerscope._view.text import counted, number
+from layerscope._text import counted, number
 
 _MOST_SCALARS = 8
 _LACKS = {

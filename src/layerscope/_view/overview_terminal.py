@@ -12,9 +12,9 @@ from rich.text import Text
 
 from layerscope._store.ranks_missing import name_ranks
 from layerscope._store.timings import Breakdown, duration
+from layerscope._text import counted, layer_name, listed, number, printable
 from layerscope._view.overview import Overview
 from layerscope._view.sparkline import ASCII, UNICODE, Glyphs, sparkline
-from layerscope._view.text import counted, number, printable
 from layerscope._view.trend import Trend
 
 _GAP = 2
@@ -91,7 +91,9 @@ def _notes(overview: Overview) -> Iterator[str]:
             for part in meta["missing_ranks"]
         ],
         "Gap": [f"{_steps(gap)}{_on_rank(gap)}: {gap.get('reason')}" for gap in meta["gaps"]],
-        "Not observed": [f"{_some(names)}: {reason}" for reason, names in unobserved.items()],
+        "Not observed": [
+            f"{listed(names, 3, str)}: {reason}" for reason, names in unobserved.items()
+        ],
         "Thinned": [f"{_steps(part)}: one step in {part['every']}" for part in meta["thinned"]],
         "Damaged": [f"{item['file']}: {item['reason']}" for item in meta["damaged"]],
     }
@@ -110,11 +112,6 @@ def _steps(stretch: dict[str, int]) -> str:
 
 def _on_rank(gap: dict[str, int]) -> str:
     return f" on rank {gap['rank']}" if "rank" in gap else ""
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - 3
-    return ", ".join(names[:3]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _layer_table(overview: Overview, width: int, glyphs: Glyphs) -> Table:
@@ -190,4 +187,4 @@ def _widest(texts: Sequence[str]) -> int:
 
 
 def _label(name: str) -> str:
-    return printable(name) or "(model)"
+    return printable(layer_name(name))

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from layerscope._view.text import number, printable
+from layerscope._text import layer_name, number, printable
 
 _SHOWN = ("float16", "float8_e4m3fn", "float8_e5m2")
 _NOTABLE_UNDERFLOW = 0.1
@@ -27,7 +27,7 @@ def render(report: pd.DataFrame, scale: float) -> RenderableType:
     for start in range(0, len(shown), len(_SHOWN)):
         rows = shown[start : start + len(_SHOWN)]
         name, kind, largest = (rows[0][key] for key in ("name", "kind", "abs_max"))
-        table.add_row(Text(printable(name) or "(model)"), kind, number(largest), *map(_cell, rows))
+        table.add_row(Text(printable(layer_name(name))), kind, number(largest), *map(_cell, rows))
     scaled = "" if scale == 1 else f", multiplied by {scale:g},"
     legend = (
         f"Share of the finite values that{scaled} would round to zero (under) or overflow (over).\n"

@@ -14,6 +14,7 @@ from layerscope._files.extras import require
 from layerscope._store.events import Catalog
 from layerscope._store.reader import RunReader
 from layerscope._summary import histogram
+from layerscope._text import layer_name
 from layerscope._view import rows
 
 # TensorBoard reads any file with "tfevents" in its name. A fixed one lets an export replace itself.
@@ -75,7 +76,7 @@ class EventFile:
             zip(events, plain, _buckets(batch), strict=True)
         ):
             kind, add = row["kind"], event.summary.value.add
-            name = (row["name"] or "(model)") + (f" (call {row['call']})" if row["call"] else "")
+            name = layer_name(row["name"]) + (f" (call {row['call']})" if row["call"] else "")
             if kind == "custom" and row["count"] == 1:
                 add(tag=f"custom.mean/{name}", simple_value=figures["mean"][at])
             else:

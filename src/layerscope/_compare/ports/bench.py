@@ -20,6 +20,7 @@ from layerscope._compare.result import ArrayPair, Comparison
 from layerscope._compare.tensors import Row
 from layerscope._compare.tolerance import Tolerance
 from layerscope._errors import UsageError
+from layerscope._text import listed
 
 Values = dict[Key, Array]
 _UNMATCHED = ("misshapen", "missing", "extra")
@@ -133,7 +134,7 @@ class _Bench:
             key.layer for key, link in self._links.items() if link.layout and link.layout.reorders
         ]
         if moved:
-            names = places.listed(list(dict.fromkeys(moved)))
+            names = listed(list(dict.fromkeys(moved)))
             notes.append(f"lined up layouts, such as channels first and last, at {names}")
         edges = alignment.pairs.edges
         sides = (

@@ -1,9 +1,10 @@
 """Names the layer behind a failed row, and says what is odd about it."""
 
-from layerscope._compare.places import Key, describe, listed
+from layerscope._compare.places import Key, describe
 from layerscope._compare.ports import layouts
 from layerscope._compare.ports.alignment import Alignment
 from layerscope._compare.ports.passes import Edge, Record
+from layerscope._text import listed
 
 # Rounding in a few layers stays below this many rounding errors.
 _ROUNDINGS = 8

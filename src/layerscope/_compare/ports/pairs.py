@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from layerscope._compare.names import Rename, match
-from layerscope._compare.places import listed
 from layerscope._compare.ports import layouts
 from layerscope._compare.ports.layouts import Layout, Shape
 from layerscope._compare.ports.passes import Record, value_of
 from layerscope._compare.ports.runner import Runner
 from layerscope._errors import UsageError
+from layerscope._text import listed
 
 _SYNONYMS = {
     "weight": ("kernel", "embedding", "embeddings", "gamma", "scale", "weight_ih_l0"),

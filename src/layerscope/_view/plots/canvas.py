@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
-from layerscope._view.text import printable
+from layerscope._text import layer_name, printable
 
 Floats: TypeAlias = NDArray[np.float64]
 Answer: TypeAlias = Mapping[str, Any]
@@ -86,7 +86,7 @@ class Canvas:
 
 def shorten(text: str, most: int) -> str:
     """Cut from the middle, since both ends of a name tell tensors apart."""
-    text = printable(text) or "(model)"
+    text = printable(layer_name(text))
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
 
 

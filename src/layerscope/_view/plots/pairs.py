@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from layerscope._compare.result import Comparison
+from layerscope._text import layer_name
 from layerscope._view import comparison_report_pictures as pictures
 from layerscope._view.plots.canvas import BLUE, LITERAL, ORANGE, Answer, Canvas, Plot, shorten
 from layerscope._view.plots.curves import curves
@@ -28,7 +29,7 @@ def overlay(comparison: Comparison, panels: Mapping[str, Sequence[Answer]]) -> F
     if (first := comparison.first_divergence) is None:
         title = "The runs agree" if comparison.passed else "The runs have no step in common"
     else:
-        title = f"The runs first differ in {first.name or '(model)'}"
+        title = f"The runs first differ in {layer_name(first.name)}"
         if first.step is not None:
             onsets.append((first.step, f"first divergence, at step {first.step:,}"))
     canvas = Canvas(title, [2.3] * len(panels))

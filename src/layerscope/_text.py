@@ -1,11 +1,21 @@
-"""Text that is safe and short enough for a terminal."""
+"""Names, counts and figures as text that is safe and short enough to print."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 
 def printable(text: str) -> str:
     """Spell out control and other invisible characters, which a terminal might obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def printable_lines(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))
+
+
+def layer_name(path: str) -> str:
+    return path or "(model)"
 
 
 def number(value: float) -> str:
@@ -24,3 +34,9 @@ def number(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[Any], most: int = 5, show: Callable[[Any], str] = repr) -> str:
+    """Show the first few, and count the rest."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(show, items[:most])) + more
