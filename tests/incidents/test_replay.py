@@ -83,6 +83,12 @@ def test_planted_faults(path, every, name, phase, operation, layer, source):
     assert source in (result.source or "") and source in str(result)
 
 
+def test_a_model_of_stock_layers_is_blamed_at_the_layers_line(path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4, eps=-1e9))
+    result = record(path, model, good()).replay(model)
+    assert (result.layer, result.file) == ("1", nn.modules.normalization.__file__)
+
+
 def test_a_hugging_face_model(path):
     from transformers import GPT2Config, GPT2LMHeadModel
 

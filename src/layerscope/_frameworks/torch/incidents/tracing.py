@@ -19,7 +19,7 @@ from layerscope._frameworks.torch.leaves import tensor_leaves
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_REPLAY = _OURS + "replay.py"
+_REPLAY = os.path.join(os.path.dirname(__file__), "replay.py")
 
 
 class Badness(enum.IntEnum):
