@@ -205,6 +205,8 @@ def test_a_store_that_hangs_costs_snapshots_and_never_the_job(path, monkeypatch)
     alive = threading.Event()
     slow_down(monkeypatch, alive.wait)
     model, optimizer = network()
+    # A snapshot that fits in the queue whole is only late, and not lost.
+    model.register_buffer("table", torch.zeros(200))
     with (
         pytest.warns(layerscope.LayerscopeWarning, match="no progress") as warned,
         layerscope.watch(
