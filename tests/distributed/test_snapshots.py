@@ -187,3 +187,23 @@ def test_a_rank_with_a_run_of_its_own_stores_the_replicas(ranks, alone, tmp_path
         run.tensor("1", step=0, kind="activation")
     own = layerscope.open_run(run.path, rank=1).tensor("1", step=0, kind="activation")
     np.testing.assert_allclose(own, alone.tensor("1", step=0, kind="activation")[5:], atol=1e-6)
+
+
+def hold_a_stage(rank, world, path):
+    """Two stages. With four ranks, each stage is under DDP, and watched from inside it."""
+    stage = rank % 2
+    layer = build()[2 * stage]
+    groups = [dist.new_group(list(range(first, world, 2))) for first in (0, 1)]
+    if world > 2:
+        wrapper = nn.parallel.DistributedDataParallel(layer, process_group=groups[stage])  # noqa: F841
+    with layerscope.watch({str(2 * stage): layer}, path=path, quiet=True) as rec:
+        rec.snapshot()
+
+
+@pytest.mark.parametrize("world", [2, 4])
+def test_each_stage_of_a_pipeline_is_stored_once(ranks, tmp_path, world):
+    ranks(world, hold_a_stage, str(tmp_path))
+    run, expected = layerscope.open_run(tmp_path), build().state_dict()
+    for name in ("0.weight", "0.bias", "2.weight", "2.bias"):
+        np.testing.assert_array_equal(run.tensor(name, step=0), expected[name])
+        assert len(run._snapshots._reader._named("weight", name, 0)) == 1

@@ -1,14 +1,17 @@
 """Which values of a tensor one rank puts in a snapshot, and where they lie in the whole."""
 
+import gc
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch.layers import LAYER_KINDS
-from layerscope._frameworks.torch.ranks.internals import local_box
+from layerscope._frameworks.torch.ranks.internals import local_box, running_ddp
 from layerscope._frameworks.torch.ranks.layout import Part, specs_behind
 from layerscope._frameworks.torch.shards import ShardError, is_dtensor, local_part
+from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.snapshots import Piece
 from layerscope._summary.rows import Series
 
@@ -33,6 +36,12 @@ class Pieces:
         self._observer, self._session = observer, observer.session
         # For each axis of a plain tensor that was taken out of a DTensor; None if it is not split.
         self._cuts: dict[tuple[str, str], list[_Cut | None]] = {}
+        self._structure = Structure({})
+        self._is_spare: bool | None = None
+
+    def follow(self, structure: Structure) -> None:
+        """Take the models, which may have been wrapped or sharded since they were last seen."""
+        self._structure, self._is_spare = structure, None
 
     def trace(self, series: Series, tensor: Tensor) -> None:
         """Note how a layer's plain tensor is split, while it still has its autograd graph."""
@@ -60,7 +69,10 @@ class Pieces:
         if is_dtensor(tensor):
             return piece if local.owner else None
         if series.parts == 1:
-            return piece._replace(spare=self._session.writer.origin.rank > 0)
+            if self._is_spare is None:
+                is_first = self._session.writer.origin.rank == 0
+                self._is_spare = not is_first and _has_earlier_peer(self._structure)
+            return piece._replace(spare=self._is_spare)
         if not of_layer:
             return piece._replace(part=series.part, parts=series.parts)
         if series.parts == batch.parts:
@@ -75,6 +87,22 @@ class Pieces:
             return piece._replace(full_shape=(_UNKNOWN,) * max(len(shape), 1))
         offset, _, full_shape = zip(*cuts, strict=True)
         return piece._replace(offset=offset, full_shape=full_shape)
+
+
+def _has_earlier_peer(structure: Structure) -> bool:
+    """Tell that another rank is known to hold these layers. A pipeline's other stages do not."""
+    tensors: list[Any] = [slot.tensor for slot in structure.parameters.values()]
+    meshes = {tensor.device_mesh for tensor in tensors if is_dtensor(tensor)}
+    if any(any(mesh.get_coordinate() or ()) for mesh in meshes):
+        return True
+    # Outside its forward pass, nothing leads from a model to the wrapper around it.
+    wrappers = [ddp] if (ddp := running_ddp()) is not None else gc.get_objects()
+    return any(
+        wrapper.process_group.rank() > 0
+        and any(id(parameter) in structure.parameters for parameter in wrapper.parameters())
+        for wrapper in wrappers
+        if issubclass(type(wrapper), DistributedDataParallel) and "process_group" in vars(wrapper)
+    )
 
 
 def _cuts_of(spec: Any, tensor: Tensor) -> tuple[_Cut | None, ...]:

@@ -88,6 +88,7 @@ class Rank:
 
     def _find_layout(self) -> Layout:
         managed = self._inventory.structure.tables.managed
+        self._observer.pieces.follow(self._inventory.structure)
         self._observer.layout = find_layout(self._world, self._parameters(), managed, running_ddp())
         return self._observer.layout
 

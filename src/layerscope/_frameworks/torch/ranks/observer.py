@@ -27,8 +27,8 @@ class RankObserver(Observer):
         self._places: dict[tuple[str, str], Part | str] = {}
         self._unplaced: dict[Track, str] = {}
         self._of_parameters: dict[tuple[str, str], Track] = {}
-        self._pieces = Pieces(self)
-        session.snapshots.share = self._pieces.own
+        self.pieces = Pieces(self)
+        session.snapshots.share = self.pieces.own
 
     def track(self, kind: str, name: str, layer: str, unit_axis: int | None = None) -> Track:
         # A gradient's track is made once its value has been announced, and is split alike.
@@ -61,7 +61,7 @@ class RankObserver(Observer):
                 self._places[key] = part = self.layout.of_plain(tensor, is_batch)
                 self._relabel(track, part)
                 if part != self.layout.batch:
-                    self._pieces.trace(series, tensor)
+                    self.pieces.trace(series, tensor)
         except ShardError as error:
             self._places[key] = self._unplaced[track] = str(error)
 
