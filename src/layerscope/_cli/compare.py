@@ -1,6 +1,5 @@
 """``layerscope compare``"""
 
-import sys
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +8,9 @@ import typer
 from typer.core import TyperCommand
 
 from layerscope._cli.options import AsJson, Scheduler, StorageOptions, parse_storage_options
-from layerscope._cli.output import FAULTS_FOUND, discard_output, print_json, print_view, tell
+from layerscope._cli.output import FAULTS_FOUND, even_if_unread, print_json, print_view, tell
 from layerscope._errors import UsageError
+from layerscope._view.output_files import local_path
 
 _VALUE_WHEN_BARE = {"-v": "3", "--verbose": "3", "-d": "10", "--dump": "10"}
 _REPORTS = (".html", ".md")
@@ -56,7 +56,7 @@ Dump = Annotated[
     typer.Option("--dump", "-d", metavar="[N]", help="List the N worst elements, or 10."),
 ]
 Output = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
         "--output",
         "--output_dir",
@@ -121,24 +121,20 @@ def compare(
         rename=rename,
         names=names or None,
         worst=WORST if dump is None else dump,
-        storage_options=parse_storage_options(storage) or None,
+        storage_options=parse_storage_options(storage),
         client=scheduler,
     )
     if report is not None:
         from layerscope._view.comparison_report import write_report
 
-        report.parent.mkdir(parents=True, exist_ok=True)
         write_report(result, report, draw_passed=bool(names))
         tell(f"Wrote {report}")
     level = view.VERDICT_ONLY if summary else max(verbose, view.WHOLE_TABLE) if info else verbose
-    try:
+    with even_if_unread():
         if as_json:
             print_json(view.as_json(result))
         else:
             print_view(view.ComparisonView(result, level, info, elements=dump is not None))
-        sys.stdout.flush()
-    except BrokenPipeError:
-        discard_output()  # The exit status must still tell of the differences.
     if not result.passed:
         raise typer.Exit(FAULTS_FOUND)
 
@@ -150,7 +146,8 @@ def _parse_renames(pairs: list[str] | None) -> dict[str, str] | None:
     return {old: new for old, _, new in parts} or None
 
 
-def _report_path(output: Path | None, file_name: str | None) -> Path | None:
+def _report_path(given: str | None, file_name: str | None) -> Path | None:
+    output = None if given is None else local_path(given, "-o")
     if file_name is not None:
         path = (output or Path()) / file_name
         return path if path.suffix.lower() in _REPORTS else path.with_name(f"{path.name}.md")

@@ -11,6 +11,7 @@ import typer
 
 from layerscope._cli.options import StorageOptions, parse_storage_options
 from layerscope._cli.output import tell
+from layerscope._errors import StorageError
 
 _USUAL_FOLDER = "layerscope-runs"
 
@@ -52,7 +53,7 @@ def ui(
         tell(f"Serving {library.path} at {server.url} (Ctrl-C stops it)")
         while serving.is_alive():
             serving.join(0.5)
-        raise typer.Exit(1)
+        raise StorageError("The server has stopped, for the reason given above.")
     # Nothing is ever written, so there is no reason to wait for a read that may take minutes.
     sys.stderr.flush()
     os._exit(0)

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from layerscope._compare.result import Comparison
-from layerscope._errors import UsageError
 from layerscope._text import number, printable
 from layerscope._view import comparison_report_pictures as pictures
 from layerscope._view.comparison import FIGURE_COLUMNS, Row, as_json, row_label
-from layerscope._view.table_files import replacing
+from layerscope._view.output_files import replacing
 
 MOST_ROWS, MOST_PICTURES, MOST_CHARACTERS = 1000, 12, 400
 
@@ -48,13 +47,11 @@ class _Report(NamedTuple):
 
 def write_report(comparison: Comparison, path: Path, *, draw_passed: bool = False) -> None:
     """Failures get heatmaps. With ``draw_passed``, so do the other tensors."""
-    suffix = path.suffix.lower()
-    if suffix not in (".html", ".md"):
-        raise UsageError(f"A report is a .html or .md file, and {path.name!r} is neither.")
+    is_html = path.suffix.lower() == ".html"
     # Opened first, so that a path that cannot be written is refused before any drawing.
-    with replacing(path) as sink:
+    with replacing(path, make_folder=True) as sink:
         report = _gather(comparison, draw_passed)
-        lines = _html(report, comparison.passed) if suffix == ".html" else _markdown(report, path)
+        lines = _html(report, comparison.passed) if is_html else _markdown(report, path)
         sink.write("".join(f"{line}\n" for line in lines).encode())
 
 
@@ -157,10 +154,9 @@ def _markdown(report: _Report, path: Path) -> Iterator[str]:
         yield f"| {' | '.join(map(_escape, cells))} |"
     folder = path.with_name(f"{path.stem}_pictures")
     if report.pictures:
-        folder.mkdir(exist_ok=True)
         yield "\n## Heatmaps"
     for place, (title, caption, png) in enumerate(report.pictures, 1):
-        with replacing(folder / f"{place}.png") as sink:
+        with replacing(folder / f"{place}.png", make_folder=True) as sink:
             sink.write(png)
         yield f"\n### {_escape(title)}\n\n{_escape(caption)}\n"
         yield f"![Heatmaps]({quote(folder.name, errors='surrogateescape')}/{place}.png)"
