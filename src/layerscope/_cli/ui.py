@@ -13,13 +13,13 @@ from layerscope._cli.options import StorageOptions, parse_storage_options
 from layerscope._cli.output import tell
 from layerscope._errors import StorageError
 
-_USUAL_FOLDER = "layerscope-runs"
+USUAL_FOLDER = "layerscope-runs"
 
 Place = Annotated[
     str | None,
     typer.Argument(
         metavar="[DIR]",
-        help=f"A run, or a folder or URL that holds runs. Default: {_USUAL_FOLDER}, or else here.",
+        help=f"A run, or a folder or URL that holds runs. Default: {USUAL_FOLDER}, or else here.",
     ),
 ]
 Port = Annotated[
@@ -39,7 +39,7 @@ def ui(
     from layerscope._view.dashboard.server import Server
 
     if path is None:
-        path = _USUAL_FOLDER if os.path.isdir(_USUAL_FOLDER) else "."
+        path = USUAL_FOLDER if os.path.isdir(USUAL_FOLDER) else "."
     library = Library(path, parse_storage_options(storage))
     library.check()
     server = Server(library, host, port)
