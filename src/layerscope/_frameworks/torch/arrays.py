@@ -1,4 +1,4 @@
-"""Shows a tensor to NumPy, bit for bit."""
+"""Shows a tensor to NumPy, and an array to PyTorch, bit for bit."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -38,6 +38,14 @@ def to_array_later(tensor: Tensor) -> Arriving:
     if Lane.of(dense.device).is_capturing():
         raise UnreadableError("it is part of a CUDA graph")
     return Arriving(dense.nbytes, partial(_start_copy, dense))
+
+
+def to_tensor(array: NDArray[Any]) -> Tensor:
+    """Return a view of the array's memory. PyTorch does not know NumPy's bfloat16 and float8."""
+    if not array.dtype.name.startswith(("bfloat", "float8")):
+        return torch.from_numpy(array)
+    bits = torch.from_numpy(array.view(np.int16 if array.itemsize == 2 else np.uint8))
+    return bits.view(getattr(torch, array.dtype.name))
 
 
 def _start_copy(tensor: Tensor) -> Callable[[], NDArray[Any]]:

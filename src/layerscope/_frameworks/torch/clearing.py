@@ -7,7 +7,7 @@ from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.parameters import ParameterProbe
-from layerscope._frameworks.torch.shards import local_values
+from layerscope._frameworks.torch.ranks.shards import local_values
 from layerscope._record.session import Session
 
 

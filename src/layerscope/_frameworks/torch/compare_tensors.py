@@ -8,9 +8,9 @@ from torch import Tensor
 
 from layerscope._compare.attribution import Array
 from layerscope._frameworks.torch.arrays import to_array
-from layerscope._frameworks.torch.comparing.state import is_dense, replace
+from layerscope._frameworks.torch.comparing.state import replace
 from layerscope._frameworks.torch.leaves import tensor_leaves as leaves
-from layerscope._frameworks.torch.memory import dtype_name
+from layerscope._frameworks.torch.memory import dtype_name, is_dense
 
 __all__ = ["dot", "dtype_name", "gradients", "leaves", "like", "make", "read", "replace"]
 

@@ -19,10 +19,10 @@ from layerscope._frameworks.patches import precede
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.compiled.support import admit_global_hooks
 from layerscope._frameworks.torch.growing import GrowingWatcher
+from layerscope._frameworks.torch.optimizers import parameters_of
 from layerscope._frameworks.torch.ranks.tables import true_parameters
 from layerscope._frameworks.torch.subject import TorchSubject
 from layerscope._frameworks.torch.surroundings import Surroundings, innermost
-from layerscope._frameworks.torch.unattended import parameters_of
 from layerscope._record import lifetime
 from layerscope._record.session import Session
 

@@ -13,12 +13,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from layerscope._frameworks.torch.layers import Hooks, LayerProbe
-from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
+from layerscope._frameworks.torch.optimizers import OptimizerProbe, parameters_of, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
 from layerscope._frameworks.torch.ranks.internals import sharded_inner
 from layerscope._frameworks.torch.ranks.tables import true_parameters
 from layerscope._frameworks.torch.returned import ReturnedGradients
-from layerscope._frameworks.torch.unattended import UnattendedWatcher, parameters_of
+from layerscope._frameworks.torch.unattended import UnattendedWatcher
 from layerscope._record.plan import Plan
 from layerscope._record.session import Phase, Session
 

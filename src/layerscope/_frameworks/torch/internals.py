@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API. Each has a fallback, and a test that notices a change."""
+"""The private API of PyTorch's eager mode. Tests notice a change in each part."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

@@ -20,6 +20,10 @@ def tensor_leaves(value: Any, suffix: str = "", depth: int = 0) -> Iterator[tupl
             yield from tensor_leaves(item, f"{suffix}[{key}]", depth + 1)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    return [tensor for _, tensor in tensor_leaves(value)]
+
+
 def _items(value: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, PackedSequence):
         yield "data", value.data  # The other fields are bookkeeping.

@@ -46,7 +46,7 @@ def locate(tensor: Tensor) -> Elements:
     """Return any tensor's stored elements. Those of a sparse one leave out its implied zeros."""
     if plain := locate_plain(tensor):
         return tensor, *plain[:3]
-    dense = _make_dense(tensor)
+    dense = _packed_on_host(tensor)
     return dense, _address(dense), _CODES[dense.dtype], dense.numel()
 
 
@@ -56,6 +56,10 @@ def dtype_name(tensor: Tensor) -> str:
 
 def is_sparse(tensor: Tensor) -> bool:
     return "sparse" in str(tensor.layout)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def check_readable(tensor: Tensor) -> None:
@@ -94,7 +98,7 @@ def stored_elements(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _make_dense(tensor: Tensor) -> Tensor:
+def _packed_on_host(tensor: Tensor) -> Tensor:
     tensor = stored_elements(tensor)
     if tensor.is_complex():
         tensor = tensor.to(torch.promote_types(tensor.dtype, torch.complex64)).abs()

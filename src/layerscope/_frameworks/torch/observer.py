@@ -18,7 +18,7 @@ from layerscope._frameworks.torch.memory import (
     locate,
     locate_plain,
 )
-from layerscope._frameworks.torch.shards import local_values
+from layerscope._frameworks.torch.ranks.shards import local_values
 from layerscope._record.metrics import as_number
 from layerscope._record.plan import Plan
 from layerscope._record.session import Session

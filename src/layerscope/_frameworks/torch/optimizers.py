@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from layerscope._frameworks.torch.clearing import ClearingCheck
@@ -19,6 +20,10 @@ def unwrap_optimizer(optimizer: Any) -> Any:
     """Return the optimizer that does the work inside a trainer's wrapper."""
     inner = getattr(optimizer, "optimizer", None)
     return unwrap_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
+    return {id(member): member for group in optimizer.param_groups for member in group["params"]}
 
 
 class OptimizerProbe:

@@ -17,7 +17,7 @@ from layerscope._frameworks.torch.memory import (
     locate_plain,
 )
 from layerscope._frameworks.torch.observer import Observer, Track
-from layerscope._frameworks.torch.shards import local_values
+from layerscope._frameworks.torch.ranks.shards import local_values
 from layerscope._frameworks.torch.structure import Slot
 from layerscope._record.plan import Plan
 from layerscope._summary.sheet import Baseline, Sheet

@@ -16,7 +16,7 @@ import torch
 from layerscope._frameworks.patches import substitute
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.compiled.internals import leave_alone_uncompiled, leave_uncompiled
-from layerscope._frameworks.torch.stopwatch_events import Timeline
+from layerscope._frameworks.torch.device.timeline import Timeline
 from layerscope._record.clock import StepClock
 from layerscope._record.session import Phase, Session
 from layerscope._store.timings import (

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.optimizers import parameters_of
 from layerscope._frameworks.torch.ranks.internals import sharded_inner
 from layerscope._frameworks.torch.ranks.tables import true_parameters
 from layerscope._frameworks.torch.structure import unwrap
-from layerscope._frameworks.torch.unattended import parameters_of
 
 _MOST_ITEMS = 64
 _TRAINERS = ("transformers.trainer", "lightning.pytorch", "pytorch_lightning")

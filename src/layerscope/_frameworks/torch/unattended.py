@@ -10,15 +10,11 @@ from torch.optim import Optimizer
 
 from layerscope._frameworks.patches import precede
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.optimizers import OptimizerProbe
+from layerscope._frameworks.torch.optimizers import OptimizerProbe, parameters_of
 from layerscope._frameworks.torch.parameters import ParameterProbe
 from layerscope._frameworks.torch.watcher import TorchWatcher
 from layerscope._record.plan import Plan
 from layerscope._record.session import Session
-
-
-def parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
-    return {id(member): member for group in optimizer.param_groups for member in group["params"]}
 
 
 class UnattendedWatcher(TorchWatcher):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.arrays import to_array
-from layerscope._frameworks.torch.comparing.state import is_dense
+from layerscope._frameworks.torch.arrays import to_array, to_tensor
+from layerscope._frameworks.torch.memory import is_dense
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.weights import Weight
 
@@ -39,8 +39,5 @@ def weights_of(model: nn.Module) -> list[Weight]:
 
 
 def _assign(tensor: Tensor, array: NDArray[Any]) -> None:
-    if array.size:
-        # Through bytes, since PyTorch does not know NumPy's names for bf16 and fp8.
-        value = torch.from_numpy(array.reshape(-1).view("uint8")).view(tensor.dtype)
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(value.view(tensor.shape))
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(to_tensor(array.reshape(-1)).view(tensor.shape))

@@ -18,16 +18,11 @@ from torch import Tensor, nn
 from layerscope._compare.places import Key
 from layerscope._errors import UsageError
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.ambience import autocast_state
 from layerscope._frameworks.torch.comparing.noise import SameDropout
-from layerscope._frameworks.torch.comparing.state import (
-    borrowed,
-    cast,
-    copy_inputs,
-    is_dense,
-    replace,
-)
-from layerscope._frameworks.torch.incidents.ambience import autocast_state
+from layerscope._frameworks.torch.comparing.state import borrowed, cast, copy_inputs, replace
 from layerscope._frameworks.torch.leaves import tensor_leaves
+from layerscope._frameworks.torch.memory import is_dense
 from layerscope._frameworks.torch.structure import Layer, Structure, join
 
 Alter = Callable[[Tensor], Tensor]
@@ -208,7 +203,7 @@ class _Pass:
     def _note(self, key: Key, tensor: Tensor) -> None:
         # Most tensors cross several edges unchanged, and one copy serves them all.
         kept = self._copies.get(id(tensor))
-        if kept is None or not identical(kept, tensor):
+        if kept is None or not _identical(kept, tensor):
             kept = self._copies[id(tensor)] = tensor.detach().clone()
         self._trace.values[key] = kept
         self._trace.dtypes.add(tensor.dtype)
@@ -231,7 +226,7 @@ class _Pass:
     def _overwrite(self, key: Key, tensor: Tensor) -> None:
         """Write in place, so that views, caches and in-place layers see what they would."""
         memory, value = tensor.data, self._guided(key, tensor)
-        if tensor.is_inference() or identical(memory, value):
+        if tensor.is_inference() or _identical(memory, value):
             return
         once = tuple(slice(None) if stride else slice(1) for stride in memory.stride())
         # The memory may belong to something that outlives the run.
@@ -301,7 +296,7 @@ class _Pass:
         return weights
 
 
-def identical(first: Tensor, second: Tensor) -> bool:
+def _identical(first: Tensor, second: Tensor) -> bool:
     return first.dtype == second.dtype and first.device == second.device and first.equal(second)
 
 

@@ -12,16 +12,19 @@ from layerscope._compare import attribution, places
 from layerscope._compare.attribution import DISTURBED_RUNS, Evidence, Verdict
 from layerscope._compare.names import Rename
 from layerscope._compare.places import GRADIENTS, Judge, Key
+from layerscope._compare.ports.noise import coarsest
 from layerscope._compare.result import ArrayPair, Comparison
 from layerscope._compare.tensors import Row
 from layerscope._compare.tolerance import Tolerance
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.arrays import to_array
-from layerscope._frameworks.torch.comparing import noise as compare_noise
+from layerscope._frameworks.torch.comparing import noise
 from layerscope._frameworks.torch.comparing.model_pass import Loss, Sighting, Trial
 from layerscope._frameworks.torch.comparing.pairs import pair
-from layerscope._frameworks.torch.comparing.state import cast, check_loaded, off_the_record
+from layerscope._frameworks.torch.comparing.state import cast, check_loaded
+from layerscope._frameworks.torch.memory import dtype_name
 from layerscope._frameworks.torch.structure import Layer, Structure
+from layerscope._frameworks.torch.trial_runs import off_the_record
 
 
 def compare_modules(
@@ -57,8 +60,8 @@ class _Bench:
         self._ours = target.run(self._theirs)
         weights = chain(*(trial.structure.roots[0].parameters() for trial in (target, reference)))
         dtypes = {*self._ours.dtypes, *self._theirs.dtypes, *(weight.dtype for weight in weights)}
-        self._dtype = compare_noise.coarsest(dtypes)
-        self._precision = compare_noise.precision_of(self._dtype)
+        self._precision = coarsest(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        self._dtype: torch.dtype = getattr(torch, self._precision.name)
         self._judge = Judge(tolerance, self._precision, self._explain)
 
     def compare(self, notes: list[str]) -> Comparison:
@@ -110,7 +113,7 @@ class _Bench:
         if ours is None or theirs is None:
             return places.absent_output(name, in_target=ours is None)
         row = self._judge.row(key, name, _array(ours), _array(theirs))
-        return row | {"target_dtype": _name(ours), "reference_dtype": _name(theirs)}
+        return row | {"target_dtype": dtype_name(ours), "reference_dtype": dtype_name(theirs)}
 
     def _explain(self, key: Key, target: Any, reference: Any) -> Verdict:
         def sample(values: dict[Key, Tensor]) -> Any:
@@ -143,7 +146,7 @@ class _Bench:
     def _terms(self, key: Key) -> int:
         layer, values = self._theirs.sightings[key].maker, self._theirs.values
         output = values.get(Key(layer.path, 0, "activation"))
-        return compare_noise.longest_sum(layer.module, output, key.kind == "grad", self._dtype)
+        return noise.longest_sum(layer.module, output, key.kind == "grad", self._dtype)
 
     def _replay(self, alter: Callable[[Tensor], Tensor]) -> dict[Key, Tensor]:
         """Run the reference in just the pieces into which the target could be cut."""
@@ -153,21 +156,21 @@ class _Bench:
     def _rounded(self) -> dict[Key, Tensor]:
         if {dtype for dtype in self._theirs.dtypes if dtype.is_floating_point} == {self._dtype}:
             return self._theirs.values
-        return self._replay(compare_noise.rounder(self._dtype))
+        return self._replay(noise.rounder(self._dtype))
 
     @cached_property
     def _disturbed(self) -> list[dict[Key, Tensor]]:
         unit = self._precision.unit
-        return [self._replay(compare_noise.Disturbance(unit, n)) for n in range(DISTURBED_RUNS)]
+        return [self._replay(noise.Disturbance(unit, n)) for n in range(DISTURBED_RUNS)]
 
     @cached_property
     def _stepwise(self) -> dict[Key, Tensor]:
-        with compare_noise.EveryStepRounded(self._dtype):
-            return self._replay(compare_noise.rounder(self._dtype))
+        with noise.EveryStepRounded(self._dtype):
+            return self._replay(noise.rounder(self._dtype))
 
     @cached_property
     def _with_wide_sums(self) -> list[dict[Key, Tensor]]:
-        with compare_noise.WideSums():  # type: ignore[no-untyped-call]
+        with noise.WideSums():  # type: ignore[no-untyped-call]
             trials = self._target, self._reference
             return [trial.run(self._theirs, only=self._ours.sightings).values for trial in trials]
 
@@ -220,10 +223,6 @@ def _has_weights(layer: Layer) -> bool:
 
 def _describe(layer: Layer) -> str:
     return places.describe(layer.path, layer.type, layer.leaf)
-
-
-def _name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _array(tensor: Tensor) -> Any:

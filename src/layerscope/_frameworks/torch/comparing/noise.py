@@ -1,6 +1,6 @@
 """The disturbances that show how much rounding can move a layer's result."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +9,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from layerscope._compare import attribution
-from layerscope._compare.attribution import LOWEST, Precision
+from layerscope._compare.attribution import LOWEST
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.comparing.state import cast, is_dense
-from layerscope._frameworks.torch.memory import dtype_name
+from layerscope._frameworks.torch.comparing.state import cast
+from layerscope._frameworks.torch.memory import is_dense
 
 # A prime, so that the pattern does not line up with any tensor's rows.
 _PATTERN = 100_003
@@ -21,15 +21,6 @@ _BATCH_SUMS = (
     *("native_layer_norm_backward", "native_batch_norm_backward", "native_group_norm_backward"),
     *("convolution_backward", "embedding_dense_backward"),
 )
-
-
-def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
-    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
-
-
-def precision_of(dtype: torch.dtype) -> Precision:
-    return attribution.precision_of(dtype_name(torch.empty(0, dtype=dtype)))
 
 
 def longest_sum(module: nn.Module, output: Tensor | None, weight: bool, dtype: torch.dtype) -> int:

@@ -6,17 +6,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from layerscope._compare.ports.runner import Arguments, Listener, Part, Tensors, Weight
 from layerscope._frameworks.torch import compare_tensors, internals
-from layerscope._frameworks.torch.comparing.state import (
-    borrowed,
-    check_loaded,
-    copy_inputs,
-    off_the_record,
-)
+from layerscope._frameworks.torch.comparing.state import borrowed, check_loaded, copy_inputs
+from layerscope._frameworks.torch.leaves import tensors_in
 from layerscope._frameworks.torch.structure import Structure
+from layerscope._frameworks.torch.trial_runs import off_the_record
 
 
 class TorchRunner:
@@ -71,7 +68,7 @@ class TorchRunner:
 def _converted(arguments: Arguments, model: nn.Module) -> Arguments:
     """Other frameworks' indices have 32 bits, which many of PyTorch's functions refuse."""
     (args, kwargs), _ = copy_inputs(arguments, model)
-    tensors: list[Tensor] = [tensor for _, tensor in compare_tensors.leaves((args, kwargs))]
+    tensors = tensors_in((args, kwargs))
     wide = {id(tensor): tensor.long() for tensor in tensors if tensor.dtype is torch.int32}
     return compare_tensors.replace(args, wide), compare_tensors.replace(kwargs, wide)
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 from layerscope._compare.ports.passes import widened
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.incidents.ambience import RandomState
-from layerscope._record import lifetime
+from layerscope._frameworks.torch.memory import is_dense
+from layerscope._frameworks.torch.trial_runs import refill
 
 _DEEPEST = 8
 
@@ -23,18 +22,6 @@ _DEEPEST = 8
 def check_loaded(model: nn.Module, side: str) -> None:
     if any(nn.parameter.is_lazy(t) or t.is_meta for t in (*model.parameters(), *model.buffers())):
         raise UsageError(f"Some of the {side}'s weights have no values. Run or load it first.")
-
-
-@contextmanager
-def off_the_record() -> Iterator[None]:
-    """Keep trial runs away from recorders, compilers and the generators' state."""
-    with ExitStack() as stack:
-        stack.callback(RandomState.now().restore)
-        stack.enter_context(lifetime.suspended())
-        stack.enter_context(torch.inference_mode(False))
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
 
 
 @contextmanager
@@ -46,7 +33,7 @@ def borrowed(model: nn.Module, alter: Callable[[Tensor], Tensor], train: bool) -
         for module in modules:
             for table in (vars(module), *vars(module).values()):
                 if isinstance(table, dict | list | set):
-                    stack.callback(_refill, table, copy.copy(table))
+                    stack.callback(refill, table, copy.copy(table))
         for module in modules:
             tables: list[Any] = [internals.own_parameters(module), internals.own_buffers(module)]
             if not isinstance(module, torch.jit.ScriptModule):
@@ -70,15 +57,6 @@ def _stand_in(tensor: Tensor, alter: Callable[[Tensor], Tensor], train: bool) ->
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(altered, requires_grad=train and floating)
     return altered
-
-
-def _refill(table: Any, contents: Any) -> None:
-    table.clear()
-    (table.extend if isinstance(table, list) else table.update)(contents)
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

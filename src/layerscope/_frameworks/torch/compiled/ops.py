@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.compiled import internals as compiled_internals
+from layerscope._frameworks.torch.compiled import internals
 from layerscope._frameworks.torch.dataflow import trace_flows
 from layerscope._frameworks.torch.gradients import catch_while_tracing
+from layerscope._frameworks.torch.internals import in_backward_pass
 from layerscope._frameworks.torch.leaves import MOST_LEAVES, field_names, tensor_leaves
 
 
@@ -63,7 +63,7 @@ def trace_hook(key: Tensor, wants: Wants, is_root: bool, arguments: tuple[Any, .
     """Dynamo traces this in place of a hook, so it must never break the graph."""
     if not wants.can_trace:
         return
-    place = compiled_internals.next_site()
+    place = internals.next_site()
     if not place:
         return
     is_after = len(arguments) == 4
@@ -117,7 +117,7 @@ def _report(
         if gradients and grad_enabled and tensors[index].requires_grad
     ]
     site = Site(is_after, grad_enabled, inputs, outputs, differentiable, is_partial, {})
-    if compiled_internals.is_real(key):
+    if internals.is_real(key):
         if receiver := receivers.get(int(key)):
             receiver.take_live(site, tensors)
         return
@@ -125,9 +125,9 @@ def _report(
         named = dict(zip(outputs, tensors[first:], strict=True))
         site = site._replace(flows=trace_flows(place, tensors[:first], named))
     ticket = torch.ops.layerscope.observe(key, json.dumps(site), [t.detach() for t in tensors])
-    if internals.in_backward_pass():
+    if in_backward_pass():
         return  # Tracing replays a checkpoint from a cache, which adds nothing to the graph.
-    compiled_internals.never_recompute_latest()
+    internals.never_recompute_latest()
     for index in differentiable:
         send = functools.partial(_send_gradient, key, ticket, label(site, index))
         catch_while_tracing(tensors[index], send)
@@ -177,8 +177,8 @@ def define() -> torch.library.Library:
         library.define(name + schema, tags=tags)
         library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"layerscope::{name}", pretend, lib=library)
-        compiled_internals.keep_in_order(library, name)
+        internals.keep_in_order(library, name)
     torch.compiler.allow_in_graph(torch.fx.node.has_side_effect(_report))
-    torch.compiler.assume_constant_result(compiled_internals.next_site)
+    torch.compiler.assume_constant_result(internals.next_site)
     torch.compiler.assume_constant_result(field_names)
     return library

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from layerscope._frameworks.torch.compiled import ops as compiled_ops
+from layerscope._frameworks.torch.compiled import ops
 from layerscope._frameworks.torch.compiled.ops import NO_TICKET, Site
 from layerscope._frameworks.torch.gradients import Claim
 
@@ -39,7 +39,7 @@ class Relay:
         self.take = guard("activations", self._take)
         self.take_gradient = guard("activation gradients", self._take_gradient)
         number = next(_numbers)
-        compiled_ops.receivers[number] = self
+        ops.receivers[number] = self
         with torch.inference_mode(False):
             self.key = torch.tensor([number], device="cpu")
 
@@ -76,7 +76,7 @@ class Relay:
         ticket = next(_numbers)
         for index in site.differentiable:
             if claim := claims.get(id(tensors[index])):
-                self._await(compiled_ops.label(site, index), ticket, claim)
+                self._await(ops.label(site, index), ticket, claim)
         return ticket
 
     def _await(self, label: str, ticket: int, claim: Claim) -> None:

@@ -9,8 +9,7 @@ from typing import Any, cast
 from torch import nn
 
 from layerscope._frameworks.patches import when_imported
-from layerscope._frameworks.torch.compiled import internals as compiled_internals
-from layerscope._frameworks.torch.compiled import ops as compiled_ops
+from layerscope._frameworks.torch.compiled import internals, ops
 from layerscope._frameworks.torch.compiled.internals import COMPILER, leave_uncompiled
 from layerscope._frameworks.torch.layers import LAYER_KINDS, ModuleHook, Pass
 from layerscope._record.boundary import Guarded
@@ -53,14 +52,14 @@ class Compilers:
             Compilers._shared.close()
         if self._pass.is_compiled:
             # Graphs with our hooks would count towards the limit on recompiling.
-            compiled_internals.forget_compiled_code()
+            internals.forget_compiled_code()
 
     def _prepare(self) -> None:
-        compiled_ops.define()
-        compiled_internals.adjust_settings(Compilers._shared)
+        ops.define()
+        internals.adjust_settings(Compilers._shared)
         self._pass.wants.can_trace = True
         # What was compiled so far, also for another model of the class, ignores new hooks.
-        compiled_internals.forget_compiled_code()
+        internals.forget_compiled_code()
 
 
 def admit_global_hooks(hooks: Iterable[Callable[..., None]], undo: ExitStack) -> None:
@@ -80,14 +79,14 @@ def _remove_filter(entry: Any) -> None:
 
 def _script_without_hooks() -> Callable[[], None]:
     """TorchScript would try to compile our hooks, and fail. Return how to undo the change."""
-    owner, name = compiled_internals.scripting_entry()
+    owner, name = internals.scripting_entry()
     original = getattr(owner, name)
 
     @functools.wraps(original)
     def script(model: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as restore:
             for module in model.modules() if isinstance(model, nn.Module) else ():
-                for table in compiled_internals.hook_tables(module):
+                for table in internals.hook_tables(module):
                     _set_aside(table, restore)
             return original(model, *args, **kwargs)
 

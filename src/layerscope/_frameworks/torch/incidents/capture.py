@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.ambience import RandomState, autocast_state
 from layerscope._frameworks.torch.arrays import to_array
-from layerscope._frameworks.torch.incidents.ambience import RandomState, autocast_state
 from layerscope._frameworks.torch.incidents.finiteness import spoiled
 from layerscope._frameworks.torch.layers import LayerProbe
 from layerscope._frameworks.torch.leaves import MOST_LEAVES, tensor_leaves
 from layerscope._frameworks.torch.memory import UnreadableError, check_readable, locate_plain
-from layerscope._frameworks.torch.shards import is_split
+from layerscope._frameworks.torch.ranks.shards import is_split
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.session import Session
 from layerscope._record.trees import freeze

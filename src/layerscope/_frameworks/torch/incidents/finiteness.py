@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.memory import UnreadableError, check_readable, is_sparse
-from layerscope._frameworks.torch.shards import local_values
+from layerscope._frameworks.torch.ranks.shards import local_values
 
 Key = TypeVar("Key")
 

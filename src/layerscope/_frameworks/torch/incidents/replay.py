@@ -5,19 +5,18 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.incidents.ambience import RandomState, autocast_as
+from layerscope._frameworks.torch.ambience import RandomState, autocast_as
+from layerscope._frameworks.torch.arrays import to_tensor
 from layerscope._frameworks.torch.incidents.tracing import Badness, Site, Source, Tracer, badness
 from layerscope._frameworks.torch.leaves import tensor_leaves
 from layerscope._frameworks.torch.structure import Structure
-from layerscope._record import lifetime
+from layerscope._frameworks.torch.trial_runs import off_the_record, refill
 from layerscope._record.trees import thaw
 from layerscope._store.incident import StoredIncident
 
@@ -30,7 +29,7 @@ def find_source(
     incident: StoredIncident, models: Mapping[str, nn.Module], loss_fn: LossFunction | None
 ) -> Source | None:
     structure = Structure(models)
-    with lifetime.suspended(), torch.inference_mode(False), _lent(structure, incident):
+    with off_the_record(eager=False), _lent(structure, incident):
         replay = _Replay(incident, structure)
         # In a chain of models, only the last one's output goes into the loss.
         last = incident.calls[-1]["layer"]
@@ -92,7 +91,7 @@ class _Replay:
 
     def _without_loss(self, call: dict[str, Any], outputs: dict[str, Tensor]) -> Source | None:
         sent = {
-            suffix: _to_tensor(self._incident.array(key)).to(outputs[suffix].device)
+            suffix: to_tensor(self._incident.array(key)).to(outputs[suffix].device)
             for suffix, key in call["gradients"].items()
             if suffix in outputs and outputs[suffix].requires_grad
         }
@@ -133,7 +132,7 @@ class _Replay:
         array = self._incident.array(node["key"])
         if node["is"] == "array":
             return array
-        tensor = _to_tensor(array).to("cpu" if node.get("on_cpu", True) else self._device)
+        tensor = to_tensor(array).to("cpu" if node.get("on_cpu", True) else self._device)
         tensor = tensor.to_sparse() if node.get("sparse") else tensor
         if node.get("requires_grad"):
             self._inputs.append(tensor.requires_grad_())
@@ -158,13 +157,6 @@ def _has_reentrant_checkpoint(roots: Sequence[Tensor]) -> bool:
     return False
 
 
-def _to_tensor(array: NDArray[Any]) -> Tensor:
-    if not array.dtype.name.startswith(("bfloat", "float8")):
-        return torch.from_numpy(array)
-    bits = torch.from_numpy(array.view(np.int16 if array.itemsize == 2 else np.uint8))
-    return bits.view(getattr(torch, array.dtype.name))
-
-
 @contextmanager
 def _lent(structure: Structure, incident: StoredIncident) -> Iterator[None]:
     """Give the model stand-in memory for a while, so that its own is never written to."""
@@ -172,18 +164,17 @@ def _lent(structure: Structure, incident: StoredIncident) -> Iterator[None]:
     if absent := incident.state.keys() - {name for slot in slots for name in slot.names}:
         raise UsageError(f"The model has no tensor {min(absent)!r}. {_SAME_MODEL}")
     with ExitStack() as undo:
-        undo.callback(RandomState.now().restore)
         for layer in structure.layers.values():
             for table in (vars(layer.module), internals.own_buffers(layer.module)):
                 if isinstance(table, dict):
-                    undo.callback(_refill, table, dict(table))
+                    undo.callback(refill, table, dict(table))
         for slot in slots:
             if (tensor := slot.tensor) is None:
                 continue
             if is_lazy(tensor):
                 raise UsageError("The model has lazy layers. Call it once before the replay.")
             key = next(filter(None, map(incident.state.get, slot.names)), None)
-            values = tensor.detach().clone() if key is None else _to_tensor(incident.array(key))
+            values = tensor.detach().clone() if key is None else to_tensor(incident.array(key))
             if values.shape != tensor.shape and id(tensor) in structure.parameters:
                 raise UsageError(
                     f"{slot.names[0]!r} has the shape {tuple(tensor.shape)}, but had "
@@ -195,8 +186,3 @@ def _lent(structure: Structure, incident: StoredIncident) -> Iterator[None]:
                 undo.callback(setattr, tensor, "grad", None)
                 tensor.grad, tensor.data = None, values.to(tensor.device)
         yield
-
-
-def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
-    table.clear()
-    table.update(contents)

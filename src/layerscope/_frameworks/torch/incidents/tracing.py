@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.incidents.finiteness import float_values
-from layerscope._frameworks.torch.leaves import tensor_leaves
+from layerscope._frameworks.torch.leaves import tensors_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -109,13 +109,13 @@ class Tracer(internals.DispatchMode):
         in_place = internals.changes_arguments(func)
         # What is overwritten whole does not pass its old values on.
         read = args[1:] if name in ("copy_", "fill_") else args
-        inputs = list(_tensors((read, {k: v for k, v in kwargs.items() if k != "out"})))
+        inputs = tensors_in((read, {k: v for k, v in kwargs.items() if k != "out"}))
         inherited = self.blame(inputs) if in_place else None
         result = func(*args, **kwargs)
         if "empty" in name:
             # Whatever the memory held before must not be taken for a result.
             return result.zero_() if isinstance(result, Tensor) else result
-        for output in _tensors(args[0] if result is None and in_place else result):
+        for output in tensors_in(args[0] if result is None and in_place else result):
             if found := badness(output):
                 source = inherited if in_place else self.blame(inputs)
                 if source is None or (source.is_mask and found is Badness.NAN):
@@ -153,10 +153,6 @@ class Tracer(internals.DispatchMode):
                 break
             frame = frame.f_back
         return Site(layer, *(own or builtin or (None, None)))
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    return (tensor for _, tensor in tensor_leaves(value))
 
 
 def _memory(tensor: Tensor) -> object:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from layerscope._errors import LayerscopeError, UsageError
+from layerscope._frameworks.torch.leaves import tensors_in
 from layerscope._frameworks.torch.profiling import feeding
-from layerscope._frameworks.torch.profiling.ledger import Ledger, size_of, tensors_in
+from layerscope._frameworks.torch.profiling.ledger import Ledger, size_of
 from layerscope._frameworks.torch.profiling.summarize import summarize_module
 from layerscope._frameworks.torch.profiling.trials import Trainee
 from layerscope._limits import Limits

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.leaves import tensors_in
 from layerscope._frameworks.torch.profiling.feeding import Task, backward, synchronize
 from layerscope._frameworks.torch.profiling.internals import calls_through
-from layerscope._frameworks.torch.profiling.ledger import tensors_in
 from layerscope._frameworks.torch.structure import Layer
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.leaves import tensor_leaves
+from layerscope._frameworks.torch.leaves import tensors_in
 from layerscope._frameworks.torch.profiling.flops import count_flops
 from layerscope._frameworks.torch.profiling.internals import calls_through, operator_family
 from layerscope._frameworks.torch.structure import Layer
@@ -25,10 +25,6 @@ def _bytes(tensor: Tensor) -> int:
     if tensor.is_sparse:
         return sum(map(_bytes, internals.sparse_parts(tensor)))
     return tensor.numel() * tensor.element_size()
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [tensor for _, tensor in tensor_leaves(value)]
 
 
 class Ledger(internals.DispatchMode):

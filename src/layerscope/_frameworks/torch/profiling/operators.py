@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch.profiler import ProfilerActivity
 
-from layerscope._frameworks.torch.profiling import internals as profile_internals
+from layerscope._frameworks.torch.profiling.internals import host_allocations
 
 COLUMNS = ["operator", "calls", "cpu_ms", "device_ms"]
 # Begins the names under which the parts of a step show in a trace.
@@ -52,4 +52,4 @@ def trace_step(
     if len(activities) == 1:
         table["device_ms"] = float("nan")
     table = table.sort_values(["device_ms", "cpu_ms"], ascending=False, ignore_index=True)
-    return table, max(accumulate(profile_internals.host_allocations(profiler), initial=0))
+    return table, max(accumulate(host_allocations(profiler), initial=0))

@@ -16,14 +16,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from layerscope._errors import UsageError
-from layerscope._frameworks.torch.comparing.state import off_the_record
+from layerscope._frameworks.torch.leaves import tensors_in
+from layerscope._frameworks.torch.memory import dtype_name
 from layerscope._frameworks.torch.profiling import feeding
-from layerscope._frameworks.torch.profiling import internals as profile_internals
-from layerscope._frameworks.torch.profiling import operators as profile_operators
+from layerscope._frameworks.torch.profiling.internals import is_compiled, profiler_is_running
 from layerscope._frameworks.torch.profiling.layers import time_layers
-from layerscope._frameworks.torch.profiling.ledger import Ledger, size_of, tensors_in
+from layerscope._frameworks.torch.profiling.ledger import Ledger, size_of
+from layerscope._frameworks.torch.profiling.operators import LABEL, trace_step
 from layerscope._frameworks.torch.profiling.restoring import copied_if_lazy, restored
 from layerscope._frameworks.torch.structure import Layer, Structure
+from layerscope._frameworks.torch.trial_runs import off_the_record
 from layerscope._profile.result import PARTS, Measurements, timing_table
 
 _FEWEST_PASSES, _MOST_PASSES = 3, 5
@@ -64,7 +66,7 @@ class _Stepper:
     def labelled(self, batch: Any) -> None:
         parts = self.parts(batch)
         for name in list(PARTS)[1:]:
-            with torch.profiler.record_function(profile_operators.LABEL + name):
+            with torch.profiler.record_function(LABEL + name):
                 next(parts)
         feeding.synchronize(self.device)
 
@@ -81,7 +83,7 @@ def measure(
     trace: Path | None,
 ) -> Measurements:
     feeding.check_optimizer(optimizer, model)
-    if profile_internals.profiler_is_running():
+    if profiler_is_running():
         raise UsageError("torch.profiler is running already. Call profile outside it.")
     given = model, optimizer, loss_fn
     model, (optimizer, loss_fn) = copied_if_lazy(model, given[1:])
@@ -109,7 +111,7 @@ def measure(
         steps=len(seconds),
         warmup=skipped,
         input_shape=None if first is None else tuple(first.shape),
-        input_dtype=None if first is None else str(first.dtype).removeprefix("torch."),
+        input_dtype=None if first is None else dtype_name(first),
         optimizer=None if stepper.optimizer is None else type(optimizer).__name__,
         loss=getattr(loss_fn, "__name__", type(loss_fn).__name__) if loss_fn is not None else None,
         timings=timing_table(seconds),
@@ -171,7 +173,7 @@ def _operators_and_memory(
     counts_itself = hasattr(allocator, "max_memory_allocated")
     if counts_itself:
         allocator.reset_peak_memory_stats(device)
-    operators, added = profile_operators.trace_step(lambda: stepper.labelled(batch), device, trace)
+    operators, added = trace_step(lambda: stepper.labelled(batch), device, trace)
     states = () if stepper.optimizer is None else stepper.optimizer.state.values()
     resident = {
         "weights": size_of([*model.parameters(), *model.buffers()]),
@@ -237,7 +239,7 @@ def _notes(
         yield "The output's mean stood in for a loss."
     if stepper.training and stepper.optimizer is None:
         yield "No optimizer was given, so its time and memory are left out."
-    if any(map(profile_internals.is_compiled, stepper.task.model.modules())):
+    if any(map(is_compiled, stepper.task.model.modules())):
         yield "The phases are those of the compiled model. Layers were timed without compiling."
     if any(isinstance(module, torch.jit.ScriptModule) for module in stepper.task.model.modules()):
         yield "The layers inside a TorchScript module count as that module."

@@ -13,10 +13,9 @@ from torch.utils.data import DataLoader
 
 from layerscope._errors import UsageError
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.comparing.state import is_dense, off_the_record
-from layerscope._frameworks.torch.incidents.ambience import RandomState
-from layerscope._frameworks.torch.profiling import internals as profile_internals
-from layerscope._record import lifetime
+from layerscope._frameworks.torch.memory import is_dense
+from layerscope._frameworks.torch.profiling.internals import same_version
+from layerscope._frameworks.torch.trial_runs import off_the_record, refill
 
 _Things = TypeVar("_Things", bound=tuple[Any, ...])
 _TABLES = (dict, OrderedDict, defaultdict, list, set, deque)
@@ -30,12 +29,7 @@ def restored(*things: object, eager: bool = True, values: bool = True) -> Iterat
     ``torch.compile``. ``values=False`` copies no tensor, for a block that writes to none.
     """
     with ExitStack() as stack:
-        if eager:
-            stack.enter_context(off_the_record())
-        else:
-            stack.callback(RandomState.now().restore)
-            stack.enter_context(lifetime.suspended())
-            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(off_the_record(eager))
         stack.callback(torch.clear_autocast_cache)
         keeper = _Keeper(stack, values)
         for thing in things:
@@ -86,7 +80,7 @@ class _Keeper:
             self.keep(vars(value))
         else:
             if not isinstance(value, tuple):
-                self._stack.callback(_refill, value, copy.copy(value))
+                self._stack.callback(refill, value, copy.copy(value))
             for item in list(value.values() if isinstance(value, dict) else value):
                 self.keep(item)
 
@@ -112,7 +106,7 @@ class _Keeper:
             tensor.grad = None
         if self._values:
             # A graph that waits for its backward pass would otherwise refuse the weights.
-            self._stack.enter_context(profile_internals.same_version(tensor))
+            self._stack.enter_context(same_version(tensor))
             memory = tensor.data
             # In the host's memory, to leave the accelerator's as training would find it.
             saved = _unexpanded(memory).to("cpu", copy=True)
@@ -129,8 +123,3 @@ def _unexpanded(tensor: Tensor) -> Tensor:
     if not is_dense(tensor) or 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-
-
-def _refill(table: Any, contents: Any) -> None:
-    table.clear()
-    (table.extend if isinstance(table, list | deque) else table.update)(contents)

@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 
 from layerscope._errors import LayerscopeError, LayerscopeWarning, UsageError
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.leaves import tensors_in
 from layerscope._frameworks.torch.profiling import feeding
-from layerscope._frameworks.torch.profiling import internals as profile_internals
-from layerscope._frameworks.torch.profiling.ledger import Ledger, size_of, tensors_in
+from layerscope._frameworks.torch.profiling.internals import shapes_only
+from layerscope._frameworks.torch.profiling.ledger import Ledger, size_of
 from layerscope._frameworks.torch.profiling.restoring import copied_if_lazy, restored
 from layerscope._frameworks.torch.profiling.summary_guesses import architecture, input_shapes
 from layerscope._frameworks.torch.structure import Layer, Structure, unwrap
@@ -131,7 +132,7 @@ def _rehearse(
         if not model.training:
             model.train()
         if not real:
-            twin = stack.enter_context(profile_internals.shapes_only())
+            twin = stack.enter_context(shapes_only())
             _swap_in_twins(twin, [model, loss_fn], optimizer)
             batch = feeding.moved(batch, twin)
         if optimizer is not None:

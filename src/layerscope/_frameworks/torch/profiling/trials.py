@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from layerscope._errors import UsageError
+from layerscope._frameworks.torch.leaves import tensors_in
 from layerscope._frameworks.torch.profiling.feeding import (
     Feed,
     Task,
@@ -19,7 +20,7 @@ from layerscope._frameworks.torch.profiling.feeding import (
     device_of,
     moved,
 )
-from layerscope._frameworks.torch.profiling.ledger import size_of, tensors_in
+from layerscope._frameworks.torch.profiling.ledger import size_of
 from layerscope._frameworks.torch.profiling.restoring import copied_if_lazy, restored
 
 _MOST_KEPT_BYTES = 1 << 29

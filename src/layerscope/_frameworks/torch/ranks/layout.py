@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch.ranks.internals import Managed, spec_before_to_local
-from layerscope._frameworks.torch.shards import ShardError, is_dtensor, part_of
+from layerscope._frameworks.torch.ranks.shards import ShardError, is_dtensor, part_of
 
 
 class Part(NamedTuple):

@@ -8,7 +8,7 @@ from layerscope._frameworks.torch.ranks.clock import WorkClock
 from layerscope._frameworks.torch.ranks.internals import ignored_by, partitioner_of, running_ddp
 from layerscope._frameworks.torch.ranks.layout import Layout, Part, find_layout
 from layerscope._frameworks.torch.ranks.observer import RankObserver
-from layerscope._frameworks.torch.shards import is_dtensor, local_values
+from layerscope._frameworks.torch.ranks.shards import is_dtensor, local_values
 from layerscope._record.session import Session
 
 # With more replicas than this, most record their weights on only one recorded step in so many.

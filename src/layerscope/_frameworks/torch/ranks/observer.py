@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from layerscope._frameworks.torch.layers import LAYER_KINDS
 from layerscope._frameworks.torch.observer import Observer, Track
-from layerscope._frameworks.torch.pieces import Pieces
 from layerscope._frameworks.torch.ranks.layout import Layout, Part
-from layerscope._frameworks.torch.shards import ShardError, is_dtensor, local_values, part_of
+from layerscope._frameworks.torch.ranks.pieces import Pieces
+from layerscope._frameworks.torch.ranks.shards import ShardError, is_dtensor, local_values, part_of
 from layerscope._record.plan import Plan
-from layerscope._record.session import Session, storable
+from layerscope._record.series import storable
+from layerscope._record.session import Session
 
 _PLAIN = (Tensor, nn.Parameter)
 _PARAMETER_KINDS = ("weight", "grad", "update")

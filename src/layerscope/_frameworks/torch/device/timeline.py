@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from layerscope._frameworks.torch.device import lanes as device_lanes
+from layerscope._frameworks.torch.device import lanes
 from layerscope._frameworks.torch.device.lanes import Lane, seconds_in
 from layerscope._record.clock import Seconds
 from layerscope._store.timings import RECORDER
@@ -25,7 +25,7 @@ class _Lap(NamedTuple):
 class Timeline:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.has_events = device_lanes.streams_of(device) is not None
+        self.has_events = lanes.streams_of(device) is not None
         # None while the step cannot be timed from end to end.
         self._start: Any = None
         self._laps: list[_Lap] = []

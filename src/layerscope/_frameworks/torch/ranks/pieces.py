@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from layerscope._frameworks.torch.layers import LAYER_KINDS
 from layerscope._frameworks.torch.ranks.internals import local_box, running_ddp
 from layerscope._frameworks.torch.ranks.layout import Part, specs_behind
-from layerscope._frameworks.torch.shards import ShardError, is_dtensor, local_part
+from layerscope._frameworks.torch.ranks.shards import ShardError, is_dtensor, local_part
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.snapshots import Piece
 from layerscope._summary.rows import Series

@@ -1,0 +1,31 @@
+"""What comparisons, profiles and replays share to run a model and leave no trace of it."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from layerscope._frameworks.torch.ambience import RandomState
+from layerscope._frameworks.torch.compiled.internals import COMPILER
+from layerscope._record import lifetime
+
+
+@contextmanager
+def off_the_record(eager: bool = True) -> Iterator[None]:
+    """Keep away from recorders and the generators' state, and if ``eager`` from compilers."""
+    with ExitStack() as stack:
+        stack.callback(RandomState.now().restore)
+        stack.enter_context(lifetime.suspended())
+        stack.enter_context(torch.inference_mode(False))
+        if eager and COMPILER in sys.modules and hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def refill(table: Any, contents: Any) -> None:
+    """Put a container's earlier contents back, in place, since others refer to it."""
+    table.clear()
+    (table.extend if isinstance(table, list | deque) else table.update)(contents)
