@@ -2,9 +2,11 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from obstore.store import S3Store
 
 HOSTILE = "[bold red]x[/]:smile:\x1b[2J\n"
 
@@ -101,3 +103,19 @@ def test_a_closed_pipe_keeps_the_exit_status(broken):
     result = subprocess.run(command, stdout=write_end, stderr=subprocess.PIPE)
     os.close(write_end)
     assert (result.returncode, result.stderr) == (1, b"")
+
+
+def test_storage_options_go_only_to_the_run_that_is_a_url(cli, sound, s3, tmp_path):
+    url = s3.url()
+    store = S3Store.from_url(url, config=s3.storage_options, client_options={"allow_http": True})
+    for file in filter(Path.is_file, sound.rglob("*")):
+        store.put(file.relative_to(sound).as_posix(), file.read_bytes())
+    options = [f"--storage-option={name}={value}" for name, value in s3.storage_options.items()]
+    for line in (
+        ["diagnose", sound, url],
+        ["compare", sound, url],
+        ["report", sound, "--against", url, "-o", tmp_path / "out.html"],
+    ):
+        result = cli(*line, *options)
+        assert result.exit_code == 0, result.stderr
+    assert "takes no storage_options" in cli("compare", sound, sound, *options).stderr

@@ -85,3 +85,15 @@ def test_demo_without_torch_names_the_extra(tmp_path):
     result = program("demo", before=without("torch"), cwd=tmp_path)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "[torch]" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["report run", "export run --format csv", "export run --format tensorboard", "compare run run"],
+)
+def test_an_output_is_never_a_folder_named_after_a_url(cli, run, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    result = cli(*line.split(), "-o", "s3://bucket/out")
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+    assert "takes a local path" in result.stderr
+    assert os.listdir(tmp_path) == ["run"]

@@ -147,3 +147,9 @@ def test_an_interrupted_report_leaves_the_earlier_file(cli, run, tmp_path, monke
     assert cli("report", run, "-o", tmp_path / "out.html").exit_code == 130
     assert (tmp_path / "out.html").read_text() == "earlier"
     assert sorted(os.listdir(tmp_path)) == ["out.html", "run"]
+
+
+def test_the_list_of_runs_tells_a_nan_loss_from_none(make_run):
+    losses = {"loss": lambda step: np.nan if step == 9 else 1.0}
+    run = make_run({("grad", "w", ""): lambda step: [1.0]}, scalars=losses)
+    assert Report(build_report(RunReader(run))[0]).runs[0]["loss"] == "NaN"

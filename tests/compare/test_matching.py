@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -73,7 +75,8 @@ def test_missing_extra_and_misshapen_tensors_fail_in_the_references_order():
 
 def test_comparing_nothing_fails():
     assert not compare({}, {})
-    assert not compare(tensors(NAMES), tensors(NAMES), names=[])
+    with pytest.raises(ValueError, match="names is empty"):
+        compare(tensors(NAMES), tensors(NAMES), names=[])
 
 
 def test_names_choose_tensors_and_must_match_something():
@@ -120,3 +123,9 @@ def test_zero_biases_and_unrelated_tensors_are_not_twins():
 def test_a_dump_names_its_layer():
     name = "backward_input_model.blocks.0_arg0"
     assert compare({name: [1.0]}, {name: [2.0]}).first_divergence.layer == "blocks.0"
+
+
+def test_a_comparison_can_be_sent_to_another_process():
+    result = compare({"a": np.ones(3)}, {"a": np.zeros(3)})
+    copy = pickle.loads(pickle.dumps(result))
+    assert (repr(copy), copy.first_divergence.name) == (repr(result), "a")

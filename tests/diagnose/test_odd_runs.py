@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -180,3 +181,16 @@ def test_a_bad_rule_is_named(tmp_path):
         layerscope.diagnose(path, rules=[lambda run: 1 / 0])
     with pytest.raises(layerscope.LayerscopeError, match="severity"):
         Finding(kind="mine", severity="fatal", message="")
+    for rules in (5, ["large_logits"]):
+        with pytest.raises(layerscope.LayerscopeError, match="functions of a run"):
+            layerscope.diagnose(path, rules=rules)
+    for field in ({"step": "3"}, {"layer": 3}, {"evidence": [1]}, {"advice": None}):
+        with pytest.raises(layerscope.LayerscopeError, match=next(iter(field))):
+            Finding(kind="mine", severity="info", message="", **field)
+
+
+def test_a_finding_shows_numpy_figures_as_numbers():
+    evidence = {"count": np.int64(3), "size": np.float32(0.12345)}
+    finding = Finding(kind="mine", severity="info", message="", step=np.int64(2), evidence=evidence)
+    assert "count = 3, size = 0.123" in str(finding)
+    assert len({finding, finding}) == 1

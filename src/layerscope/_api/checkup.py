@@ -20,14 +20,14 @@ from layerscope._api.profile import Profile, check_counts, check_is_torch, profi
 from layerscope._api.run import open_run
 from layerscope._api.watch import watch
 from layerscope._diagnose.finding import Finding
-from layerscope._errors import StorageError, UsageError
+from layerscope._errors import UsageError
 from layerscope._profile.advice import Advice
 from layerscope._profile.summary import ModelSummary
 from layerscope._profile.system import system
 from layerscope._profile.wording import Facts, as_text
 from layerscope._record import lifetime
 from layerscope._view import checkup_digest, strict_json
-from layerscope._view.table_files import replacing
+from layerscope._view.output_files import local_path, replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +39,7 @@ _TRIAL_STEPS = 50
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Checkup:
-    """A part that lacked its inputs is None, and ``skipped`` says what it needs."""
+    """What ``checkup`` found. A part that lacked its inputs is None, and ``skipped`` says why."""
 
     system: dict[str, Any]
     architecture: ModelSummary
@@ -59,11 +59,11 @@ class Checkup:
             "findings": None if found is None else list(map(dataclasses.asdict, found)),
             "advice": [piece.to_dict() for piece in self.advice],
         }
-        return dict(json.loads(strict_json.dumps(parts)))
+        return strict_json.plain(parts)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one HTML file that needs no network, or with the suffix .json, the dict."""
-        target = Path(path).expanduser()
+        target = local_path(path, "save")
         if target.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), indent=2)
         elif target.suffix.lower() in (".html", ".htm"):
@@ -72,11 +72,8 @@ class Checkup:
             text = page(self.to_dict(), self.architecture._facts())
         else:
             raise UsageError(f"A checkup is a .html or .json file, and {target.name!r} is neither.")
-        try:
-            with replacing(target) as sink:
-                sink.write(text.encode())
-        except OSError as error:
-            raise StorageError(f"Cannot write {target}: {error.strerror or error}.") from error
+        with replacing(target) as sink:
+            sink.write(text.encode())
         return target
 
     def plot_gradients(self) -> "Figure":

@@ -1,19 +1,23 @@
-"""`compare`"""
+"""Compares two tensor files, mappings or runs."""
 
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from layerscope._api.cluster import run_all
 from layerscope._api.compare_runs import compare_whole_runs, is_whole_run
 from layerscope._api.files import as_source, load
+from layerscope._api.several_runs import options_for_each
 from layerscope._compare.metrics import WORST
 from layerscope._compare.names import Rename
 from layerscope._compare.result import Comparison
 from layerscope._compare.tensors import compare_sources
 from layerscope._compare.tolerance import parse_tolerance
 from layerscope._errors import UsageError
+
+_MOST_WORST = 1000
 
 
 def compare(
@@ -41,23 +45,39 @@ def compare(
     function. ``names`` keeps only these names or patterns. ``worst`` is how many of the largest
     errors to list for each tensor.
 
+    ``storage_options`` go to each side that is a URL.
     ``client`` is a Dask client or a scheduler's address, whose workers then measure the tensors.
     """
-    limits = parse_tolerance(tolerance, atol, rtol)
+    limits, patterns = parse_tolerance(tolerance, atol, rtol), _patterns(names)
+    if isinstance(worst, bool) or not isinstance(worst, Integral) or not 0 <= worst <= _MOST_WORST:
+        raise UsageError(f"From 0 to {_MOST_WORST} worst elements can be listed; got {worst!r}.")
+    sides = target, reference
+    options = options_for_each(sides, storage_options)
     if is_whole_run(target) and is_whole_run(reference):
         if client is not None:
             raise UsageError(
                 "Whole runs are compared in this process. For their snapshots on a cluster, name "
                 "a step, as in runs/a@100."
             )
-        return compare_whole_runs((target, reference), limits, rename, names, storage_options)
+        return compare_whole_runs(sides, options, limits, rename, patterns)
     ours, theirs = (
-        load(side, storage_options=storage_options)
-        if isinstance(side, str | os.PathLike)
-        else as_source(side)
-        for side in (target, reference)
+        load(side, storage_options=own) if isinstance(side, str | os.PathLike) else as_source(side)
+        for side, own in zip(sides, options, strict=True)
     )
     elsewhere = None if client is None else partial(run_all, client=client)
     return compare_sources(
-        ours, theirs, limits, rename=rename, names=names, worst=worst, run_all=elsewhere
+        ours, theirs, limits, rename=rename, names=patterns, worst=int(worst), run_all=elsewhere
     )
+
+
+def _patterns(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    patterns = (
+        list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise UsageError(f"names takes a name or a pattern, or a list of them; got {names!r:.80}.")
+    if not patterns:
+        raise UsageError("names is empty, so nothing would be compared. Leave it out for all.")
+    return patterns

@@ -2,14 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layerscope._api.files import is_run, split_step
 from layerscope._compare.names import Rename
 from layerscope._compare.result import Comparison
 from layerscope._compare.tolerance import Tolerance
-from layerscope._errors import UsageError
 
 
 def is_whole_run(side: Any) -> bool:
@@ -23,30 +22,26 @@ def is_whole_run(side: Any) -> bool:
 
 def compare_whole_runs(
     sides: tuple[Any, Any],
+    storage_options: Sequence[Mapping[str, Any] | None],
     tolerance: Tolerance,
     rename: Rename,
-    names: str | Iterable[str] | None,
-    storage_options: Mapping[str, Any] | None,
+    names: Sequence[str] | None,
 ) -> Comparison:
     # Comparing files needs none of the store's heavy imports.
     from layerscope._api.run import Run, open_run
     from layerscope._compare.runs import compare_runs
-    from layerscope._store.names import as_strings
     from layerscope._store.tensors.reader import SnapshotReader
 
-    patterns = None if names is None else as_strings(names, "names")
-    if patterns == []:
-        raise UsageError("names is empty, so nothing would be compared. Leave it out for all.")
     target, reference = (
-        side if isinstance(side, Run) else open_run(side, storage_options=storage_options)
-        for side in sides
+        side if isinstance(side, Run) else open_run(side, storage_options=options)
+        for side, options in zip(sides, storage_options, strict=True)
     )
     return compare_runs(
         target._reader,
         reference._reader,
         tolerance=tolerance,
         rename=rename,
-        names=patterns,
+        names=names,
         target_snapshots=SnapshotReader(target._reader, target._version),
         reference_snapshots=SnapshotReader(reference._reader, reference._version),
     )

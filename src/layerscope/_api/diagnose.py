@@ -35,7 +35,9 @@ def diagnose(run_or_path: Any, *, rules: Iterable[Rule] = (), client: Any = None
     several = isinstance(run_or_path, list | tuple)
     given = run_or_path if several else [run_or_path]
     runs = [item if isinstance(item, Run) else open_run(item) for item in given]
-    listed: list[Any] = [rules] if callable(rules) else list(rules)
+    listed: list[Any] = list(rules) if isinstance(rules, Iterable) else [rules]
+    if not all(map(callable, listed)):
+        raise UnsupportedError(f"rules takes a list of functions of a run; got {rules!r:.80}.")
     tasks = [partial(_diagnose, run, listed) for run in runs]
     if several:
         return run_all(tasks, client)

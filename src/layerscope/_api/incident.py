@@ -41,13 +41,16 @@ class Replay:
 
 
 class Incident:
-    """Get one from ``run.incident``."""
+    """A kept step. Get one from ``run.incident``.
+
+    ``has_weights`` tells whether its weights were kept, and ``notes`` what is missing or may
+    mislead.
+    """
 
     def __init__(self, stored: StoredIncident) -> None:
         self._stored = stored
         self.step = stored.step
         self.has_weights = stored.has_weights
-        # What is missing or may mislead, in sentences.
         self.notes = tuple(stored.notes)
 
     @cached_property

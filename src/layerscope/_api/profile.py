@@ -13,6 +13,7 @@ from layerscope._profile import verdict
 from layerscope._profile.result import Measurements
 from layerscope._profile.summary import ModelSummary
 from layerscope._profile.wording import Facts, Rows, as_text, milliseconds, plain
+from layerscope._view.output_files import local_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,14 +28,17 @@ class Profile(Measurements):
 
     @property
     def verdict(self) -> str:
+        """What takes the time, in one sentence."""
         return verdict.verdict(self)
 
     @property
     def evidence(self) -> tuple[str, ...]:
+        """The measurements behind the verdict, in sentences."""
         return tuple(verdict.evidence(self))
 
     @property
     def advice(self) -> tuple[str, ...]:
+        """What to try, as rules of thumb."""
         return tuple(verdict.advice(self))
 
     def plot(self) -> "Figure":
@@ -44,6 +48,7 @@ class Profile(Measurements):
         return breakdown(self, self.verdict)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return everything as JSON types, with each table as a list of rows."""
         derived = "verdict evidence advice phases bottleneck step_ms steps_per_second"
         return plain({name: getattr(self, name) for name in derived.split()} | vars(self))
 
@@ -97,7 +102,7 @@ def profile(
         steps=int(steps),
         warmup=int(warmup),
         training=(loss_fn is not None or optimizer is not None) if train is None else bool(train),
-        trace=None if trace is None else _writable(Path(trace).expanduser()),
+        trace=None if trace is None else _writable(local_path(trace, "trace")),
     )
     return Profile(**vars(found))
 

@@ -11,6 +11,7 @@ from layerscope._cli.output import console, print_view, tell
 from layerscope._cli.report import report
 from layerscope._errors import RunExistsError, UsageError
 from layerscope._text import printable
+from layerscope._view.output_files import local_path
 
 if TYPE_CHECKING:
     from layerscope._api.run import Run
@@ -52,11 +53,7 @@ def demo(
 def _choose_folder(path: str | None) -> Path:
     from layerscope._api.places import new_path
 
-    if path is None:
-        return Path(new_path())
-    if not path or "://" in path:
-        raise UsageError(f"The demo needs a local folder as its --path, not {path!r}.")
-    return Path(path).expanduser()
+    return Path(new_path()) if path is None else local_path(path, "The demo's --path")
 
 
 def _record(path: Path, steps: int, *, faulty: bool) -> "Run":

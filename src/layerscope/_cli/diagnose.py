@@ -1,11 +1,11 @@
 """``layerscope diagnose``"""
 
 import dataclasses
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from layerscope._api.several_runs import options_for_each
 from layerscope._cli.options import (
     AsJson,
     Attempt,
@@ -16,7 +16,7 @@ from layerscope._cli.options import (
     StorageOptions,
     parse_storage_options,
 )
-from layerscope._cli.output import FAULTS_FOUND, discard_output, print_json, print_view
+from layerscope._cli.output import FAULTS_FOUND, even_if_unread, print_json, print_view
 from layerscope._errors import UsageError
 
 if TYPE_CHECKING:
@@ -57,8 +57,11 @@ def diagnose(
         raise UsageError("--precision takes one run, and no --scheduler.")
     from layerscope._api.run import open_run
 
-    options = parse_storage_options(storage)
-    runs = [open_run(path, storage_options=options, attempt=attempt, rank=rank) for path in paths]
+    options = options_for_each(paths, parse_storage_options(storage))
+    runs = [
+        open_run(path, storage_options=own, attempt=attempt, rank=rank)
+        for path, own in zip(paths, options, strict=True)
+    ]
     if precision:
         scale = 1.0 if scale is None else scale
         _print_precision(runs[0].path, runs[0].precision(kind, name, scale=scale), scale, as_json)
@@ -75,7 +78,7 @@ def _print_findings(runs: list["Run"], scheduler: str | None, as_json: bool) -> 
     alone = len(runs) == 1
     verdicts = [diagnose(runs[0], client=scheduler)] if alone else diagnose(runs, client=scheduler)
     records = []
-    try:
+    with even_if_unread():
         for run, findings in zip(runs, verdicts, strict=True):
             if as_json:
                 found = [dataclasses.asdict(finding) for finding in findings]
@@ -84,9 +87,6 @@ def _print_findings(runs: list["Run"], scheduler: str | None, as_json: bool) -> 
                 print_view(render(run.path, run.meta, findings))
         if as_json:
             print_json(records[0] if alone else {"runs": records})
-        sys.stdout.flush()
-    except BrokenPipeError:
-        discard_output()  # The exit status must still tell of the faults.
     return any(finding.severity != "info" for findings in verdicts for finding in findings)
 
 

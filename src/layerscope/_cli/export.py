@@ -2,8 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,8 +19,9 @@ from layerscope._cli.options import (
     parse_storage_options,
 )
 from layerscope._cli.output import tell
-from layerscope._errors import LayerscopeError, StorageError, UsageError
+from layerscope._errors import UsageError
 from layerscope._text import counted
+from layerscope._view.output_files import keep_out_of_run, local_path, replacing
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -78,7 +78,7 @@ def export(
     from layerscope._api.run import open_run
     from layerscope._view import table_files
 
-    target = None if output is None or output == "-" else Path(output).expanduser()
+    target = None if output is None or output == "-" else local_path(output, "-o")
     format = _choose_format(target, format)
     run = open_run(path, storage_options=parse_storage_options(storage), attempt=attempt, rank=rank)
     if format is Format.tensorboard:
@@ -92,35 +92,23 @@ def export(
             raise UsageError("Parquet is not text. Name a file with -o, or use a pipe.")
         table_files.write(tables, sys.stdout.buffer, format)
         return
-    _protect(Path(run.path), target)
-    with _writing(target), table_files.replacing(target) as sink:
+    keep_out_of_run(run.path, target, _EXTENSIONS)
+    with replacing(target) as sink:
         count = table_files.write(tables, sink, format)
     tell(f"Wrote {counted(count, 'row')} to {target}")
 
 
 def _for_tensorboard(run: "Run", folder: Path | None, kind: str | None, name: str | None) -> None:
-    from layerscope._view import table_files, tensorboard
+    from layerscope._view import tensorboard
 
     if folder is None or (folder.exists() and not folder.is_dir()):
         raise UsageError("TensorBoard reads a folder. Name one with -o.")
     target = folder / tensorboard.FILE_NAME
-    _protect(Path(run.path), target)
+    keep_out_of_run(run.path, target, _EXTENSIONS)
     events = tensorboard.EventFile(run._reader, run._catalog())
-    with _writing(target):
-        folder.mkdir(parents=True, exist_ok=True)
-        with table_files.replacing(target) as sink:
-            count = events.write(sink, kind, name)
+    with replacing(target, make_folder=True) as sink:
+        count = events.write(sink, kind, name)
     tell(f"Wrote {counted(count, 'value')}. View: tensorboard --logdir {shlex.quote(str(folder))}")
-
-
-@contextmanager
-def _writing(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, LayerscopeError | BrokenPipeError):
-            raise
-        raise StorageError(f"Cannot write {target}: {error.strerror or error}.") from error
 
 
 def _choose_format(target: Path | None, asked: Format | None) -> Format:
@@ -134,13 +122,6 @@ def _choose_format(target: Path | None, asked: Format | None) -> Format:
     raise UsageError(
         f"Cannot tell the format of {target}. End it in .csv, .parquet or .jsonl, or add --format."
     )
-
-
-def _protect(run: Path, target: Path) -> None:
-    run, target = run.resolve(), target.resolve()
-    beside_manifest = target.parent == run and target.suffix.lower() in _EXTENSIONS
-    if target.is_relative_to(run) and not beside_manifest:
-        raise UsageError(f"{target} is among the run's own files. Export to another place.")
 
 
 def _rows(run: "Run", table: Table, kind: str | None, name: str | None) -> "Iterable[pa.Table]":

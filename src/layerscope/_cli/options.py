@@ -38,8 +38,8 @@ Scheduler = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def parse_storage_options(pairs: list[str] | None) -> dict[str, str]:
+def parse_storage_options(pairs: list[str] | None) -> dict[str, str] | None:
     parts = [pair.partition("=") for pair in pairs or ()]
     if not all(name and equals for name, equals, _ in parts):
         raise UsageError("--storage-option takes NAME=VALUE, as in region=eu-west-1.")
-    return {name: value for name, _, value in parts}
+    return {name: value for name, _, value in parts} or None

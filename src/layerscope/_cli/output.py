@@ -4,7 +4,8 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -29,13 +30,9 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
         try:
-            with warnings.catch_warnings():
+            with even_if_unread(), warnings.catch_warnings():
                 warnings.showwarning = _show_warning
                 command(*args, **kwargs)
-            sys.stdout.flush()
-        except BrokenPipeError:
-            # The reader, `head` for instance, has all that it wants.
-            discard_output()
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
         except (LayerscopeError, OSError) as error:
@@ -43,10 +40,20 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             try:
                 sys.stdout.flush()
             except OSError:
-                discard_output()
+                _discard_output()
             raise typer.Exit(BAD_INPUT) from None
 
     return run
+
+
+@contextmanager
+def even_if_unread() -> Iterator[None]:
+    """Let a command go on to its exit status when a reader such as `head` closes the pipe."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        _discard_output()
 
 
 def tell(message: str) -> None:
@@ -80,6 +87,6 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     tell(f"warning: {message}")
 
 
-def discard_output() -> None:
+def _discard_output() -> None:
     """Keep Python's own flush at exit from failing again, and loudly."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,13 +1,15 @@
 """``layerscope report``"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from layerscope._api.several_runs import options_for_each
 from layerscope._cli.options import Attempt, Rank, RunPath, StorageOptions, parse_storage_options
 from layerscope._cli.output import tell
-from layerscope._errors import LayerscopeError, StorageError, UsageError
+from layerscope._errors import UsageError
+from layerscope._sizes import size
+from layerscope._view.output_files import keep_out_of_run, local_path, replacing
 
 Output = Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 Against = Annotated[
@@ -27,33 +29,18 @@ def report(
     """Write the dashboard's views of a run as one HTML file that opens offline."""
     from layerscope._store.reader import RunReader
     from layerscope._view.report import build_report
-    from layerscope._view.table_files import replacing
 
-    options = parse_storage_options(storage)
-    # One of the two runs may be local, and a local run takes no options.
-    remote = ["://" in place for place in (path, against or "")]
-    reader = RunReader(path, options if remote[0] or not remote[1] else None, attempt, rank=rank)
-    other = None if against is None else RunReader(against, options if remote[1] else None)
-    target = _check_target(output, [each.path for each in (reader, other) if each])
-    try:
-        # Opened first, so that a bad path is refused before the slow part.
-        with replacing(target) as sink:
-            page, left_out = build_report(reader, other)
-            sink.write(page)
-    except OSError as error:
-        if isinstance(error, LayerscopeError | BrokenPipeError):
-            raise
-        raise StorageError(f"Cannot write {target}: {error.strerror or error}.") from error
-    note = " Some detail was left out for size; `layerscope ui` shows it all." if left_out else ""
-    tell(f"Wrote {target} ({len(page) / 1e6:.1f} MB).{note}")
-
-
-def _check_target(output: str, runs: list[str]) -> Path:
-    target = Path(output).expanduser()
-    if "://" in output or output.endswith("/") or output == "-" or target.is_dir():
+    target = local_path(output, "-o")
+    if output.endswith("/") or target.is_dir():
         raise UsageError(f"-o takes the name of a local file, such as report.html, not {output!r}.")
-    place = target.resolve()
-    for run in (Path(run).resolve() for run in runs):
-        if place.is_relative_to(run) and not (place.parent == run and place.suffix == ".html"):
-            raise UsageError(f"{target} is among the run's own files. Write the report elsewhere.")
-    return target
+    options = options_for_each([path, against], parse_storage_options(storage))
+    reader = RunReader(path, options[0], attempt, rank=rank)
+    other = None if against is None else RunReader(against, options[1])
+    for each in filter(None, (reader, other)):
+        keep_out_of_run(each.path, target, [".html"])
+    # Opened first, so that a bad path is refused before the slow part.
+    with replacing(target) as sink:
+        page, left_out = build_report(reader, other)
+        sink.write(page)
+    note = " Some detail was left out for size; `layerscope ui` shows it all." if left_out else ""
+    tell(f"Wrote {target} ({size(len(page))}).{note}")

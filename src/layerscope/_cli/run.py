@@ -40,7 +40,7 @@ def run(
     option: Annotated[list[str] | None, _option("NAME=VALUE", "Any option of watch.")] = None,
 ) -> None:
     """Run a Python script, and record the PyTorch or Keras models that it trains."""
-    given = dict(locals(), storage_options=parse_storage_options(storage_options) or None)
+    given = dict(locals(), storage_options=parse_storage_options(storage_options))
 
     from layerscope._api.track import Tracking
     from layerscope._record.options import Options, parse_options

@@ -29,7 +29,7 @@ class Divergence:
 
 
 class Comparison:
-    """The outcome of a comparison. It is true if it passed.
+    """What ``compare`` and ``compare_models`` return. It is true if it passed.
 
     ``table`` has one row for each tensor, ``first_divergence`` is the first failure or None, and
     ``notes`` say how the sides were matched. ``target`` and ``reference`` describe the sides.
@@ -59,6 +59,10 @@ class Comparison:
 
     def __bool__(self) -> bool:
         return self.passed
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The way back to both sides' tensors is a closure over open files or models.
+        return vars(self) | {"_fetch": None}
 
     def __repr__(self) -> str:
         lines = [self._verdict()]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,7 +23,6 @@ RunAll: TypeAlias = Callable[[Sequence[Callable[[], list[Row]]]], list[list[Row]
 
 # Each task opens both sides anew, which a much smaller share would not be worth.
 _TASK_BYTES = 1 << 28
-MOST_WORST = 1000
 _FIGURES = ("cosine", "euclid", "sqnr", "max_abs", "max_rel", "rel_l2", "ulp")
 _COUNTS = (
     *("count", "different", "non_finite_mismatches"),
@@ -54,7 +53,7 @@ def compare_sources(
     tolerance: Tolerance,
     *,
     rename: Rename = None,
-    names: str | Iterable[str] | None = None,
+    names: Sequence[str] | None = None,
     worst: int = WORST,
     run_all: RunAll | None = None,
 ) -> Comparison:
@@ -62,8 +61,6 @@ def compare_sources(
 
     ``run_all`` does the measuring in other processes.
     """
-    if not isinstance(worst, int) or not 0 <= worst <= MOST_WORST:
-        raise UsageError(f"From 0 to {MOST_WORST} worst elements can be listed; got {worst!r}.")
     entries, notes = _entries(target, reference, rename)
     if names is not None:
         entries = _select(entries, names)
@@ -128,12 +125,7 @@ def _entries(
     return [*(found[name] for name in r_names if name in found), *extra], notes
 
 
-def _select(entries: list[_Entry], names: str | Iterable[str]) -> list[_Entry]:
-    patterns = (
-        list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    )
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise UsageError("names takes a name or a pattern, or a list of them.")
+def _select(entries: list[_Entry], patterns: Sequence[str]) -> list[_Entry]:
     known = {name for entry in entries for name in entry if name is not None}
     chosen: set[str] = set()
     for pattern in patterns:
@@ -155,8 +147,8 @@ def _shares(entries: list[_Entry], reference: TensorSource) -> Iterator[list[_En
 
 def _opener(source: TensorSource, names: list[str | None]) -> Callable[[], TensorSource]:
     """Tensors that are only in this process's memory have to travel with the task."""
-    if source.reopen is not None:
-        return source.reopen
+    if source._reopen is not None:
+        return source._reopen
     return partial(MappingSource, {name: source[name] for name in names if name is not None})
 
 
@@ -188,7 +180,7 @@ def _row(
     if t_shape != shape:
         return row | {"status": "misshapen", "reason": f"shape {t_shape}, not {shape}"}
 
-    blocks = zip(target.blocks(t, BLOCK), reference.blocks(r, BLOCK), strict=True)
+    blocks = zip(target._blocks(t, BLOCK), reference._blocks(r, BLOCK), strict=True)
     metrics = measure_blocks(blocks, shape, rtol=tolerance.rtol, worst=worst)
     row["passed"], row["reason"] = judge(metrics, t_dtype, dtype, tolerance)
     row["status"] = "close" if metrics.different else "identical"

@@ -24,8 +24,6 @@ class Tolerance:
 
 def parse_tolerance(value: Any, atol: float | None = None, rtol: float | None = None) -> Tolerance:
     """Accept None, ``(cosine, euclid)`` or ``"cosine,euclid"``, and limits for each element."""
-    if isinstance(value, Tolerance):
-        return value
     similarity = None if value is None else _similarity(value)
     if atol is None and rtol is None:
         return Tolerance(similarity)

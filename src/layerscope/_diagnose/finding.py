@@ -1,6 +1,7 @@
 """One thing that is wrong with a run, or worth knowing about it."""
 
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any, Literal
 
 from layerscope import _html
@@ -11,11 +12,18 @@ Severity = Literal["error", "warning", "info"]
 SEVERITIES = ("error", "warning", "info")
 _MOST_SHOWN = 10
 _MOST_CONSEQUENCES = 5
+# Users make findings too, and a wrong type would fail only later, in ranking or printing.
+_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("kind", "message", "advice"), (str, "a string")),
+    "layer": (str | None, "a string or None"),
+    "step": (Integral | None, "a whole number or None"),
+    "evidence": (dict, "a dict"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """``step`` is the onset.
+    """Something that is wrong with a run, or worth knowing. ``step`` is its onset.
 
     ``layer`` is ``""`` for the model's own inputs and outputs, and None where no one layer is at
     fault. ``consequences`` are the findings that this one explains.
@@ -26,13 +34,16 @@ class Finding:
     layer: str | None = None
     step: int | None = None
     message: str
-    evidence: dict[str, Any] = field(default_factory=dict)
+    evidence: dict[str, Any] = field(default_factory=dict, hash=False)
     advice: str = ""
     consequences: tuple["Finding", ...] = ()
 
     def __post_init__(self) -> None:
         if self.severity not in SEVERITIES:
             raise UsageError(f"severity must be one of {SEVERITIES}, not {self.severity!r}.")
+        for name, (kind, words) in _TYPES.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise UsageError(f"A finding's {name} must be {words}, not {value!r:.60}.")
 
     def __str__(self) -> str:
         lines = [f"{self.severity}: {headline(self)}", f"  {self.message}"]
@@ -95,4 +106,6 @@ def headline(finding: Finding) -> str:
 def show(value: object) -> str:
     if isinstance(value, list | tuple):
         return f"[{listed(value, show=show)}]"
-    return f"{value:.3g}" if isinstance(value, float) else repr(value)
+    if isinstance(value, Integral):
+        return str(value)
+    return f"{float(value):.3g}" if isinstance(value, Real) else repr(value)

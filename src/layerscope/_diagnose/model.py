@@ -102,7 +102,7 @@ class Model:
         return frozen
 
     def deliberate_changes(self) -> set[int]:
-        """Return the steps at which the user changed the model, what is trained, or the tags."""
+        """Return the steps at which the user changed the model, or what is trained."""
         catalog = self._catalog
         states = {step for changes in catalog.parameter_states.values() for step, _ in changes}
         return states | catalog.replaced_steps

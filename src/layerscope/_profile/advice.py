@@ -26,6 +26,7 @@ class Advice:
     evidence: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return everything as JSON types."""
         return asdict(self)
 
     def __str__(self) -> str:

@@ -51,6 +51,7 @@ class BatchSearch:
         return pd.DataFrame(self._probes, columns=Probe._fields)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return everything as JSON types."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return public | {"table": [probe._asdict() for probe in self._probes]}
 

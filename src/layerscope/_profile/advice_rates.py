@@ -65,6 +65,7 @@ class RateSearch:
         return pd.DataFrame(self._trials, columns=Trial._fields, dtype=float)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return everything as JSON types."""
         return {
             **{name: value for name, value in vars(self).items() if not name.startswith("_")},
             "curve": self.curve.to_dict("records"),

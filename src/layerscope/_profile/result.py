@@ -46,6 +46,7 @@ class Measurements:
 
     @property
     def bottleneck(self) -> str:
+        """The phase with the largest share."""
         phases = self.phases
         return max(phases, key=phases.__getitem__)
 
@@ -56,6 +57,7 @@ class Measurements:
 
     @property
     def steps_per_second(self) -> float:
+        """From the mean step, so stalls count."""
         return 1000 / self._timing("step", "mean_ms")
 
     def _timing(self, part: str, column: str) -> float:

@@ -39,6 +39,7 @@ class ModelSummary:
 
     @property
     def frozen_parameters(self) -> int:
+        """How many parameters need no gradient."""
         return self.parameters - self.trainable_parameters
 
     @property
@@ -48,9 +49,11 @@ class ModelSummary:
 
     @property
     def size_class(self) -> str:
+        """Tiny, small, medium, large or huge, by the number of parameters."""
         return next((name for name, most in _SIZES.items() if self.parameters < most), "huge")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return everything as JSON types, with each table as a list of rows."""
         derived = ("frozen_parameters", "layer_count", "size_class")
         return plain(vars(self) | {name: getattr(self, name) for name in derived})
 

@@ -13,6 +13,7 @@ from layerscope._text import counted, number
 _MOST_SCALARS = 8
 _LACKS = {
     "gaps": "gap",
+    "missing_ranks": "missing-rank range",
     "unobserved": "unobserved part",
     "thinned": "thinned range",
     "damaged": "damaged file",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from layerscope._errors import FormatError, NotRecordedError, UsageError
 from layerscope._store.reader import RunReader
+from layerscope._view.dashboard.description import progress_of
 from layerscope._view.dashboard.outline import MOST_BUCKETS
 from layerscope._view.dashboard.queries import Answer
 from layerscope._view.report_contents import Contents, Question
@@ -198,15 +199,6 @@ def _divergence(run: Contents, other: Contents) -> Answer:
 
 
 def _listing(run: Contents) -> Answer:
-    loss = None
-    if "loss" in run.outline["scalars"]:
-        first = max(run.outline["last_step"] - MOST_BUCKETS + 1, 0)
-        curve = run.view.scalars("loss", first=first, width=MOST_BUCKETS)
-        logged = zip(curve["mean"], curve["bad"], strict=True)
-        loss = [None, *(mean for mean, bad in logged if bad or mean is not None)][-1]
-    return {key: run.outline[key] for key in ("status", "first_step", "last_step")} | {
-        "id": run.id,
-        "name": run.id,
-        "created": run.view.reader.manifest.get("created"),
-        "loss": loss,
-    }
+    reader = run.view.reader
+    row = {"id": run.id, "name": run.id, "status": run.outline["status"]}
+    return row | {"created": reader.manifest.get("created")} | progress_of(reader)

@@ -14,9 +14,9 @@ _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline' data:; "
     "img-src data: blob:"
 )
-_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
 _IMPORT = re.compile(r"""(\b(?:from|import)\s*\(?\s*)"(\.{1,2}/[^"]+)\"""")
-_LINK = re.compile(r'\b(src|href)="([\w./-]+\.(?:js|css|svg))"')
+_LINK = re.compile(r'\b(src|href)="([\w./-]+\.(?:js|css))"')
 _CHARSET = re.compile(r"<meta charset[^>]*>")
 
 

@@ -8,16 +8,21 @@ from typing import Any
 
 def dumps(value: Any, indent: int | None = None) -> str:
     """Write non-finite numbers as the strings "NaN", "Infinity" and "-Infinity"."""
-    return json.dumps(_plain(value), indent=indent, allow_nan=False, default=str)
+    return json.dumps(_spelled_out(value), indent=indent, allow_nan=False, default=str)
 
 
-def _plain(value: Any) -> Any:
+def plain(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a reader of that JSON would get."""
+    return dict(json.loads(dumps(record)))
+
+
+def _spelled_out(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _spelled_out(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_spelled_out(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     return value

@@ -1,12 +1,7 @@
 """Writes a stream of Arrow tables as CSV, JSON Lines or Parquet, one table in memory at a time."""
 
 import itertools
-import os
-import stat
-import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -33,26 +28,6 @@ def write(tables: Iterable[pa.Table], sink: BinaryIO, format: str) -> int:
 
     _WRITERS[format](prepared(), sink)
     return rows
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of ``path`` only once it is whole."""
-    if path.exists() and not path.is_file():
-        # A pipe or a device has to be written to, never replaced.
-        with path.open("wb") as sink:
-            yield sink
-        return
-    path = path.resolve()
-    draft = path.with_name(f".layerscope-{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        with draft.open("xb") as sink:
-            if path.exists():
-                draft.chmod(stat.S_IMODE(path.stat().st_mode))
-            yield sink
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _write_csv(tables: Iterator[pa.Table], sink: BinaryIO) -> None:

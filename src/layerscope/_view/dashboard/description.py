@@ -6,8 +6,8 @@ from typing import Any
 from layerscope._store.ranks_missing import missing_ranks, name_ranks
 from layerscope._store.reader import RunReader
 from layerscope._store.reduction.statistics import RATIO, STATS
-from layerscope._view.dashboard.encoding import plain
-from layerscope._view.dashboard.outline import Labels, Outline, kinds_of
+from layerscope._view.dashboard.outline import Files, Labels, Outline, kinds_of
+from layerscope._view.strict_json import plain
 
 
 def describe_run(
@@ -44,3 +44,16 @@ def describe_run(
         },
         **plain({"meta": meta, "tags": outline.tags()}),
     }
+
+
+def progress_of(reader: RunReader) -> dict[str, Any]:
+    """Return a run's span and latest loss, for the list of runs."""
+    files = Files.of(reader)
+    first, last = files.span() or (None, None)
+    steps = slice(min((file.first_step for file in files.scalars[-3:]), default=0), None)
+    table = reader.read(
+        "scalars", columns=["step", "value"], kinds=["user"], names=["loss"], steps=steps
+    )
+    losses: dict[int, float] = dict(zip(*table.to_pydict().values(), strict=True))
+    loss = losses[max(losses)] if losses else None
+    return plain({"first_step": first, "last_step": last, "loss": loss})

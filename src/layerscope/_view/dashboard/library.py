@@ -13,9 +13,8 @@ from layerscope._errors import LayerscopeError, NotFoundError
 from layerscope._store.folder import Folder, open_folder
 from layerscope._store.manifest import MANIFEST
 from layerscope._store.reader import RunReader
-from layerscope._store.segments import Segment
 from layerscope._view.dashboard.confined import ConfinedFolder, is_inside
-from layerscope._view.dashboard.encoding import plain
+from layerscope._view.dashboard.description import progress_of
 from layerscope._view.dashboard.outline import Files
 from layerscope._view.dashboard.priority import Lane, PatientReader
 from layerscope._view.dashboard.queries import Answer, RunView
@@ -177,9 +176,8 @@ class Library:
 
     def _add_details(self, row: Answer, reader: RunReader) -> None:
         try:
-            state, files = _identity(reader), Files.of(reader)
-            row["first_step"], row["last_step"] = files.span() or (None, None)
-            row |= plain({"loss": _last_loss(reader, files.scalars)})
+            state = _identity(reader)
+            row |= progress_of(reader)
         except (LayerscopeError, OSError) as error:
             row |= {"status": "damaged", "error": str(error)}
         else:
@@ -190,12 +188,3 @@ class Library:
 def _identity(reader: RunReader) -> object:
     """A run that has ended changes only if it is resumed or replaced."""
     return reader.manifest, len(reader.attempts.in_view())
-
-
-def _last_loss(reader: RunReader, files: tuple[Segment, ...]) -> float | None:
-    steps = slice(min((file.first_step for file in files[-3:]), default=0), None)
-    table = reader.read(
-        "scalars", columns=["step", "value"], kinds=["user"], names=["loss"], steps=steps
-    )
-    losses: dict[int, float] = dict(zip(*table.to_pydict().values(), strict=True))
-    return losses[max(losses)] if losses else None

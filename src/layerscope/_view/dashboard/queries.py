@@ -258,10 +258,8 @@ class RunView:
     def _tensor(
         self, outline: Outline, kind: str, name: str, tag: str | None, value: Any
     ) -> Subject:
-        if (kind, name) not in self._labels and (
-            role_of(kind),
-            name,
-        ) not in outline.catalog.tensors:
+        announced = (role_of(kind), name) in outline.catalog.tensors
+        if not announced and (kind, name) not in self._labels:
             hint = did_you_mean(name, self._names(kind))
             raise NotRecordedError(f"No {kind} named {name!r:.200} was recorded.{hint}")
         return Subject("stats", kind, name, outline.switches(tag, value))

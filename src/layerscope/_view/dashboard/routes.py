@@ -22,12 +22,7 @@ from layerscope._view.dashboard.queries import Answer
 
 _WEB = Path(__file__).parent.parent / "web"
 # Not from the system's own table, which on Windows can call a script plain text.
-_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PICTURES = ("scalars", "heatmap", "series", "distribution", "tensor")
 _WHOLE_NUMBERS = ("first", "last", "width", "step")
 _LONGEST_VALUE = 4096

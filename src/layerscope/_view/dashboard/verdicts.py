@@ -7,7 +7,7 @@ from typing import Any
 from layerscope._diagnose.engine import diagnose_run
 from layerscope._diagnose.finding import Finding
 from layerscope._store.reader import RunReader
-from layerscope._view.dashboard.encoding import plain
+from layerscope._view.strict_json import plain
 
 _USUAL_VIEWS = (("grad", "norm"), ("activation", "std"), ("weight", "norm"), ("custom", "mean"))
 _VIEWS = {

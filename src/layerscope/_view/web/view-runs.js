@@ -5,7 +5,7 @@ import { statusChip } from "./header.js";
 import { hashWith } from "./state.js";
 
 function started(created) {
-  const date = new Date(typeof created === "number" ? created * 1000 : (created ?? NaN));
+  const date = new Date(created ?? NaN);
   if (Number.isNaN(date.getTime())) return "–";
   return date.toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 }
