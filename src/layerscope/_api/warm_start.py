@@ -38,7 +38,7 @@ class WarmStart:
 def warm_start(
     model: Any, source: Any, *, exclude: str | Iterable[str] | None = None, rename: Rename = None
 ) -> WarmStart:
-    """Copy weights into a PyTorch or Keras model from a file, a run, a model or a mapping.
+    """Copy weights into a PyTorch, Keras or TensorFlow model from a file, run, model or mapping.
 
     ``exclude`` takes patterns for weights or layers to leave alone. ``rename`` maps the model's
     names to the source's. If this raises, the model is unchanged.
@@ -86,8 +86,13 @@ def _weights_of(model: Any) -> list[Weight]:
         from layerscope._frameworks.torch import warm_start as for_torch
 
         return for_torch.weights_of(model)
+    if (tf := sys.modules.get("tensorflow")) and isinstance(model, tf.Module):
+        from layerscope._frameworks.tensorflow import warm_start as for_tensorflow
+
+        return for_tensorflow.weights_of(model)
     raise UnsupportedError(
-        f"warm_start takes a PyTorch or Keras model and then a source; got {type(model).__name__}."
+        "warm_start takes a PyTorch or Keras model, or a tf.Module, and then a source; "
+        f"got {type(model).__name__}."
     )
 
 

@@ -41,7 +41,7 @@ class CheckpointSource(TensorSource):
         if path.suffix == ".index" and not data:
             raise NotFoundError(f"{path} has no {path.stem}.data-* file beside it. Copy that too.")
         self._depend_on(path, *data)
-        self._tf = _tensorflow()
+        self._tf = import_tensorflow()
         with self._reporting_damage():
             self._reader = self._tf.train.load_checkpoint(prefix)
             shapes = self._reader.get_variable_to_shape_map()
@@ -98,7 +98,7 @@ def write_checkpoint(source: TensorSource, index: Path) -> None:
             raise UsageError(f"TensorFlow reserves the name {name!r}. Rename that tensor.")
     if not source:
         raise UsageError("A TensorFlow checkpoint needs at least one tensor.")
-    tf = _tensorflow()
+    tf = import_tensorflow()
     names = list(source)
     try:
         with tf.init_scope(), tf.device("CPU:0"):
@@ -125,7 +125,7 @@ def _readable_names(keys: list[str], variable_names: dict[str, str]) -> dict[str
     return {key: name if uses[name] == 1 else key for key, name in names.items()}
 
 
-def _tensorflow() -> Any:
+def import_tensorflow() -> Any:
     """Import TensorFlow, whose first notices ignore every logging setting."""
     if "tensorflow" in sys.modules or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
         return require("tensorflow", "tensorflow", "TensorFlow checkpoints")

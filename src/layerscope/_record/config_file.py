@@ -39,8 +39,8 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return the file's options. One that is left empty is left out."""
+def read_config(path: str | os.PathLike[str], keep_empty: bool = False) -> dict[str, Any]:
+    """Return the file's options. One that is left empty is left out, or else None."""
     name = os.path.expanduser(os.fspath(path))
     content = _COPIED_SPACES.sub(lambda match: match[0].replace(_NO_BREAK, b" "), _read_bytes(name))
     try:
@@ -56,7 +56,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"The config {name} must hold one option a line, as in 'every: 10', "
             "with a space after the colon."
         )
-    return _without_empty(document or {})
+    return (document or {}) if keep_empty else _without_empty(document or {})
 
 
 def _without_empty(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,89 @@
+"""The checkpoints in ``model_dir``. One exists once its index does, which is written last."""
+
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerscope._api.files import load, save
+from layerscope._errors import FormatError, NotFoundError, UsageError
+from layerscope._view.output_files import replacing
+
+STEP, SEED = "global_step", "random/seed"
+
+
+class Checkpoint(NamedTuple):
+    path: str
+    tensors: Mapping[str, Any]
+
+    def number(self, name: str) -> int | None:
+        return int(self.tensors[name].item()) if name in self.tensors else None
+
+
+def kept_steps(folder: Path) -> list[int]:
+    found = (re.fullmatch(r"model\.ckpt-(0|[1-9][0-9]*)\.index", f.name) for f in folder.glob("*"))
+    return sorted(int(match[1]) for match in found if match)
+
+
+def prefix(folder: Path, step: int) -> str:
+    return str(folder / f"model.ckpt-{step}")
+
+
+def latest(folder: Path, warn: Callable[[str], None]) -> Checkpoint | None:
+    """Read the newest checkpoint that is whole."""
+    steps = kept_steps(folder)
+    for step in reversed(steps):
+        try:
+            return Checkpoint(prefix(folder, step), dict(load(prefix(folder, step))))
+        except (FormatError, NotFoundError) as error:
+            if step == steps[0]:
+                raise
+            warn(f"The checkpoint of step {step} is passed over: {error}")
+    return None
+
+
+def restore(checkpoint: Checkpoint, variables: Mapping[str, Any], whole: bool) -> None:
+    """With ``whole``, the checkpoint may hold nothing that the variables lack."""
+    tensors, faults = checkpoint.tensors, []
+    for name, variable in variables.items():
+        if name not in tensors:
+            faults.append(f"it lacks {name}")
+        elif (shape := tensors[name].shape) != tuple(variable.shape):
+            faults.append(f"its {name} is {shape}, not {tuple(variable.shape)}")
+    if whole:
+        faults += [f"it also has {name}" for name in sorted({*tensors} - {*variables, STEP, SEED})]
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UsageError(
+            f"{checkpoint.path} is of another model or optimizer: {'; '.join(faults[:3])}{more}. "
+            "Go back to its params, or use a new model_dir, with checkpoint_path to warm-start."
+        )
+    for name, variable in variables.items():
+        variable.assign(tensors[name].astype(variable.dtype.as_numpy_dtype))
+
+
+def write(folder: Path, step: int, seed: int, tensors: Mapping[str, Any], keep: int) -> None:
+    save({**tensors, STEP: np.int64(step), SEED: np.int64(seed)}, prefix(folder, step))
+    tidy(folder, step, keep)
+
+
+def tidy(folder: Path, step: int, keep: int) -> None:
+    """Make this step's the latest checkpoint, and clear away old ones and what a kill left."""
+    steps = [earlier for earlier in kept_steps(folder) if earlier <= step]
+    kept = steps[-keep:]  # All of them, if `keep` is 0.
+    if kept:
+        lines = [f'model_checkpoint_path: "model.ckpt-{step}"\n']
+        lines += [f'all_model_checkpoint_paths: "model.ckpt-{each}"\n' for each in kept]
+        with replacing(folder / "checkpoint") as file:
+            file.write("".join(lines).encode())
+    for old in steps[: len(steps) - len(kept)]:
+        Path(f"{prefix(folder, old)}.index").unlink()
+    for data in folder.glob("model.ckpt-*.data-00000-of-00001"):
+        if not data.with_suffix(".index").exists():
+            data.unlink()
+    for staging in folder.glob(".layerscope-*"):
+        if staging.is_dir():
+            shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,242 @@
+"""Carries out each mode. All that can be refused comes before the first write to ``model_dir``."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import tensorflow as tf
+
+from layerscope._api.files import load
+from layerscope._api.warm_start import warm_start
+from layerscope._api.watch import watch
+from layerscope._errors import NotFoundError, UsageError
+from layerscope._record.recorder import Recorder
+from layerscope.runner import _checkpoints as checkpoints
+from layerscope.runner import _predictions as predictions
+from layerscope.runner._checkpoints import SEED, STEP, Checkpoint
+from layerscope.runner._cluster import Place
+from layerscope.runner._folder import Folder
+from layerscope.runner._inference import Inference, first_batch
+from layerscope.runner._model import EVAL, PREDICT, TRAIN, Mode
+from layerscope.runner._network import Network
+from layerscope.runner._params import Settings
+from layerscope.runner._program import Program
+from layerscope.runner._randomness import isolated, start_from
+from layerscope.runner._replicas import choose_strategy, gathered
+from layerscope.runner._result import Result
+from layerscope.runner._stopping import held_signals
+from layerscope.runner._trainer import Trainer
+from layerscope.runner._values import typed
+
+_INPUTS = {
+    TRAIN: ["train_input_fn"],
+    EVAL: ["eval_input_fn"],
+    PREDICT: ["predict_input_fn", "eval_input_fn"],
+}
+
+
+class Experiment:
+    def __init__(self, program: Program, settings: Settings, place: Place) -> None:
+        self._program, self._settings, self._place = program, settings, place
+        self._config = settings.config
+        self._folder = Folder(settings, place.is_chief)
+        self._result = Result(self._config.model_dir)
+        self._seed = 0
+
+    def run(self) -> Result:
+        config = self._config
+        # Workers can be joined only before TensorFlow has done anything else.
+        strategy = choose_strategy(self._place) if config.trains else None
+        with isolated(deterministic=config.tf_random_seed is not None):
+            if config.trains:
+                self._train(strategy)
+                gathered(strategy, 0)  # A worker that left early would bring the chief down.
+            elif self._place.is_chief:
+                self._infer()
+        return self._result
+
+    def _choose_seed(self, checkpoint: Checkpoint | None) -> int:
+        stored = checkpoint.number(SEED) if checkpoint else None
+        choices = self._config.tf_random_seed, stored, secrets.randbits(31)
+        return next(seed for seed in choices if seed is not None)
+
+    def _network(self, strategy: Any) -> Network:
+        # Each instance gets a copy, since a model may change its params.
+        construct = partial(self._program.construct, typed(self._settings.params))
+        return Network(construct, self._seed, strategy)
+
+    def _dataset(self, network: Network, mode: Mode) -> Any:
+        start_from(self._seed)
+        return self._program.dataset(network.model, _INPUTS[mode], typed(self._settings.params))
+
+    def _inference(self, mode: Mode) -> Inference:
+        """It has a model of its own, on one device, and so cannot disturb a training."""
+        network = self._network(tf.distribute.get_strategy())
+        steps = self._config.eval_steps if mode == EVAL else self._config.predict_steps
+        return Inference(network, self._dataset(network, mode), mode, steps)
+
+    def _evaluate(self, inference: Inference, step: int) -> None:
+        metrics = inference.evaluate()
+        self._folder.open()
+        self._folder.report(step, metrics)
+        evaluations = self._result.evaluations | {step: metrics}
+        self._result = replace(self._result, metrics=metrics, evaluations=evaluations)
+
+    def _infer(self) -> None:
+        mode, inference = PREDICT if self._config.mode == "predict" else EVAL, None
+        for checkpoint in self._checkpoints_to_use():
+            if inference is None:
+                self._seed = self._choose_seed(checkpoint)
+                inference = self._inference(mode)
+            if SEED in checkpoint.tensors:
+                checkpoints.restore(checkpoint, inference.network.variables, whole=False)
+            else:
+                self._load_foreign(inference.network, checkpoint)
+            step = checkpoint.number(STEP)
+            self._result = replace(self._result, step=step, checkpoint=checkpoint.path)
+            self._folder.say(f"Restored {checkpoint.path}")
+            if mode == EVAL:
+                self._evaluate(inference, step or 0)
+                continue
+            self._folder.open()
+            folder = self._folder.path / predictions.FOLDER
+            files = predictions.write_batches(inference.outputs(), folder)
+            self._folder.say(f"Wrote predictions to {folder}")
+            self._result = replace(self._result, predictions=files)
+
+    def _checkpoints_to_use(self) -> Iterator[Checkpoint]:
+        folder, named = self._folder, self._config.checkpoint_path
+        steps = checkpoints.kept_steps(folder.path)
+        # A path that the training here started from is not what a user means to evaluate.
+        was_start = steps and named == folder.trained_with().get("runconfig.checkpoint_path")
+        if self._config.mode == "eval_all" and steps:
+            for path in (checkpoints.prefix(folder.path, step) for step in steps):
+                yield Checkpoint(path, load(path))
+        elif named and not was_start and self._config.mode != "eval_all":
+            yield Checkpoint(named, load(named))
+        elif latest := checkpoints.latest(folder.path, folder.warn):
+            yield latest
+        else:
+            raise NotFoundError(f"There is no checkpoint in {folder.path}. Train first.")
+
+    def _load_foreign(self, network: Network, checkpoint: Checkpoint) -> None:
+        rename = self._config.warm_start_rename
+        if missing := warm_start(network.module, checkpoint.tensors, rename=rename).missing:
+            raise UsageError(
+                f"{checkpoint.path} lacks {len(missing)} of the model's variables, such as "
+                f"{missing[0]}. If it names them differently, set runconfig.warm_start_rename."
+            )
+
+    def _train(self, strategy: Any) -> None:
+        config, folder = self._config, self._folder
+        checkpoint = checkpoints.latest(folder.path, folder.warn)
+        step = (checkpoint.number(STEP) or 0) if checkpoint else 0
+        if len(set(gathered(strategy, step))) > 1:
+            raise UsageError(
+                f"The workers find different checkpoints. Let all share {folder.path}."
+            )
+        self._seed = gathered(strategy, self._choose_seed(checkpoint))[0]
+        network = self._network(strategy)
+        trainer = Trainer(network, first_batch(self._dataset(network, TRAIN), TRAIN), folder.warn)
+        inference = self._inference(EVAL) if config.evaluates and self._place.is_chief else None
+        if checkpoint:
+            checkpoints.restore(checkpoint, trainer.state, whole=True)
+            self._result = replace(self._result, step=step, checkpoint=checkpoint.path)
+            del checkpoint
+        elif config.checkpoint_path:
+            self._warm_start(network, config.checkpoint_path)
+        self._result = replace(self._result, run=str(self._settings.recording["path"]))
+        if step < (config.max_steps or 0):
+            self._loop(trainer, inference, step)
+            return
+        folder.say(f"Already trained for {step} steps. Raise max_steps to go on.")
+        if self._place.is_chief:
+            checkpoints.tidy(folder.path, step, config.keep_checkpoint_max)
+        if inference:
+            self._validate(network.variables, inference, step, None)
+
+    def _warm_start(self, network: Network, path: str) -> None:
+        exclude, rename = self._config.warm_start_exclude, self._config.warm_start_rename
+        report = warm_start(network.module, path, exclude=exclude, rename=rename)
+        loaded, skipped = len(report.loaded), len(report.skipped)
+        self._folder.say(f"Warm start from {path}: {loaded} loaded, {skipped} excluded")
+        if report.missing:
+            self._folder.warn(f"Not in {path}, so new: {', '.join(report.missing):.500}.")
+
+    def _loop(self, trainer: Trainer, inference: Inference | None, start: int) -> None:
+        config, folder, last = self._config, self._folder, self._config.max_steps or 0
+        # Made anew, after all else that draws random numbers, so that each start sees the same.
+        dataset = self._dataset(trainer.network, TRAIN)
+        if start:
+            folder.warn_of_changes()
+            folder.say(f"Resuming from step {start}, after reading the input up to there")
+        step, stops, recorder = start, False, None
+        batches = islice(dataset, start, last)
+        batch = next(batches, None)
+        with held_signals() as held, ExitStack() as stack:
+            if self._place.is_chief:
+                options = self._settings.recording | {"resume": True, "start_step": start}
+                recorder = watch(trainer.network.module, trainer.optimizer, **options)
+                stack.enter_context(recorder)
+            folder.open()
+            replicas = trainer.network.strategy.num_replicas_in_sync
+            folder.say(f"Training to step {last}: seed {self._seed}, replicas {replicas}")
+            train_on = trainer.compile(dataset.element_spec)
+            show = stack.enter_context(folder.bar(start, last))
+            while batch is not None and not stops:
+                loss, stops = train_on(batch, step, bool(held))
+                if recorder:
+                    recorder.log(step=step, loss=loss)
+                step += 1
+                show(step, loss)
+                self._result = replace(self._result, loss=loss)
+                if _is_due(step, config.log_step_count_steps):
+                    folder.say(f"Step {step}: loss {loss:.6g}")
+                if _is_due(step, config.save_checkpoints_steps):
+                    self._save(trainer, step, recorder)
+                if inference and _is_due(step, config.eval_frequency):
+                    self._validate(trainer.network.variables, inference, step, recorder)
+                batch = next(batches, None)
+            if step != self._result.step:
+                self._save(trainer, step, recorder)
+            if stops:
+                folder.say(f"Stopped at step {step}. The same command goes on from there.")
+                if not held:
+                    raise KeyboardInterrupt  # It was another worker's signal.
+                return
+            if step < last:
+                folder.warn(
+                    f"The training input ran out at step {step} of {last}. For more epochs, end "
+                    "train_input_fn's dataset with .repeat()."
+                )
+            if inference and step not in self._result.evaluations:
+                self._validate(trainer.network.variables, inference, step, recorder)
+
+    def _save(self, trainer: Trainer, step: int, recorder: Recorder | None) -> None:
+        # Reading a variable can take all the workers.
+        tensors = {name: variable.numpy() for name, variable in trainer.state.items()}
+        folder, keep = self._folder, self._config.keep_checkpoint_max
+        path = checkpoints.prefix(folder.path, step)
+        if recorder:
+            recorder.flush()  # The run then has every step that a resume will not repeat.
+            checkpoints.write(folder.path, step, self._seed, tensors, keep)
+            folder.say(f"Saved {path}")
+        self._result = replace(self._result, step=step, checkpoint=path)
+
+    def _validate(
+        self, variables: dict[str, Any], inference: Inference, step: int, recorder: Recorder | None
+    ) -> None:
+        for name, variable in inference.network.variables.items():
+            variable.assign(getattr(variables[name], "values", [variables[name]])[0])
+        self._evaluate(inference, step)
+        if recorder:
+            figures = {f"val_{name}": value for name, value in self._result.metrics.items()}
+            recorder.log(step=step - 1, **figures)
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and every > 0 and step % every == 0

@@ -1,0 +1,120 @@
+"""Finds the user's model class and input functions."""
+
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from layerscope._errors import NotFoundError, UnsupportedError, UsageError, did_you_mean
+from layerscope._files.tensorflow_files import import_tensorflow
+from layerscope.runner._model import Model
+
+
+@dataclass(frozen=True)
+class Program:
+    make: Callable[..., Any]
+    # Where to look for input functions that are not methods, best first.
+    homes: Sequence[object]
+
+    def construct(self, params: dict[str, Any]) -> Model:
+        name = getattr(self.make, "__name__", "The model")
+        if missing := sorted(getattr(self.make, "__abstractmethods__", ())):
+            raise UsageError(f"{name} does not define {', '.join(missing)}. Add each as a method.")
+        model = _call(self.make, self.make.__init__ if _is_model(self.make) else None, params)  # type: ignore[misc]
+        if not isinstance(model, Model):
+            raise UnsupportedError(
+                f"{name} gave a {type(model).__name__}, not a layerscope.runner.Model."
+            )
+        return model
+
+    def dataset(self, model: Model, names: Sequence[str], params: dict[str, Any]) -> Any:
+        """Call the first of these input functions that exists."""
+        for name in names:
+            for home in (model, *self.homes):
+                if callable(function := getattr(home, name, None)):
+                    dataset = _call(function, None, params)
+                    if not isinstance(dataset, import_tensorflow().data.Dataset):
+                        kind = type(dataset).__name__
+                        raise UnsupportedError(f"{name} must return a tf.data.Dataset, not {kind}.")
+                    return dataset
+        raise UsageError(
+            f"There is no {names[0]}(params). Define it as a method of {type(model).__name__}, "
+            "or as a function of its module."
+        )
+
+
+@contextmanager
+def located(model: type[Model] | str) -> Iterator[Program]:
+    """Keep the model's folder importable, as under ``python``, while it runs."""
+    if not isinstance(model, str):
+        yield _program(model, [])
+        return
+    where, _, name = model.rpartition(":")
+    if not where or not name or (where.startswith(".") and not where.endswith(".py")):
+        raise UsageError(f"Name the model as module:Class or file.py:Class, not {model!r}.")
+    file = Path(where).expanduser().absolute() if where.endswith(".py") else None
+    if file and not os.path.isfile(file):
+        raise NotFoundError(f"There is no file {where}. Check the model's path.")
+    folders = [str(file.parent), os.getcwd()] if file else [os.getcwd()]
+    sys.path[:0] = folders
+    try:
+        import_tensorflow()  # Quietly, before the module does.
+        module = _run_file(file) if file else _import(where)
+        if not hasattr(module, name):
+            classes = [key for key, value in vars(module).items() if _is_model(value)]
+            raise UsageError(f"{where} has no class {name!r}.{did_you_mean(name, classes)}")
+        yield _program(getattr(module, name), [module])
+    finally:
+        for folder in folders:
+            sys.path.remove(folder)
+
+
+def _is_model(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Model)
+
+
+def _program(kind: Any, homes: list[object]) -> Program:
+    if not _is_model(kind):
+        raise UnsupportedError(
+            f"The model must be a subclass of layerscope.runner.Model, not {kind!r:.80}."
+        )
+    return Program(kind, [*homes, *(sys.modules.get(base.__module__) for base in kind.__mro__)])
+
+
+def _import(name: str) -> ModuleType:
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise NotFoundError(
+            f"There is no module {name!r} here or installed. Give a path, as in src/net.py:Net."
+        ) from None
+
+
+def _run_file(file: Path) -> ModuleType:
+    # Two files may share a name, and neither may hide an installed module.
+    name = f"layerscope_model_{abs(hash(file)):x}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _call(function: Callable[..., Any], initializer: Any, params: dict[str, Any]) -> Any:
+    """Pass the params, unless there is no argument for them."""
+    arguments = list(inspect.signature(initializer or function).parameters.values())
+    arguments = arguments[1:] if initializer else arguments
+    if initializer and [argument.name for argument in arguments] == ["mixed_precision"]:
+        return function(params.get("model", {}).get("mixed_precision", arguments[0].default))
+    if any(a.name == "params" and a.kind is not a.POSITIONAL_ONLY for a in arguments):
+        return function(params=params)
+    return function(params) if arguments else function()

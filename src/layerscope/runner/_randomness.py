@@ -1,0 +1,122 @@
+"""Makes every random draw follow from the seed, or from state that a checkpoint holds."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layerscope._errors import LayerscopeWarning
+from layerscope._frameworks.tensorflow.cell import Cell
+from layerscope.runner import _internals as internals
+
+_DRAWS_IN_A_STEP = 2**32
+
+# By type of operation: the same draw from a seed, a dtype and the operation's inputs.
+_STATELESS: dict[str, Callable[..., Any]] = {
+    "RandomUniform": lambda seed, dtype, shape: tf.random.stateless_uniform(
+        shape, seed, dtype=dtype
+    ),
+    "RandomUniformInt": lambda seed, dtype, shape, low, high: tf.random.stateless_uniform(
+        shape, seed, low, high, dtype
+    ),
+    "RandomStandardNormal": lambda seed, dtype, shape: tf.random.stateless_normal(
+        shape, seed, dtype=dtype
+    ),
+    "TruncatedNormal": lambda seed, dtype, shape: tf.random.stateless_truncated_normal(
+        shape, seed, dtype=dtype
+    ),
+    "Multinomial": lambda seed, dtype, logits, count: tf.random.stateless_categorical(
+        logits, count, seed, dtype
+    ),
+    "RandomShuffle": lambda seed, _, value: tf.random.experimental.stateless_shuffle(value, seed),
+    "RandomGamma": lambda seed, dtype, shape, alpha: tf.random.stateless_gamma(
+        _joined(shape, alpha), seed, alpha, dtype=dtype
+    ),
+    "RandomPoissonV2": lambda seed, dtype, shape, rate: tf.random.stateless_poisson(
+        _joined(shape, rate), seed, rate, dtype
+    ),
+}
+
+
+def _joined(shape: Any, parameter: Any) -> Any:
+    return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
+
+
+@contextmanager
+def isolated(deterministic: bool) -> Iterator[None]:
+    """Put back afterwards all the global state that an experiment sets."""
+    python, numpy, seed = random.getstate(), np.random.get_state(), internals.global_seed()
+    policy, was_deterministic = keras.config.dtype_policy(), internals.is_deterministic()
+    if deterministic:
+        tf.config.experimental.enable_op_determinism()
+    try:
+        with (
+            internals.keras_globals(global_random_seed=None, global_seed_generator=None),
+            internals.global_generator(None),
+        ):
+            yield
+    finally:
+        if not was_deterministic:
+            internals.stop_determinism()
+        keras.config.set_dtype_policy(policy)
+        tf.random.set_seed(seed)
+        np.random.set_state(numpy)
+        random.setstate(python)
+
+
+def start_from(seed: int) -> None:
+    keras.utils.set_random_seed(seed)
+    tf.random.set_global_generator(tf.random.Generator.from_seed(seed))
+
+
+class Draws:
+    """The randomness of one model that is not in its own layers.
+
+    Operations such as ``tf.nn.dropout`` count their calls inside TensorFlow's kernels, where no
+    checkpoint reaches. So each is swapped, as it is traced, for one that is seeded by the step.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._count = Cell(tf.int64, ())
+        self._keras = keras.random.SeedGenerator(seed)
+        self._tensorflow = tf.random.Generator.from_seed(seed + 2**32)
+        self.variables = {
+            "random/keras": self._keras.state.value,
+            "random/tensorflow": self._tensorflow.state,
+        }
+
+    def begin(self, step: Any) -> None:
+        self._count.assign(step * _DRAWS_IN_A_STEP)
+
+    @contextmanager
+    def in_force(self, replica: Any = 0) -> Iterator[None]:
+        with (
+            internals.keras_globals(global_seed_generator=self._keras),
+            internals.global_generator(self._tensorflow),
+            internals.replacing_operations(partial(self._replace, replica)),
+        ):
+            yield
+
+    def _replace(self, replica: Any, operation: Any) -> Any:
+        if operation.type not in _STATELESS:
+            if "seed2" in operation.node_def.attr:
+                message = (
+                    f"No checkpoint can hold the random state of {operation.type}, so a resumed "
+                    "training will differ from an uninterrupted one."
+                )
+                warnings.warn(message, LayerscopeWarning, stacklevel=1)
+            return None
+        count = self._count.read()
+        self._count.assign(count + 1)
+        seed = tf.stack([tf.cast(replica, tf.int64) * 2**32 + self._seed, count])
+        [original] = operation.outputs
+        drawn = _STATELESS[operation.type](seed, original.dtype, *operation.inputs)
+        drawn.set_shape(original.shape)
+        return drawn

@@ -1,0 +1,107 @@
+"""Shares each batch among the local devices and the workers."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from layerscope._errors import UsageError
+from layerscope.runner._cluster import Place
+
+
+class _View(threading.local):
+    alone = False
+
+
+_view = _View()
+
+
+@contextmanager
+def as_if_alone() -> Iterator[None]:
+    """Hide the other replicas from a loss.
+
+    Keras's losses divide by their number and ``tf.reduce_mean`` does not, so no one factor
+    would suit both.
+    """
+    _view.alone = True
+    try:
+        yield
+    finally:
+        _view.alone = False
+
+
+class _Hiding:
+    extended: Any
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return 1 if _view.alone else int(super().num_replicas_in_sync)  # type: ignore[misc]
+
+
+class _Devices(_Hiding, tf.distribute.MirroredStrategy):  # type: ignore[misc]
+    pass
+
+
+class _Workers(_Hiding, tf.distribute.MultiWorkerMirroredStrategy):  # type: ignore[misc]
+    pass
+
+
+def choose_strategy(place: Place) -> Any:
+    if place.workers > 1:
+        try:
+            return _Workers()
+        except RuntimeError as error:
+            raise UsageError(
+                f"The workers of TF_CONFIG cannot be joined: {error}. Make no tensors or layers "
+                "before the training starts, as at the top of the model's module."
+            ) from error
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    return _Devices(devices) if len(devices) > 1 else tf.distribute.get_strategy()
+
+
+def gathered(strategy: Any, number: int) -> list[int]:
+    """Return each replica's number, the chief's first, once all have given theirs."""
+    if strategy.num_replicas_in_sync == 1:
+        return [number]
+    own = strategy.experimental_distribute_values_from_function(
+        lambda _: tf.constant([number], tf.int64)
+    )
+    return [int(each) for each in strategy.gather(own, axis=0).numpy()]
+
+
+def size_of(batch: Any) -> Any:
+    """Return the number of examples in a batch: 1 if no part of it has a first axis."""
+    for part in tf.nest.flatten(batch):
+        if part is not None and part.shape.rank != 0:
+            return part.nrows(tf.int32) if isinstance(part, tf.RaggedTensor) else tf.shape(part)[0]
+    return tf.constant(1)
+
+
+def share_of(batch: Any, replica: int, replicas: int) -> tuple[Any, Any]:
+    """Return a replica's examples, and the weight of their mean in the whole batch's."""
+    if replicas == 1:
+        return batch, tf.constant(1.0)
+    size = size_of(batch)
+    start, stop = (-(-size * edge // replicas) for edge in (replica, replica + 1))
+    weight = tf.cast((stop - start) / size, tf.float32)
+    # The mean of no examples is NaN, so a replica that has none borrows one, at no weight.
+    start = tf.minimum(start, size - 1)
+    stop = tf.maximum(stop, start + 1)
+
+    def cut(part: Any) -> Any:
+        if part is None or part.shape.rank == 0:
+            return part
+        if isinstance(part, tf.SparseTensor):
+            shape = part.dense_shape
+            first, count = (tf.cast([edge], tf.int64) for edge in (start, stop - start))
+            corner = tf.concat([first, tf.zeros_like(shape[1:])], 0)
+            return tf.sparse.slice(part, corner, tf.concat([count, shape[1:]], 0))
+        piece = part[start:stop]
+        length = part.shape[0] if isinstance(part, tf.Tensor) and part.shape.rank else None
+        if length and length % replicas == 0:
+            piece.set_shape([length // replicas, *part.shape[1:]])
+        return piece
+
+    return tf.nest.map_structure(cut, batch), weight

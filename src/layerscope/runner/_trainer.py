@@ -1,0 +1,120 @@
+"""One training step, on every replica."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from layerscope._errors import UnsupportedError, UsageError
+from layerscope.runner import _internals as internals
+from layerscope.runner._model import TRAIN
+from layerscope.runner._network import Network, split
+from layerscope.runner._replicas import as_if_alone, share_of
+
+
+class Trainer:
+    def __init__(self, network: Network, batch: Any, warn: Callable[[str], None]) -> None:
+        self.network, self._strategy = network, network.strategy
+        self._replicas = self._strategy.num_replicas_in_sync
+        with _noting_use_of_losses() as uses:
+            loss = network.build(*split(share_of(batch, 0, self._replicas)[0]), TRAIN)
+        if not uses and any(layer.losses for layer in network.layers.values()):
+            warn(
+                "The layers have regularisers or added losses, which the total loss leaves out. "
+                "Add sum(layer.losses) in build_total_loss."
+            )
+        self._trainable = network.trainable
+        if not self._trainable:
+            raise UsageError("The model has nothing to train. Keep its layers in attributes.")
+        with self._strategy.scope(), internals.keras_globals(object_name_uids=None):
+            self.optimizer = self._make_optimizer(loss)
+        internals.take_summed_gradients(self.optimizer)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Every variable that the next step depends on, by its name in a checkpoint."""
+        found, uses = self.network.variables | self.network.random_state, Counter[str]()
+        for variable in self.optimizer.variables:
+            # The rate follows the params, so that a resumed training can be given another.
+            if variable.name != "learning_rate":
+                repeats = uses[variable.name]
+                uses[variable.name] += 1
+                found[f"optimizer/{variable.name}" + f"_{repeats}" * (repeats > 0)] = variable.value
+        return found
+
+    def compile(self, spec: Any) -> Callable[[Any, int, bool], tuple[float, bool]]:
+        """Return what trains on a batch, and gives the loss and whether any worker is to stop."""
+        # One trace serves all batches. Another, made after a resume, might round differently.
+        signature = [spec, tf.TensorSpec((), tf.int64), tf.TensorSpec((), tf.float32)]
+        traced = tf.function(self._step, input_signature=signature, autograph=False)
+
+        def step(batch: Any, number: int, stopping: bool) -> tuple[float, bool]:
+            given = tf.constant(number, tf.int64), tf.constant(float(stopping))
+            loss, stops = traced(batch, *given).numpy().tolist()
+            return loss, stops > 0
+
+        return step
+
+    def _make_optimizer(self, loss: Any) -> Any:
+        optimizer = self.network.model.build_train_ops(loss)
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise UnsupportedError(
+                "build_train_ops must return a Keras optimizer, such as keras.optimizers.Adam(), "
+                f"not {type(optimizer).__name__}. The runner applies the gradients."
+            )
+        scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        if self.network.model.mixed_precision and not (scales or optimizer.loss_scale_factor):
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        if not optimizer.built:
+            optimizer.build(self._trainable)
+        return optimizer
+
+    def _step(self, batch: Any, number: Any, stopping: Any) -> Any:
+        self.network.draws.begin(number)
+        if self._replicas == 1:
+            return self._on_replica(batch, tf.constant(1.0), 0, stopping)
+
+        def share(context: Any) -> tuple[Any, ...]:
+            replica = context.replica_id_in_sync_group
+            return (*share_of(batch, replica, self._replicas), tf.constant(replica))
+
+        shares = self._strategy.experimental_distribute_values_from_function(share)
+        figures = self._strategy.run(self._on_replica, (*shares, stopping))
+        return self._strategy.reduce("SUM", figures, axis=None)
+
+    def _on_replica(self, batch: Any, weight: Any, replica: Any, stopping: Any) -> Any:
+        network, (features, labels) = self.network, split(batch)
+        with tf.GradientTape() as tape:
+            with as_if_alone(), network.draws.in_force(replica):
+                outputs = network.module(features, training=True)
+                loss = network.loss(outputs, features, labels, TRAIN) * weight
+            scaled = self.optimizer.scale_loss(loss)
+        gradients = tape.gradient(scaled, self._trainable)
+        if all(gradient is None for gradient in gradients):
+            raise UsageError("The total loss does not depend on any trainable variable.")
+        # Keras would sum them only after clipping them and looking for overflow, so that each
+        # replica would decide both on its own share.
+        if self._replicas > 1:
+            present = [gradient for gradient in gradients if gradient is not None]
+            summed = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
+            gradients = [None if gradient is None else next(summed) for gradient in gradients]
+        self.optimizer.apply(gradients, self._trainable)
+        return tf.stack([loss, stopping])
+
+
+@contextmanager
+def _noting_use_of_losses() -> Iterator[list[Any]]:
+    original, uses = keras.Layer.losses, list[Any]()
+
+    def losses(layer: Any) -> Any:
+        uses.append(layer)
+        return original.fget(layer)
+
+    keras.Layer.losses = property(losses)
+    try:
+        yield uses
+    finally:
+        keras.Layer.losses = original
