@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import duckdb
 import pyarrow as pa
 
-from layerscope._errors import UsageError
+from layerscope._errors import LayerscopeError, LayerscopeWarning, UsageError
 from layerscope._store.reader import RunReader
 from layerscope._store.tables import SCHEMAS, TableName
 
@@ -29,6 +29,8 @@ class _Stream:
         self._reader = reader
         self._table = table
         self._merged = merged
+        # DuckDB passes on only the text of what a stream raises.
+        self.failure: Exception | None = None
         self._schema = pa.schema(
             (field.name, pa.string() if pa.types.is_dictionary(field.type) else field.type)
             for field in reader.schema(table, merged=merged)
@@ -36,8 +38,12 @@ class _Stream:
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         columns = self._schema.names
-        for batch in self._reader.batches(self._table, columns=columns, merged=self._merged):
-            yield batch.cast(self._schema)
+        try:
+            for batch in self._reader.batches(self._table, columns=columns, merged=self._merged):
+                yield batch.cast(self._schema)
+        except (LayerscopeError, LayerscopeWarning, MemoryError, OSError) as error:
+            self.failure = error
+            raise
 
     def __arrow_c_schema__(self) -> object:
         return self._schema.__arrow_c_schema__()
@@ -50,13 +56,13 @@ class _Stream:
 def run_query(reader: RunReader, query: str) -> "pd.DataFrame":
     if not isinstance(query, str) or not query.strip():
         raise UsageError(f"The query must be SQL text, such as 'FROM stats'; got {query!r:.80}.")
+    streams: dict[str, _Stream] = {table: _Stream(reader, table, merged=True) for table in SCHEMAS}
+    streams |= {name: _Stream(reader, table, merged=False) for name, table in _UNMERGED.items()}
     with duckdb.connect(config=_OFFLINE) as connection:
-        for table in SCHEMAS:
-            connection.register(table, _Stream(reader, table, merged=True))
-        for name, table in _UNMERGED.items():
-            connection.register(name, _Stream(reader, table, merged=False))
+        for name, stream in streams.items():
+            connection.register(name, stream)
         try:
             return connection.execute(query).df()
         except duckdb.Error as error:
-            tables = ", ".join([*SCHEMAS, *_UNMERGED])
-            raise UsageError(f"{error}\nThe tables are {tables}.") from None
+            failure = next((s.failure for s in streams.values() if s.failure), None)
+            raise failure or UsageError(f"{error}\nThe tables are {', '.join(streams)}.") from None
