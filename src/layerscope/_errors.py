@@ -1,7 +1,11 @@
 """Errors and warnings. Each error is also the built-in that fits its cause."""
 
 import difflib
+import operator
+from bisect import bisect_left
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 
 class LayerscopeError(Exception):
@@ -56,3 +60,18 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence naming the closest choice, with a leading space, or nothing."""
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def nearest(steps: Iterable[int], step: int) -> str:
+    """Name the steps on either side of a missing one, as in "10 and 20"."""
+    ordered = sorted(set(steps))
+    after = bisect_left(ordered, step)
+    return " and ".join(map(str, ordered[max(after - 1, 0) : after + 1]))
+
+
+def whole_number(value: Any, argument: str) -> int:
+    """Return an argument as an int. True and False are refused, as surely a mistake."""
+    if not isinstance(value, bool):
+        with suppress(TypeError):
+            return operator.index(value)
+    raise UsageError(f"{argument} must be a whole number; got {value!r:.80}.")

@@ -38,7 +38,7 @@ def assert_same(source, expected):
     for name, array in expected.items():
         assert fingerprint(source[name]) == fingerprint(array), name
         assert source.info(name) == (array.shape, source[name].dtype)
-        blocks = [block.tobytes() for block in source.blocks(name, 97)]
+        blocks = [block.tobytes() for block in source._blocks(name, 97)]
         assert b"".join(blocks) == fingerprint(array)[2], name
         assert all(len(block) == 97 * array.itemsize for block in blocks[:-1])
 

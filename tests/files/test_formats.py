@@ -86,7 +86,7 @@ def test_blocks_take_little_memory(tmp_path, suffix):
     layerscope.save(np.ones(2**23, np.float32), tmp_path / f"a.{suffix}")
     tracemalloc.start()
     source = layerscope.load(tmp_path / f"a.{suffix}")
-    total = sum(block.sum() for block in source.blocks("arr_0", 2**16))
+    total = sum(block.sum() for block in source._blocks("arr_0", 2**16))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert total == 2**23

@@ -110,7 +110,7 @@ def test_events_status_and_a_reader_that_was_already_open(place):
     earlier = place.run(attempt=0)
     assert (earlier.meta["status"], earlier.scalars()["step"].max()) == ("failed", 999)
     reader = RunReader(place.path, place.options, attempt=1, last_step=3)
-    assert [reader.cutoff(attempt) for attempt in range(3)] == [10, None, 0]
+    assert [reader.attempts.cutoffs()(attempt) for attempt in range(3)] == [10, None, 0]
     assert set(reader.read()["step"].to_pylist()) == {0, 1, 2, 3}
     with pytest.raises(NotRecordedError, match="attempts 0 to 2, not 3"):
         place.run(attempt=3)

@@ -7,7 +7,14 @@ import pytest
 from store.synthetic import events, new_writer, stats, table_of
 
 from layerscope import LayerscopeWarning, open_run
-from layerscope._errors import FormatError, NotFoundError, NotRecordedError, UsageError
+from layerscope._errors import (
+    FormatError,
+    NotFoundError,
+    NotRecordedError,
+    StorageError,
+    UsageError,
+)
+from layerscope._store.folder import LocalFolder
 from layerscope._summary import histogram
 
 TENSORS = [
@@ -295,3 +302,19 @@ def test_flipped_byte_is_reported_or_harmless(tmp_path, segments):
         pd.testing.assert_frame_equal(frame, rest if named else whole)
         reported += named
     assert reported > 30
+
+
+def test_sql_blames_the_store_and_not_the_query_for_an_outage(run, monkeypatch):
+    def dead(self, name):
+        raise StorageError("The store does not answer.")
+
+    monkeypatch.setattr(LocalFolder, "open", dead)
+    with pytest.raises(StorageError, match=r"^The store does not answer\.$"):
+        run.sql("SELECT count(*) FROM stats")
+
+
+@pytest.mark.parametrize("step", [True, 1.0, "1", None, np.arange(2)])
+def test_a_step_is_one_whole_number(run, step):
+    for ask in (run.histogram, run.tensor):
+        with pytest.raises(UsageError, match="step must be a whole number"):
+            ask("embed.weight", kind="weight", step=step)

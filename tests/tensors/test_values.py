@@ -19,7 +19,7 @@ from tensors.stores import STORES, assert_same, chunk_files, model_at, noise, wr
 import layerscope
 from layerscope._errors import LayerscopeError, NotRecordedError, UnsupportedError, UsageError
 from layerscope._store.tensors.backend import ZarrBackend
-from layerscope._store.tensors.settings import ALGORITHMS, Compression, SnapshotSettings
+from layerscope._store.tensors.settings import ALGORITHMS, Compression
 from layerscope._summary.formats import NAMES, numpy_dtype
 
 
@@ -81,13 +81,7 @@ def test_gradients_have_their_own_settings(tmp_path):
         )
 
 
-def test_bad_settings_and_tensors_are_refused(tmp_path):
-    with pytest.raises(UsageError, match="Did you mean 'zstd'"):
-        Compression("zsdt")
-    with pytest.raises(UsageError, match="from 0 to 9"):
-        Compression("gzip", 12)
-    with pytest.raises(UsageError, match="gradient_chunk_bytes"):
-        SnapshotSettings(gradient_chunk_bytes=0)
+def test_bad_tensors_are_refused(tmp_path):
     with writing(tmp_path) as run:
         with pytest.raises(UnsupportedError, match="type object"):
             run.save(0, {"w": np.array([None])})

@@ -53,7 +53,7 @@ def load(
         raise StorageError(f"Cannot read {location}: {error.strerror or error}.") from error
     if step is not None or kind is not None:
         raise UsageError(f"{location} is not a run, so it has no steps or kinds to choose from.")
-    source.reopen = partial(load, os.path.abspath(os.path.expanduser(location)))
+    source._reopen = partial(load, os.path.abspath(os.path.expanduser(location)))
     return source
 
 
@@ -74,7 +74,7 @@ def save(tensors: Any, path: PathLike) -> None:
 def convert(source: TensorSource, target: str, names: Sequence[str]) -> TensorSource:
     """Write the tensors that the names or globs choose, or else all, and return those."""
     _, file = writing.destination(_local(target))
-    if file.exists() and any(file.samefile(own) for own in source.files):
+    if file.exists() and any(file.samefile(own) for own in source._files):
         raise UsageError(f"{target} is the source, or a part of it. Choose another target.")
     if not source:
         raise UsageError(f"There are no tensors in {source.description}.")
@@ -109,7 +109,8 @@ def as_source(value: Any) -> TensorSource:
 def split_step(location: str) -> tuple[str, int | None]:
     """Split ``RUN@STEP``, unless a file has that very name."""
     parts = re.fullmatch(r"(.+)@([0-9]{1,18})", location)
-    if parts is None or os.path.exists(location) or os.path.exists(f"{location}.index"):
+    file = os.path.expanduser(location)
+    if parts is None or os.path.exists(file) or os.path.exists(f"{file}.index"):
         return location, None
     return parts[1], int(parts[2])
 
@@ -131,12 +132,9 @@ def _choose(source: TensorSource, names: Sequence[str]) -> list[str]:
 
 
 def _keras_weights(model: Any) -> dict[str, Any]:
-    weights = {weight.path.removeprefix(f"{model.name}/"): weight for weight in model.weights}
-    if len(weights) < len(model.weights):
-        raise UsageError(
-            f"Some weights of {model.name} share a path. Give its layers unique names."
-        )
-    return weights
+    from layerscope._frameworks.keras.structure import Structure
+
+    return {slot.names[0]: slot.variable for slot in Structure({"": model}).slots.values()}
 
 
 def _as_text(path: PathLike) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from layerscope._api import versions
 from layerscope._api.incident import Incident
 from layerscope._diagnose import precision
-from layerscope._errors import NotRecordedError, UsageError, did_you_mean
+from layerscope._errors import NotRecordedError, UsageError, did_you_mean, nearest, whole_number
 from layerscope._store import frames
 from layerscope._store.events import Catalog, read_catalog
 from layerscope._store.incident import find_incident
@@ -73,6 +73,7 @@ class Run:
 
     @property
     def path(self) -> str:
+        """The absolute path, or the URL."""
         return self._reader.path
 
     @property
@@ -154,8 +155,7 @@ class Run:
         """Return a tensor's histogram, from its first to its last non-empty bin."""
         if not (isinstance(name, str) and isinstance(kind, str)):
             raise UsageError("A histogram is of one name and one kind, each a string.")
-        if not (isinstance(step, int | np.integer) and isinstance(call, int | np.integer)):
-            raise UsageError(f"step and call must be whole numbers; got {step!r} and {call!r}.")
+        step, call = whole_number(step, "step"), whole_number(call, "call")
         columns = ["kind", "name", "call", "min", "max", "histogram"]
         rows = self._rows(parse_kinds(kind), [name], step, columns)
         if len(names := set(rows["name"].to_pylist())) > 1:
@@ -285,12 +285,10 @@ class Run:
         return (frames.under_asked_names(batch, matches) for batch in batches)
 
     def _explain_absence(self, name: str, kind: str, step: int) -> NoReturn:
-        steps = np.unique(self._rows([kind], [name], None, ["kind", "name", "step"])["step"])
-        if len(steps):
-            after = np.searchsorted(steps, step)
-            nearest = " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))
+        if steps := self._rows([kind], [name], None, ["kind", "name", "step"])["step"].to_pylist():
             raise NotRecordedError(
-                f"{kind} {name!r} was not recorded at step {step}. Nearest recorded: {nearest}."
+                f"{kind} {name!r} was not recorded at step {step}. "
+                f"Nearest recorded: {nearest(steps, step)}."
             )
         recorded = self._reader.names()
         if kinds := sorted(other for other, known in recorded if known == name):

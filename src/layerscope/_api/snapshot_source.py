@@ -1,14 +1,10 @@
 """One step of a run's stored tensors, seen as a tensor file."""
 
-from bisect import bisect_left
 from functools import partial
-from numbers import Integral
 from typing import Any
 
-import numpy as np
-
 from layerscope._api.run import Run
-from layerscope._errors import FormatError, NotRecordedError, UsageError
+from layerscope._errors import FormatError, NotRecordedError, UsageError, nearest, whole_number
 from layerscope._files.dtypes import dtype_named
 from layerscope._files.source import Array, TensorInfo, TensorSource
 from layerscope._store.events import role_of
@@ -23,9 +19,16 @@ class SnapshotSource(TensorSource):
     def __init__(self, run: Run, step: int | None, kind: str | None) -> None:
         if not isinstance(kind, str | None):
             raise UsageError(f"kind must be one string, such as 'grad'; got {kind!r:.80}.")
+        step = None if step is None else whole_number(step, "step")
         rows = _rows(run, _MODEL_STATE if kind is None else parse_kinds(kind), step)
+        steps = set(rows["step"].tolist())
         self._run = run
-        self.step = _choose_step(run, sorted(set(rows["step"].tolist())), step)
+        self.step: int = max(steps) if step is None else step
+        if self.step not in steps:
+            raise NotRecordedError(
+                f"{run.path} has no such snapshot at step {step}. "
+                f"Nearest stored: {nearest(steps, self.step)}."
+            )
         self._rows: dict[str, dict[str, Any]] = {}
         infos, aliases, catalog = {}, {}, run._catalog()
         for row in rows[rows["step"] == self.step].to_dict("records"):
@@ -40,7 +43,7 @@ class SnapshotSource(TensorSource):
                     aliases[alias + call] = name
             aliases.pop(name, None)
         super().__init__(f"{run.path}@{self.step}", infos, aliases)
-        self.reopen = partial(SnapshotSource, run, self.step, kind)
+        self._reopen = partial(SnapshotSource, run, self.step, kind)
 
     def _read(self, name: str) -> Array:
         row = self._rows[name]
@@ -53,16 +56,12 @@ def _rows(run: Run, kinds: list[str], step: int | None) -> Any:
     lacking = {item.step: item for item in unfinished if item.kind in kinds}
     if lacking:
         stored = stored[stored["kind"].isin(kinds) & ~stored["step"].isin(list(lacking))]
-        steps = sorted(set(stored["step"].tolist()))
-        asked = [
-            item for item in lacking.values() if isinstance(step, Integral) and item.step == step
-        ]
-        if asked or not steps:
-            item = asked[0] if asked else lacking[max(lacking)]
-            nearest = _nearest(steps, item.step) or "none"
+        if step in lacking or stored.empty:
+            item = lacking[step if step in lacking else max(lacking)]
+            whole = nearest(stored["step"].tolist(), item.step) or "none"
             raise NotRecordedError(
                 f"The snapshot of step {item.step} of {run.path} is not whole. Of {item.kind} "
-                f"{item.name!r}, {item.reason}. Nearest whole: {nearest}."
+                f"{item.name!r}, {item.reason}. Nearest whole: {whole}."
             )
     if stored.empty:
         raise NotRecordedError(
@@ -74,21 +73,3 @@ def _rows(run: Run, kinds: list[str], step: int | None) -> Any:
             f"{', '.join(sorted(set(stored['kind'])))}."
         )
     return rows
-
-
-def _choose_step(run: Run, steps: list[int], step: int | None) -> int:
-    if step is None:
-        return steps[-1]
-    if isinstance(step, bool) or not isinstance(step, int | np.integer):
-        raise UsageError(f"step must be a whole number; got {step!r:.80}.")
-    if step not in steps:
-        nearest = _nearest(steps, step)
-        raise NotRecordedError(
-            f"{run.path} has no such snapshot at step {step}. Nearest stored: {nearest}."
-        )
-    return int(step)
-
-
-def _nearest(steps: list[int], step: int) -> str:
-    after = bisect_left(steps, step)
-    return " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))

@@ -4,6 +4,7 @@ import pandas as pd
 
 from layerscope._errors import UsageError
 from layerscope._store.folder import Folder
+from layerscope._store.manifest import store_of
 from layerscope._store.reader import RunReader
 
 _COLUMNS = ["id", "step", "attempt", "time", "message", "branches", "tags"]
@@ -15,9 +16,7 @@ def reader_at(reader: RunReader, version: str) -> RunReader:
     from layerscope._store.tensors.icechunk_versions import require_repository, resolve
 
     found = resolve(require_repository(folder), version)
-    return RunReader(
-        reader.path, folder.storage_options, found.attempt, found.last_step, reader.rank
-    )
+    return RunReader(folder, attempt=found.attempt, last_step=found.last_step, rank=reader.rank)
 
 
 def log(reader: RunReader) -> pd.DataFrame:
@@ -36,7 +35,7 @@ def tag(reader: RunReader, name: str, version: str | None) -> str:
 
 
 def _versioned(reader: RunReader, version: object = None) -> Folder:
-    if reader.manifest["meta"].get("options", {}).get("store") != "icechunk":
+    if store_of(reader.manifest) != "icechunk":
         raise UsageError(
             f"The run at {reader.path} has no versions. Only a run recorded with "
             'store="icechunk" has them.'

@@ -69,7 +69,7 @@ class TwinFinder:
         """Tell whether two tensors of one size pass, whatever their shapes."""
         info = self._reference.info(other)
         blocks = zip(
-            self._blocks(name, axes, BLOCK), self._reference.blocks(other, BLOCK), strict=True
+            self._blocks(name, axes, BLOCK), self._reference._blocks(other, BLOCK), strict=True
         )
         metrics = measure_blocks(blocks, info.shape, rtol=self._tolerance.rtol, worst=0)
         return judge(metrics, self._target.info(name).dtype, info.dtype, self._tolerance)[0]
@@ -80,7 +80,7 @@ class TwinFinder:
         names = self._by_shape[shape]
         if shape not in self._probes:
             self._probes[shape] = np.stack(
-                [_probe(self._reference.blocks(other, _PROBE)) for other in names]
+                [_probe(self._reference._blocks(other, _PROBE)) for other in names]
             )
         probe = _probe(self._blocks(name, axes, _PROBE))
         if (probe == probe[0]).all():  # Any two zero biases are alike, which tells nothing.
@@ -94,7 +94,7 @@ class TwinFinder:
 
     def _blocks(self, name: str, axes: tuple[int, ...] | None, elements: int) -> Iterator[Array]:
         if axes is None:
-            return self._target.blocks(name, elements)
+            return self._target._blocks(name, elements)
         return array_blocks(self._target[name].transpose(axes), elements)
 
 

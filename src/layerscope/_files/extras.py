@@ -1,4 +1,4 @@
-"""Imports the package that a format needs, or says how to get it."""
+"""Imports the package that a format or a feature needs, or says how to get it."""
 
 import importlib
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from layerscope._errors import MissingPackageError
 
 
-def require(package: str, extra: str, files: str) -> Any:
+def require(package: str, extra: str, needers: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
         raise MissingPackageError(
-            f"{files} need {package}, which cannot be imported ({error}). "
+            f"{needers} need {package}, which cannot be imported ({error}). "
             f"Install it with: pip install 'layerscope[{extra}]'"
         ) from error

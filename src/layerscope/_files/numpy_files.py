@@ -60,7 +60,7 @@ class NpzSource(TensorSource):
         flat = next(self._stream(name, extent.info.size or 1), np.empty(0, extent.dtype))
         return flat.reshape(extent.shape, order=extent.order)
 
-    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
+    def _read_blocks(self, name: str, elements: int) -> Iterator[Array]:
         if self._members[name][1].order == "F":
             return array_blocks(self._read(name), elements)
         return map(native, self._stream(name, elements))

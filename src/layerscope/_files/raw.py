@@ -46,12 +46,12 @@ class RawSource(TensorSource):
     def _read(self, name: str) -> Array:
         extent = self._extents[name]
         check_fits(extent.info.nbytes, name, self.description)
-        with self.files[0].open("rb") as file:
+        with self._files[0].open("rb") as file:
             file.seek(extent.offset)
             data = np.fromfile(file, np.uint8, extent.info.nbytes)
         return data.view(extent.dtype).reshape(extent.shape, order=extent.order)
 
-    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
+    def _read_blocks(self, name: str, elements: int) -> Iterator[Array]:
         extent = self._extents[name]
         size, width = extent.info.size, extent.dtype.itemsize
         if size * width < _MAP_FROM_BYTES:
@@ -70,7 +70,7 @@ class RawSource(TensorSource):
     def _map(self, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
         self._check_unchanged()
         lead, nbytes = offset % mmap.ALLOCATIONGRANULARITY, count * dtype.itemsize
-        with self.files[0].open("rb") as file:
+        with self._files[0].open("rb") as file:
             pages = mmap.mmap(
                 file.fileno(), lead + nbytes, access=mmap.ACCESS_READ, offset=offset - lead
             )
@@ -79,7 +79,7 @@ class RawSource(TensorSource):
 
 def write_values(source: TensorSource, name: str, file: IO[bytes]) -> None:
     """Write a tensor's bytes in C order, a block at a time."""
-    for block in source.blocks(name, _WRITE_BYTES // source.info(name).dtype.itemsize):
+    for block in source._blocks(name, _WRITE_BYTES // source.info(name).dtype.itemsize):
         file.write(block.view(np.uint8).data)
 
 

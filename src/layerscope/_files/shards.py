@@ -23,13 +23,13 @@ class ShardedSource(TensorSource):
             aliases |= shard.aliases
         infos = {name: shard.info(name) for name, shard in self._owners.items()}
         super().__init__(str(index), infos, aliases)
-        self.files = (index.absolute(), *(file for one in shards.values() for file in one.files))
+        self._files = (index.absolute(), *(file for one in shards.values() for file in one._files))
 
     def _read(self, name: str) -> Array:
         return self._owners[name][name]
 
-    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
-        return self._owners[name].blocks(name, elements)
+    def _read_blocks(self, name: str, elements: int) -> Iterator[Array]:
+        return self._owners[name]._blocks(name, elements)
 
 
 def _weight_map(index: Path) -> dict[str, str]:

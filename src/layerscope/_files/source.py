@@ -37,11 +37,12 @@ class TensorSource(Mapping[str, Array]):
     ``aliases`` maps a name to the one under which its values are stored. Tied tensors are listed
     under each of their names; a format's own spellings of a name can only be looked up.
     ``skipped`` maps the name of each entry that is not a tensor to what it is.
+    ``description`` says where the tensors come from.
     """
 
-    files: tuple[Path, ...] = ()
+    _files: tuple[Path, ...] = ()
     # Opens the same tensors in another process, where they are not in this one's memory.
-    reopen: "Callable[[], TensorSource] | None" = None
+    _reopen: "Callable[[], TensorSource] | None" = None
     _stamps: tuple[tuple[int, int] | None, ...] | None = None
 
     def __init__(
@@ -60,20 +61,20 @@ class TensorSource(Mapping[str, Array]):
     def _read(self, name: str) -> Array:
         """Return a listed tensor, in any order of bytes and axes."""
 
-    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
+    def _read_blocks(self, name: str, elements: int) -> Iterator[Array]:
         return array_blocks(self._read(name), elements)
 
     def info(self, name: str) -> TensorInfo:
         """Return a tensor's shape and dtype, without reading its values."""
         return self._infos[self._listed(name)]
 
-    def blocks(self, name: str, elements: int) -> Iterator[Array]:
+    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
         """Yield a tensor's values, flat and in C order, ``elements`` at a time.
 
         A block may be read-only, and is valid until the next. An empty tensor has no blocks.
         """
         self._check_unchanged()
-        return self._blocks(self._listed(name), elements)
+        return self._read_blocks(self._listed(name), elements)
 
     def __getitem__(self, name: str) -> Array:
         self._check_unchanged()
@@ -93,11 +94,11 @@ class TensorSource(Mapping[str, Array]):
 
     def _depend_on(self, *files: Path) -> None:
         """Refuse to read once any of these files has changed, rather than give wrong values."""
-        self.files = tuple(file.absolute() for file in files)
-        self._stamps = tuple(map(_stamp, self.files))
+        self._files = tuple(file.absolute() for file in files)
+        self._stamps = tuple(map(_stamp, self._files))
 
     def _check_unchanged(self) -> None:
-        if self._stamps is not None and self._stamps != tuple(map(_stamp, self.files)):
+        if self._stamps is not None and self._stamps != tuple(map(_stamp, self._files)):
             raise StorageError(
                 f"{self.description} has changed or gone since it was opened. Load it again."
             )
@@ -140,13 +141,13 @@ class Subset(TensorSource):
         aliases = {alias: name for alias, name in whole.aliases.items() if name in infos}
         super().__init__(whole.description, infos, aliases)
         self._whole = whole
-        self.files = whole.files
+        self._files = whole._files
 
     def _read(self, name: str) -> Array:
         return self._whole[name]
 
-    def _blocks(self, name: str, elements: int) -> Iterator[Array]:
-        return self._whole.blocks(name, elements)
+    def _read_blocks(self, name: str, elements: int) -> Iterator[Array]:
+        return self._whole._blocks(name, elements)
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:

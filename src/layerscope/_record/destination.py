@@ -16,7 +16,7 @@ def settle_store(path: str, options: Options, job: Job) -> Options:
         if manifest.holds_run(folder):
             if not (options.resume or opening.awaits(folder, job)):
                 raise manifest.taken(folder)
-            store = manifest.read_manifest(folder)["meta"].get("options", {}).get("store", "zarr")
+            store = manifest.store_of(manifest.read_manifest(folder))
             if store != options.store and "store" in options.model_fields_set:
                 raise UsageError(
                     f"The run at {folder.path} keeps its tensors in {store}, so it cannot be "

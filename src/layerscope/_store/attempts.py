@@ -1,10 +1,9 @@
 """A run's attempts as a reader sees them: which steps each one keeps, and how it ended."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
-from layerscope._errors import NotRecordedError, UsageError
+from layerscope._errors import NotRecordedError, whole_number
 from layerscope._store import claims, manifest
 from layerscope._store.folder import Folder
 from layerscope._store.manifest import Attempt
@@ -39,7 +38,7 @@ class Attempts:
         return max(attempt.world_size for attempt in self.in_view())
 
     def check_rank(self, rank: Any) -> int:
-        number, size = _whole(rank, "rank"), self.world_size()
+        number, size = whole_number(rank, "rank"), self.world_size()
         if not 0 <= number < size:
             span = f"ranks 0 to {size - 1}" if size > 1 else "only rank 0"
             raise NotRecordedError(f"The run at {self._folder.path} has {span}, not {number}.")
@@ -98,13 +97,7 @@ class Attempts:
 
     def _check(self, attempt: Any) -> int:
         numbers = [known.number for known in self._all()]
-        if (number := _whole(attempt, "attempt")) not in numbers:
+        if (number := whole_number(attempt, "attempt")) not in numbers:
             span = f"attempts 0 to {numbers[-1]}" if numbers[-1] else "only attempt 0"
             raise NotRecordedError(f"The run at {self._folder.path} has {span}, not {number}.")
         return number
-
-
-def _whole(value: Any, argument: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise UsageError(f"{argument} must be a whole number, from 0; got {value!r:.80}.")
-    return operator.index(value)

@@ -28,7 +28,7 @@ def write_incident(
     arrays: Iterable[tuple[str, NDArray[Any]]],
 ) -> None:
     """The arrays are asked for one at a time, so that only one need be in host memory."""
-    name = f"{_DIRECTORY}/a{origin.attempt:03d}-r{origin.rank:05d}.npz"
+    name = f"{_DIRECTORY}/{origin.name}.npz"
     formats = {}
     with folder.create(name) as sink, zipfile.ZipFile(sink, "w") as archive:
         for key, array in arrays:

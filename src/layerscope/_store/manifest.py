@@ -108,6 +108,11 @@ def read_manifest(folder: Folder) -> dict[str, Any]:
     return manifest
 
 
+def store_of(manifest: dict[str, Any]) -> str:
+    """Return where a run keeps its tensors."""
+    return str(manifest["meta"].get("options", {}).get("store", "zarr"))
+
+
 def write_status(folder: Folder, origin: Origin, status: str, flushes: dict[str, int]) -> None:
     content = {"status": status, "closed": _now(), "flushes": flushes}
     _write(folder, _name_in("status", origin), content)
@@ -145,7 +150,7 @@ def unclosed_writers(folder: Folder, attempt: int, rank: int | None) -> Iterator
 
 
 def _name_in(directory: str, origin: Origin) -> str:
-    return f"{directory}/a{origin.attempt:03d}-r{origin.rank:05d}.json"
+    return f"{directory}/{origin.name}.json"
 
 
 def _origins_in(folder: Folder, directory: str) -> set[Origin]:

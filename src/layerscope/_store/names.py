@@ -24,7 +24,7 @@ def parse_kinds(kind: str | Iterable[str] | None) -> list[str]:
     for word in kinds:
         if word not in KINDS:
             raise UsageError(
-                f"Unknown kind {word!r}.{did_you_mean(word, KINDS)} "
+                f"Unknown kind {word!r:.80}.{did_you_mean(word, KINDS)} "
                 f"The kinds are {', '.join(KINDS)}."
             )
     return list(dict.fromkeys(kinds))

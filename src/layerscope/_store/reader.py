@@ -161,7 +161,7 @@ class RunReader:
         except OSError as error:
             raise StorageError(f"Cannot list the run at {self.path}: {error}") from error
         for origin, first, last in holes:
-            name = f"{table}/a{origin.attempt:03d}-r{origin.rank:05d}-f{first:08d}_{last:08d}-*"
+            name = f"{table}/{origin.name}-f{first:08d}_{last:08d}-*"
             self._report(name, "it is missing")
         self._decoder.keep_only(table, set(found))
         self._listed[table] = found
@@ -180,10 +180,6 @@ class RunReader:
         joined = [segments.joined(list(own), stride) for (_, stride), own in groups if stride > 1]
         stretches = [(whole.first_step, whole.last_step, whole.stride) for whole in joined]
         return ranks_stream.widest_strides(stretches) if stretches and self.merges else stretches
-
-    def cutoff(self, attempt: int) -> int | None:
-        """Return the attempt's first step that a later resume abandoned; 0 if it is out of view."""
-        return self.attempts.cutoffs()(attempt)
 
     def visible(self, table: TableName) -> list[Segment]:
         """Return the files with steps in view, each with its range cut down to those."""

@@ -15,6 +15,11 @@ class Origin(NamedTuple):
     attempt: int
     rank: int
 
+    @property
+    def name(self) -> str:
+        """How the names of this writer's files begin."""
+        return f"a{self.attempt:03d}-r{self.rank:05d}"
+
 
 class Segment(NamedTuple):
     """A file with the rows of a range of flushes. Ranges include both ends."""
@@ -31,8 +36,7 @@ class Segment(NamedTuple):
     @property
     def name(self) -> str:
         return (
-            f"{self.table}/a{self.origin.attempt:03d}-r{self.origin.rank:05d}"
-            f"-f{self.first_flush:08d}_{self.last_flush:08d}"
+            f"{self.table}/{self.origin.name}-f{self.first_flush:08d}_{self.last_flush:08d}"
             f"-s{self.first_step}_{self.last_step}-t{self.stride}.parquet"
         )
 

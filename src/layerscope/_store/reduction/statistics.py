@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from layerscope._errors import UsageError, did_you_mean
 from layerscope._store.columns import to_numpy
-from layerscope._summary.schema import KINDS
+from layerscope._store.names import parse_kinds
 
 Array = NDArray[Any]
 
@@ -44,9 +44,7 @@ STATS = tuple(_FORMULAS)
 
 
 def check(kind: str, stat: str | None = None) -> None:
-    if kind not in KINDS:
-        hint = did_you_mean(kind, KINDS)
-        raise UsageError(f"Unknown kind {kind!r:.80}.{hint} Choose from {', '.join(KINDS)}.")
+    parse_kinds(kind)
     if stat == RATIO and kind != "update":
         raise UsageError(f"Only the kind update has a ratio, not {kind}.")
     if stat is not None and stat not in (known := (*STATS, RATIO)):

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from layerscope._errors import FormatError, UsageError
+from layerscope._errors import FormatError
 from layerscope._store.folder import Folder
 from layerscope._store.segments import Origin
 from layerscope._store.tensors.settings import STORES, SnapshotSettings
@@ -12,14 +12,24 @@ INDEXES = "snapshots"
 _SUFFIX = ".parquet"
 
 
-class Backend(Protocol):
+class ReadableBackend(Protocol):
     """Failures are OSError; a missing key or index is a FileNotFoundError."""
+
+    def read(self, key: str) -> bytes:
+        """Return a key's value. Any thread may call this."""
+
+    def index_names(self) -> list[str]:
+        """Return the names of the commit marks that are visible now, in any order."""
+
+    def read_index(self, name: str) -> bytes:
+        """Return what was published under a name. It never changes."""
+
+
+class Backend(ReadableBackend, Protocol):
+    """Any thread may call ``write`` and ``delete``."""
 
     def write(self, key: str, data: bytes) -> None:
         """Set a Zarr v3 key: a ``zarr.json`` or a chunk. Parents are written before children."""
-
-    def read(self, key: str) -> bytes:
-        """Return a key's value. Any thread may call this, ``write`` and ``delete``."""
 
     def delete(self, key: str) -> None:
         """Remove a key, if it is there."""
@@ -29,12 +39,6 @@ class Backend(Protocol):
 
     def retract(self, name: str) -> None:
         """Remove a commit mark, if it is there."""
-
-    def index_names(self) -> list[str]:
-        """Return the names of the commit marks that are visible now, in any order."""
-
-    def read_index(self, name: str) -> bytes:
-        """Return what was published under a name. It never changes."""
 
     def flush(self) -> None:
         """Make all that was published visible to readers."""
@@ -92,19 +96,14 @@ def open_for_writing(
     return icechunk_backend.open_for_writing(folder, origin, settings, start_step, world_size)
 
 
-def open_for_reading(folder: Folder, store: str, version: str | None = None) -> Backend:
+def open_for_reading(folder: Folder, store: str, version: str | None = None) -> ReadableBackend:
     if store not in STORES:
         raise FormatError(
             f"The run at {folder.path} keeps its tensors in {store!r}, a store that this "
             "layerscope does not know. Upgrade layerscope to read them."
         )
     if store == "icechunk":
-        from layerscope._store.tensors import icechunk_backend  # An optional dependency.
+        from layerscope._store.tensors.icechunk_reading import Reader  # An optional dependency.
 
-        return icechunk_backend.open_for_reading(folder, version)
-    if version is not None:
-        raise UsageError(
-            f"The run at {folder.path} has no versions. Leave `version` out, or record with "
-            'store="icechunk".'
-        )
+        return Reader(folder, version)
     return ZarrBackend(folder)

@@ -16,7 +16,7 @@ _RULE = (
 
 def write(folder: Folder, origin: Origin, max_bytes: int, steps: Collection[int]) -> None:
     note = {"max_bytes": max_bytes, "rule": _RULE, "steps": sorted(steps)}
-    name = f"{_DIRECTORY}/a{origin.attempt:03d}-r{origin.rank:05d}.json"
+    name = f"{_DIRECTORY}/{origin.name}.json"
     folder.write(name, json.dumps(note).encode())
 
 

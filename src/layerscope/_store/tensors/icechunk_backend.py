@@ -16,7 +16,7 @@ from layerscope._store.segments import Origin
 from layerscope._store.tensors.backend import Backend, index_file
 from layerscope._store.tensors.icechunk_calls import icechunk, in_forked_child, settle
 from layerscope._store.tensors.icechunk_names import check_name
-from layerscope._store.tensors.icechunk_reading import Reader, get_key, read_key
+from layerscope._store.tensors.icechunk_reading import get_key, read_key
 from layerscope._store.tensors.icechunk_repo import Contents, Repository
 from layerscope._store.tensors.icechunk_tags import Tagger
 from layerscope._store.tensors.settings import SnapshotSettings
@@ -56,10 +56,6 @@ def open_for_writing(
     if move is not None:
         repository.point_branch(settings.branch, *move)
     return _Writer(repository, origin, settings, world_size)
-
-
-def open_for_reading(folder: Folder, version: str | None) -> Backend:
-    return Reader(folder, version)
 
 
 def _check_settings(settings: SnapshotSettings) -> None:

@@ -2,7 +2,6 @@
 
 from zarr.core.buffer import default_buffer_prototype
 
-from layerscope._errors import StorageError
 from layerscope._store.folder import Folder
 from layerscope._store.tensors.backend import index_file
 from layerscope._store.tensors.icechunk_calls import icechunk
@@ -55,24 +54,3 @@ class Reader:
 
     def read_index(self, name: str) -> bytes:
         return self._folder.read(index_file(name))
-
-    def write(self, key: str, data: bytes) -> None:
-        raise self._read_only()
-
-    def delete(self, key: str) -> None:
-        raise self._read_only()
-
-    def publish(self, name: str, index: bytes, step: int, tag: str | None) -> None:
-        raise self._read_only()
-
-    def retract(self, name: str) -> None:
-        raise self._read_only()
-
-    def flush(self) -> None:
-        """Nothing is ever written."""
-
-    def close(self) -> None:
-        """No file is held open."""
-
-    def _read_only(self) -> StorageError:
-        return StorageError(f"The run at {self._folder.path} was opened for reading.")

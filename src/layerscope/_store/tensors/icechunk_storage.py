@@ -45,9 +45,7 @@ def _plain(options: Mapping[str, Any]) -> dict[str, str]:
     """Return one spelling of each option, with its value as text."""
     plain: dict[str, str] = {}
     for name, value in options.items():
-        if isinstance(value, Mapping) and name in ("config", "client_options"):
-            plain |= _plain(value)
-        elif isinstance(value, str | int | float):
+        if isinstance(value, str | int | float):
             key = name.lower()
             key = key.removeprefix(next((p for p in _PREFIXES if key.startswith(p)), ""))
             text = str(value).lower() if isinstance(value, bool) else str(value)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from layerscope._store.columns import to_arrow
 from layerscope._store.segments import Origin
 from layerscope._store.tensors.codecs import checksum
-from layerscope._store.tensors.layout import Place, Stored, writer_name
+from layerscope._store.tensors.layout import Place, Stored
 
 _SHAPE = pa.list_(pa.int64())
 SCHEMA = pa.schema(
@@ -69,7 +69,7 @@ class Mark(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{writer_name(self.origin)}-n{self.sequence:08d}-s{self.step}-x{self.checksum:08x}"
+        return f"{self.origin.name}-n{self.sequence:08d}-s{self.step}-x{self.checksum:08x}"
 
 
 def parse_mark(name: str) -> Mark | None:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerscope._errors import UnsupportedError
-from layerscope._store.segments import Origin
 from layerscope._store.tensors import codecs
 from layerscope._store.tensors.settings import Compression
 from layerscope._summary.formats import NAMES
@@ -62,10 +61,6 @@ def zarr_dtype(name: str) -> np.dtype[Any]:
             f"A tensor of type {name} cannot be stored. The types are {', '.join(_ZARR_TYPES)}."
         )
     return np.dtype(_ZARR_TYPES[name]).newbyteorder("<")
-
-
-def writer_name(origin: Origin) -> str:
-    return f"a{origin.attempt:03d}-r{origin.rank:05d}"
 
 
 def array_label(number: int, name: str) -> str:

@@ -1,15 +1,19 @@
 """Finds the tensors that a user asks for, or says why the run does not have them."""
 
-import operator
-from bisect import bisect_left
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from layerscope._errors import FormatError, NotRecordedError, UsageError, did_you_mean
+from layerscope._errors import (
+    FormatError,
+    NotRecordedError,
+    UsageError,
+    did_you_mean,
+    nearest,
+    whole_number,
+)
 from layerscope._store.events import Catalog, role_of
 from layerscope._store.names import parse_kinds
 from layerscope._store.reader import RunReader
@@ -66,10 +70,10 @@ class TensorQuery:
         self._catalog = catalog
         self._name = name
         self._kind = parse_kinds(kind)[0]
-        self._call = _whole(call, "call")
+        self._call = whole_number(call, "call")
 
     def read(self, step: int, index: Any) -> NDArray[Any]:
-        step = _whole(step, "step")
+        step = whole_number(step, "step")
         found = next((item for item in self._find(step) if item.call == self._call), None)
         if found is None:
             self._explain_absence(step)
@@ -133,7 +137,7 @@ class TensorQuery:
         here = [item for item in unfinished if step in (None, item.step)]
         if (here and not dropped) or (unfinished and not found):
             last = (here or unfinished)[-1]
-            whole = _nearest([item for item in found if item.call == self._call], last.step)
+            whole = nearest((f.mark.step for f in found if f.call == self._call), last.step)
             raise NotRecordedError(
                 f"{what} is not whole at step {last.step}: {last.reason}. "
                 + (f"Nearest whole: {whole}." if whole else "It is whole at no step.")
@@ -146,7 +150,7 @@ class TensorQuery:
             why = ": max_snapshot_bytes dropped that snapshot" if dropped else ""
             raise NotRecordedError(
                 f"{what} is not stored at step {step}{why}. "
-                f"Nearest stored: {_nearest(found, step)}."
+                f"Nearest stored: {nearest((item.mark.step for item in found), step)}."
             )
         raise NotRecordedError(self._explain_name())
 
@@ -169,15 +173,3 @@ class TensorQuery:
         if kind not in kinds:
             hint += f" The snapshots hold only {', '.join(kinds)}; see watch's option `snapshot`."
         return f"No {kind} named {name!r} is stored.{hint}"
-
-
-def _nearest(found: list[Found], step: int) -> str:
-    steps = sorted({item.mark.step for item in found})
-    after = bisect_left(steps, step)
-    return " and ".join(map(str, steps[max(after - 1, 0) : after + 1]))
-
-
-def _whole(value: Any, argument: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise UsageError(f"{argument} must be a whole number; got {value!r:.80}.")
-    return operator.index(value)

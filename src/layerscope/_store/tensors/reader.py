@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from layerscope._errors import FormatError, LayerscopeWarning, NotRecordedError, StorageError
+from layerscope._store.manifest import store_of
 from layerscope._store.reader import RunReader
 from layerscope._store.tensors import cap_note, codecs, index, layout
 from layerscope._store.tensors.assembly import Found, Placed, Row, Unfinished, assemble_all
@@ -46,7 +47,7 @@ class SnapshotReader:
     def __init__(self, run_reader: RunReader, version: str | None = None) -> None:
         self._run, self._version = run_reader, version
         self.path = run_reader.path
-        self._store = run_reader.manifest["meta"].get("options", {}).get("store", "zarr")
+        self._store = store_of(run_reader.manifest)
         self._backend = open_for_reading(run_reader.folder, self._store, version)
         self._marks: dict[str, Mark | None] = {}
         self._tables: dict[Mark, pa.Table] = {}

@@ -1,8 +1,6 @@
-"""How snapshots are stored."""
+"""How snapshots are stored. The options of ``watch`` have checked each value."""
 
 from dataclasses import dataclass
-
-from layerscope._errors import UsageError, did_you_mean
 
 STORES = ("zarr", "icechunk")
 # Only codecs of the Zarr v3 specification, so that any Zarr reader can decode them.
@@ -10,7 +8,6 @@ ALGORITHMS = (
     *("blosc_zstd", "blosc_lz4", "blosc_lz4hc", "blosc_zlib", "blosc_blosclz"),
     *("zstd", "gzip", "none"),
 )
-MAX_CHUNK_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -19,19 +16,6 @@ class Compression:
     level: int = 1
     # Groups the bytes of equal significance. Only the blosc algorithms can.
     shuffle: bool = True
-
-    def __post_init__(self) -> None:
-        if self.algorithm not in ALGORITHMS:
-            raise UsageError(
-                f"Unknown compression {self.algorithm!r}."
-                f"{did_you_mean(str(self.algorithm), ALGORITHMS)} "
-                f"The algorithms are {', '.join(ALGORITHMS)}."
-            )
-        highest = 22 if self.algorithm == "zstd" else 9
-        if not 0 <= self.level <= highest:
-            raise UsageError(
-                f"The level of {self.algorithm} must be from 0 to {highest}; got {self.level}."
-            )
 
 
 @dataclass(frozen=True)
@@ -47,12 +31,6 @@ class SnapshotSettings:
     commit_every: int = 1
     branch: str = "main"
     tag_snapshots: bool = False
-
-    def __post_init__(self) -> None:
-        for option in ("chunk_bytes", "gradient_chunk_bytes"):
-            size = getattr(self, option)
-            if size is not None and not 1 <= size <= MAX_CHUNK_BYTES:
-                raise UsageError(f"{option} must be from 1 to {MAX_CHUNK_BYTES:,}; got {size:,}.")
 
     def for_kind(self, kind: str) -> tuple[Compression, int]:
         """Return the compression and the chunk size of a kind."""

@@ -163,7 +163,7 @@ class SnapshotWriter:
         return stored._replace(stored_bytes=size)
 
     def _new_array(self, kind: str, name: str) -> _Array:
-        writer = layout.writer_name(self._origin)
+        writer = self._origin.name
         # In Icechunk, two ranks that both made the root would be in conflict.
         makes_root = self._origin.rank == 0 or self._settings.store == "zarr"
         for group in [""] * makes_root + [f"{writer}/", f"{writer}/{kind}/"]:
