@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from layerscope._frameworks.flows import new_flow, note
+
 _MOST_VISITS = 200_000
-_MOST_LISTED = 16
 # These move or convert values without changing what they mean.
 _TRANSPARENT = re.compile(
     r"(Unsafe)?View|Reshape(Alias)?|T|Transpose|Permute|(Uns|S)queeze|Expand|Clone|ToCopy|Alias"
@@ -48,13 +49,13 @@ class Survey:
     def add_argument(self, layer: str, tensor: Tensor) -> None:
         """Note the outputs that a layer was handed as they were."""
         for name in self._names.get((tensor.grad_fn, tensor.output_nr), ()):
-            _note(self.outputs[name]["into"], layer)
+            note(self.outputs[name]["into"], layer)
 
     def add_traced(self, layer: str, flows: Mapping[str, Any]) -> None:
         """Take what `trace_flows` found for a layer's call."""
         for mark in flows["arguments"]:
             if name := self._marked.get(mark):
-                _note(self.outputs[name]["into"], layer)
+                note(self.outputs[name]["into"], layer)
         for suffix, mark, operation, sources in flows["outputs"]:
             for source, consumer in sources:
                 names = self._latest_names() if source == _OUTSIDE else [self._marked.get(source)]
@@ -65,12 +66,12 @@ class Survey:
             self._begin(layer + suffix, operation)
 
     def _begin(self, name: str, operation: str | None) -> None:
-        self.outputs.setdefault(name, {"op": operation, "ops": [], "feeds": [], "into": []})
+        self.outputs.setdefault(name, new_flow(operation))
         self._latest = name
 
     def _link(self, source: str, consumer: str | None, layer: str) -> None:
-        _note(self.outputs[source]["ops"], consumer)
-        _note(self.outputs[source]["feeds"], layer)
+        note(self.outputs[source]["ops"], consumer)
+        note(self.outputs[source]["feeds"], layer)
 
     def _latest_names(self) -> list[str]:
         """Nothing shows what crosses a graph's border, so it is taken to be the latest output."""
@@ -145,8 +146,3 @@ def _is_graph(node: Any) -> bool:
 
 def _operation(node: Any) -> str:
     return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
-
-
-def _note(items: list[str], item: str | None) -> None:
-    if item is not None and item not in items and len(items) < _MOST_LISTED:
-        items.append(item)

@@ -8,13 +8,14 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.layers import LayerProbe, Pass
+from layerscope._frameworks.torch.layers import LAYER_KINDS, LayerProbe, Pass
 from layerscope._frameworks.torch.optimizers import OptimizerProbe
 from layerscope._frameworks.torch.parameters import BufferProbe, ParameterProbe
-from layerscope._frameworks.torch.ranks.internals import partitioner_of
+from layerscope._frameworks.torch.ranks.internals import partitioner_of, sharded_inner
 from layerscope._frameworks.torch.structure import Layer, Structure
 from layerscope._record.census import Census
 from layerscope._record.filters import LayerFilter
+from layerscope._record.plan import Plan
 
 
 class Inventory:
@@ -28,15 +29,15 @@ class Inventory:
         self.loose: list[ParameterProbe] = []
         self.has_lazy_parameters = self._is_partitioned = False
         self._models, self._optimizers, self._pass = models, optimizers, shared
-        self._journal = shared.observer.session.journal
-        self._filter = LayerFilter(shared.observer.session.options)
+        self._session = session = shared.observer.session
+        self._journal, self._filter = session.journal, LayerFilter(session.options)
         self._held_by: dict[int, tuple[int, int]] = {}
         self._thawed: set[int] = set()
         self._trained: dict[int, bool | None] = {}
         self._census = Census(self._journal)
         self._state_fingerprint: object = None
         self._mode_fingerprint: object = None
-        self.survey_models(shared.observer.session.step)
+        self.survey_models(session.step)
 
     def refresh(self, step: int) -> bool:
         """Catch up with the models and optimizers. Return whether they had changed."""
@@ -66,6 +67,44 @@ class Inventory:
             ]
             self._trained[id(module)] = any(trained) if trained else None
         return self._trained[id(module)]
+
+    def any_trained_model_in_train_mode(self) -> bool:
+        return any(root.training for root in self.structure.roots if self.is_trained(root))
+
+    def take_state(self, plan: Plan) -> None:
+        ParameterProbe.take_values(self.parameters.values(), plan, self._session.sheet)
+        if "buffer" in plan.wanted:
+            for buffer in self.buffers:
+                buffer.take_value(plan)
+        if "optimizer_state" in plan.wanted:
+            for optimizer in self._optimizers:
+                states = (sharded_inner(optimizer.optimizer) or optimizer.optimizer).state
+                for probe in optimizer.parameters:
+                    probe.take_optimizer_state(plan, states.get(probe.parameter, {}))
+
+    def take_lazy_parameters(self, plan: Plan) -> None:
+        """They came to be in this step's forward pass, and no optimizer has changed them yet."""
+        known = set(self.parameters.values())
+        self.survey_models(plan.step)
+        for probe in self.parameters.values():
+            if probe not in known:
+                probe.take_value(plan)
+
+    def list_unused(self) -> None:
+        """Say in the run which layers never ran, and which optimizers never stepped."""
+        layers = [probe for probe in self.layers.values() if probe.chosen]
+        if LAYER_KINDS.intersection(self._session.options.kinds) and any(p.has_run for p in layers):
+            reason = "the layer was never called in a recorded step"
+            if self._pass.is_compiled:
+                reason += ", or only in a compiled branch, loop or transform"
+            for path in (probe.layer.path for probe in layers if not probe.has_run):
+                what = f"the activations of {path!r}"
+                self._journal.unobserved(max(self._session.step - 1, 0), what, reason)
+        for number, probe in enumerate(self._optimizers):
+            if not probe.has_stepped:
+                what = f"the gradients and updates of optimizer {number}"
+                reason = f"{type(probe.optimizer).__name__}.step was never called"
+                self._journal.unobserved(0, what, reason)
 
     def survey_models(self, step: int) -> None:
         self.structure = structure = Structure(self._models)

@@ -95,6 +95,17 @@ class OptimizerProbe:
         if not self._in_closure:
             self._depth = 0
 
+    def note_rates(self, number: int, is_alone: bool) -> None:
+        """Record the learning rates. ``number`` is its place among the optimizers."""
+        groups = self.optimizer.param_groups
+        for index, group in enumerate(groups):
+            if (rate := group.get("lr")) is None:
+                continue
+            if number == index == 0:
+                self._session.scalar("lr", rate)
+            if len(groups) > 1 or not is_alone:
+                self._session.scalar(f"lr/{number}/{index}", rate)
+
     def before_scaler_step(self) -> None:
         self._stepped_under_scaler = False
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from layerscope._errors import UnsupportedError, UsageError
+from layerscope._errors import UnsupportedError
+from layerscope._frameworks.arguments import listed, refuse_repeats
 from layerscope._frameworks.torch.arrays import prepare_formats
 from layerscope._frameworks.torch.optimizers import unwrap_optimizer
 from layerscope._frameworks.torch.structure import Structure
@@ -49,18 +50,14 @@ class TorchSubject:
 
 
 def _as_optimizers(given: Any) -> list[Optimizer]:
-    if isinstance(given, Mapping):
-        given = list(given.values())
-    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    for item in listed:
+    for item in listed(given):
         if not isinstance(item, Optimizer):
             raise UnsupportedError(
                 "The optimizer must be a torch.optim.Optimizer or a list of them, not "
                 f"{type(item).__name__}. Options, such as path, are given by keyword."
             )
-    optimizers = [unwrap_optimizer(item) for item in listed]
-    if len(set(map(id, optimizers))) < len(optimizers):
-        raise UsageError("The same optimizer is listed twice. List each once.")
+    optimizers = [unwrap_optimizer(item) for item in listed(given)]
+    refuse_repeats(optimizers)
     for optimizer in optimizers:
         _check_takes_hooks(optimizer)
     return optimizers

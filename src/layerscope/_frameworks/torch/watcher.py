@@ -22,7 +22,7 @@ from layerscope._frameworks.torch.layers import LAYER_KINDS, Hooks, LayerProbe, 
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.optimizers import OptimizerProbe, unwrap_optimizer
 from layerscope._frameworks.torch.parameters import ParameterProbe
-from layerscope._frameworks.torch.ranks.internals import after_averaging, sharded_inner
+from layerscope._frameworks.torch.ranks.internals import after_averaging
 from layerscope._frameworks.torch.ranks.member import Rank, in_job, note_late_group
 from layerscope._frameworks.torch.ranks.observer import RankObserver
 from layerscope._frameworks.torch.stopwatch import Stopwatch
@@ -69,12 +69,11 @@ class TorchWatcher:
         if not optimizers:
             self._hook_gradients()
         self._sentry: Sentry = Sentry(self._inventory, self._optimizers, self._pass)
-        self._scaler_listener = scalers.Listener(
+        self._leave_scalers = scalers.listen(
             guard("the loss scale", self._on_scaled),
             guard("the loss scale", self._before_scaler_step),
             guard("a skipped step", self._after_scaler_step),
         )
-        scalers.listen(self._scaler_listener)
         self._compilers = Compilers(self._pass)
         self._stopwatch.attach()
         observer = self._observer
@@ -88,7 +87,7 @@ class TorchWatcher:
             self._compilers.follow_wants()
             if inventory.refresh(plan.step):
                 self._hooks, self._survey_due = None, True
-            self._trained_in_train_mode = self._any_trained_model_in_train_mode()
+            self._trained_in_train_mode = inventory.any_trained_model_in_train_mode()
             if first := next(iter(inventory.parameters.values()), None):
                 self._stopwatch.follow(first.parameter.device)
             if self._rank:
@@ -105,7 +104,7 @@ class TorchWatcher:
             self._hook_gradients()
             self._sentry.start_step()
         if plan.wanted:
-            self._take_state(plan)
+            inventory.take_state(plan)
 
     def end_step(self, plan: Plan) -> None:
         self._sentry.end_step()
@@ -122,7 +121,7 @@ class TorchWatcher:
     def take_state(self, plan: Plan) -> None:
         if self._inventory.refresh(plan.step):
             self._hooks, self._survey_due = None, True
-        self._take_state(plan)
+        self._inventory.take_state(plan)
 
     def to_array(self, tensor: Any) -> NDArray[Any] | Arriving:
         if self._observer.device.holds(tensor):
@@ -133,19 +132,12 @@ class TorchWatcher:
         """The hooks run in the user's own thread, so nothing is ever behind."""
 
     def count_step(self) -> None:
-        session = self._session
-        if self._optimizers:
-            message = "rec.step() is ignored, since the watched optimizer counts the steps."
-            session.boundary.warn("rec.step", message)
-            return
         self._stopwatch.end_by_hand()
-        session.counts_calls = False
-        session.open_step()
-        session.complete_step()
+        self._session.count_by_hand()
 
     def detach(self) -> None:
         self._stopwatch.detach()
-        scalers.stop_listening(self._scaler_listener)
+        self._leave_scalers()
         self._pass.gradients.release()
         for optimizer in self._optimizers:
             optimizer.detach()
@@ -157,8 +149,7 @@ class TorchWatcher:
         if self._rank:
             self._rank.detach()
         self._sentry.detach()
-        self._list_layers_that_never_ran()
-        self._list_optimizers_that_never_stepped()
+        self._inventory.list_unused()
 
     def _new_probe(self, optimizer: Optimizer) -> OptimizerProbe:
         listeners = self._on_gradients, self._before_update, self._on_stepped
@@ -214,7 +205,7 @@ class TorchWatcher:
         """Keep validation out of the run, but not a frozen teacher or backbone."""
         session, inventory = self._session, self._inventory
         frozen = inventory.is_trained(probe.layer.module) is False
-        if frozen and self._any_trained_model_in_train_mode() == self._trained_in_train_mode:
+        if frozen and inventory.any_trained_model_in_train_mode() == self._trained_in_train_mode:
             self._stopwatch.begin_forward()
             self._admit_entry(probe)
             opened = session.phase is Phase.OPEN
@@ -236,12 +227,6 @@ class TorchWatcher:
             return plan
         return plan if plan.recorded else None
 
-    def _any_trained_model_in_train_mode(self) -> bool:
-        inventory = self._inventory
-        return any(
-            root.training for root in inventory.structure.roots if inventory.is_trained(root)
-        )
-
     def _hooks_for(self, plan: Plan) -> Hooks:
         if not self._entries_known or "input" in plan.wanted or "input_grad" in plan.wanted:
             return Hooks.ALL
@@ -260,26 +245,6 @@ class TorchWatcher:
             probe.is_entry = True
             probe.set_hooks(Hooks.ALL)
 
-    def _take_state(self, plan: Plan) -> None:
-        ParameterProbe.take_values(self._inventory.parameters.values(), plan, self._session.sheet)
-        if "buffer" in plan.wanted:
-            for buffer in self._inventory.buffers:
-                buffer.take_value(plan)
-        if "optimizer_state" in plan.wanted:
-            for optimizer in self._optimizers:
-                states = (sharded_inner(optimizer.optimizer) or optimizer.optimizer).state
-                for probe in optimizer.parameters:
-                    probe.take_optimizer_state(plan, states.get(probe.parameter, {}))
-
-    def _take_lazy_parameters(self, plan: Plan) -> None:
-        """They came to be in this step's forward pass, and no optimizer has changed them yet."""
-        inventory = self._inventory
-        known = set(inventory.parameters.values())
-        inventory.survey_models(plan.step)
-        for probe in inventory.parameters.values():
-            if probe not in known:
-                probe.take_value(plan)
-
     def _finish_survey(self) -> None:
         survey, self._pass.survey = self._pass.survey, None
         if survey is not None and survey.outputs:
@@ -290,9 +255,9 @@ class TorchWatcher:
         session, plan = self._session, self._session.plan
         self._finish_survey()
         if self._inventory.has_lazy_parameters and plan.wanted:
-            self._take_lazy_parameters(plan)
+            self._inventory.take_lazy_parameters(plan)
         if optimizer.call == 0:
-            self._note_learning_rates(optimizer)
+            optimizer.note_rates(self._optimizers.index(optimizer), len(self._optimizers) == 1)
         if self._inventory.loose and "grad" in plan.wanted and self._ends_step(optimizer):
             for probe in self._inventory.loose:
                 probe.take_gradient(plan, 0, self._pass.gradients.unscale)
@@ -311,17 +276,6 @@ class TorchWatcher:
                 self._rank.note_step()
             self._session.complete_step()
         self._sentry.after_update(optimizer)
-
-    def _note_learning_rates(self, optimizer: OptimizerProbe) -> None:
-        session, number = self._session, self._optimizers.index(optimizer)
-        groups = optimizer.optimizer.param_groups
-        for index, group in enumerate(groups):
-            if (rate := group.get("lr")) is None:
-                continue
-            if number == index == 0:
-                session.scalar("lr", rate)
-            if len(groups) > 1 or len(self._optimizers) > 1:
-                session.scalar(f"lr/{number}/{index}", rate)
 
     def _on_scaled(self, scaler: GradScaler) -> None:
         self._pass.gradients.unscale = self._observer.inverse(internals.loss_scale(scaler))
@@ -362,23 +316,3 @@ class TorchWatcher:
         plan = self._session.plan
         if "grad" in plan.wanted and not probe.take_gradient(plan, 0, self._pass.gradients.unscale):
             self._sentry.notice_non_finite_gradient()
-
-    def _list_layers_that_never_ran(self) -> None:
-        session = self._session
-        probes = [probe for probe in self._inventory.layers.values() if probe.chosen]
-        if LAYER_KINDS.isdisjoint(session.options.kinds) or not any(p.has_run for p in probes):
-            return
-        for probe in probes:
-            if not probe.has_run:
-                what = f"the activations of {probe.layer.path!r}"
-                reason = "the layer was never called in a recorded step"
-                if self._pass.is_compiled:
-                    reason += ", or only in a compiled branch, loop or transform"
-                session.journal.unobserved(max(session.step - 1, 0), what, reason)
-
-    def _list_optimizers_that_never_stepped(self) -> None:
-        for number, probe in enumerate(self._optimizers):
-            if not probe.has_stepped:
-                what = f"the gradients and updates of optimizer {number}"
-                reason = f"{type(probe.optimizer).__name__}.step was never called"
-                self._session.journal.unobserved(0, what, reason)

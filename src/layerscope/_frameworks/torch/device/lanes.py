@@ -1,6 +1,5 @@
 """Streams, events and pinned memory: all that differs from one kind of device to the next."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -12,11 +11,6 @@ from torch import Tensor
 
 # Two events on one stream.
 Span = tuple[Any, Any]
-
-
-def is_forced() -> bool:
-    """Tell whether tensors on the CPU are to be treated as if on an accelerator."""
-    return os.environ.get("LAYERSCOPE_DEVICE_PATH") == "1"
 
 
 def streams_of(device: torch.device) -> Any:

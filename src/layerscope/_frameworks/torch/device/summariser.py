@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from layerscope._frameworks.devices import is_forced
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.device import elements, moments
 from layerscope._frameworks.torch.device.elements import Units
-from layerscope._frameworks.torch.device.lanes import Lane, is_forced, widest_real
+from layerscope._frameworks.torch.device.lanes import Lane, widest_real
 from layerscope._frameworks.torch.device.outbox import Outbox, Row
 from layerscope._frameworks.torch.memory import UnreadableError, is_sparse
 from layerscope._record.metrics import as_number
