@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from layerscope._frameworks.patches import when_imported
+from layerscope._frameworks.patches import Undo, substitute, when_imported
 from layerscope._frameworks.torch.compiled import internals, ops
 from layerscope._frameworks.torch.compiled.internals import COMPILER, leave_uncompiled
 from layerscope._frameworks.torch.layers import LAYER_KINDS, ModuleHook, Pass
@@ -77,8 +77,8 @@ def _remove_filter(entry: Any) -> None:
         cast(list[Any], warnings.filters).remove(entry)
 
 
-def _script_without_hooks() -> Callable[[], None]:
-    """TorchScript would try to compile our hooks, and fail. Return how to undo the change."""
+def _script_without_hooks() -> Undo:
+    """TorchScript would try to compile our hooks, and fail."""
     owner, name = internals.scripting_entry()
     original = getattr(owner, name)
 
@@ -90,12 +90,7 @@ def _script_without_hooks() -> Callable[[], None]:
                     _set_aside(table, restore)
             return original(model, *args, **kwargs)
 
-    def undo() -> None:
-        if getattr(owner, name) is script:
-            setattr(owner, name, original)
-
-    setattr(owner, name, script)
-    return undo
+    return substitute(owner, name, script)
 
 
 def _set_aside(table: dict[int, Any], restore: ExitStack) -> None:

@@ -8,43 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from layerscope._frameworks.patches import substitute
 from layerscope._frameworks.torch.ranks.internals import blocking_calls
 from layerscope._record.session import Session
-
-
-class _Waits:
-    """Adds up the time that the process spends waiting for collective operations."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._users = 0
-        self._originals: list[tuple[Any, str, Any]] = []
-
-    def attach(self) -> None:
-        if not self._users:
-            for owner, name in blocking_calls():
-                self._originals.append((owner, name, vars(owner)[name]))
-                setattr(owner, name, self._timed(getattr(owner, name)))
-        self._users += 1
-
-    def detach(self) -> None:
-        self._users -= 1
-        while self._originals and not self._users:
-            setattr(*self._originals.pop())
-
-    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            offset = self.seconds - perf_counter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.seconds = offset + perf_counter()
-
-        return timed
-
-
-_waits = _Waits()
 
 
 class WorkClock:
@@ -55,7 +21,12 @@ class WorkClock:
         self._last_gradient: float | None = None
         self._on_gradient = session.boundary.guard("the step's time", self._note_gradient)
         self._hooks: list[RemovableHandle] = []
-        _waits.attach()
+        # The seconds that the process has spent waiting for collective operations.
+        self._waited = 0.0
+        self._undos = [
+            substitute(owner, name, self._timed(getattr(owner, name)))
+            for owner, name in blocking_calls()
+        ]
 
     def follow(self, parameters: Sequence[Tensor]) -> None:
         """Take the replicated parameters. One at either end gets the last gradient."""
@@ -67,13 +38,13 @@ class WorkClock:
 
     def note_forward(self) -> None:
         if self._began is None:
-            self._began = _now()
+            self._began = self._now()
         elif self._last_gradient is not None:
-            self._began += _now() - self._last_gradient
+            self._began += self._now() - self._last_gradient
         self._last_gradient = None
 
     def note_step(self) -> None:
-        session, now = self._session, _now()
+        session, now = self._session, self._now()
         if self._began is not None and session.plan.recorded:
             seconds = (self._last_gradient or now) - self._began
             session.journal.scalar(session.step, "compute_seconds", seconds)
@@ -81,11 +52,22 @@ class WorkClock:
 
     def detach(self) -> None:
         self.follow([])
-        _waits.detach()
+        while self._undos:
+            self._undos.pop()()
 
     def _note_gradient(self, _: Tensor) -> None:
-        self._last_gradient = _now()
+        self._last_gradient = self._now()
 
+    def _now(self) -> float:
+        return perf_counter() - self._waited
 
-def _now() -> float:
-    return perf_counter() - _waits.seconds
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            offset = self._waited - perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._waited = offset + perf_counter()
+
+        return timed
