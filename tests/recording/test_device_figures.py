@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import layerscope
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.device import moments as device_moments
+from layerscope._frameworks.torch.device import moments
 from layerscope._frameworks.torch.device.elements import Units
 from layerscope._frameworks.torch.device.lanes import Lane
 from layerscope._summary.packing import Packed
@@ -32,7 +32,7 @@ def _on_the_device_path(monkeypatch):
 @pytest.fixture(params=["whole", "in chunks"])
 def _chunks(request, monkeypatch):
     if request.param == "in chunks":
-        monkeypatch.setattr(device_moments, "CHUNK_BYTES", 1 << 14)
+        monkeypatch.setattr(moments, "CHUNK_BYTES", 1 << 14)
 
 
 @pytest.mark.usefixtures("_chunks")
@@ -110,8 +110,8 @@ class Meter(TorchDispatchMode):
 
 def test_scratch_is_eight_chunks_at_most(path, monkeypatch):
     """Sizes are a thirty-second of the real ones, where eight chunks are 256 MB."""
-    assert 8 * device_moments.CHUNK_BYTES == 256 << 20
-    monkeypatch.setattr(device_moments, "CHUNK_BYTES", 1 << 20)
+    assert 8 * moments.CHUNK_BYTES == 256 << 20
+    monkeypatch.setattr(moments, "CHUNK_BYTES", 1 << 20)
     monkeypatch.setattr("layerscope._frameworks.torch.device.summariser._MOST_HELD_BYTES", 1 << 20)
     large = torch.ones(1 << 22)
     tensors = [large, large.half()[::2], torch.ones(1 << 20, dtype=torch.complex64)]
@@ -124,17 +124,15 @@ def test_scratch_is_eight_chunks_at_most(path, monkeypatch):
 
 def test_a_tensor_of_more_than_two_billion_elements(monkeypatch):
     """Its chunks are cut on the meta device, and given the figures of one real chunk."""
-    count, size = 3 * 2**31, device_moments.CHUNK_BYTES // 4
-    figures = device_moments._figures(torch.tensor([[0.0, 2.0]]))
+    count, size = 3 * 2**31, moments.CHUNK_BYTES // 4
+    figures = moments._figures(torch.tensor([[0.0, 2.0]]))
     figures[:, 4:] *= size // 2
-    monkeypatch.setattr(device_moments, "_figures", lambda rows: figures)
+    monkeypatch.setattr(moments, "_figures", lambda rows: figures)
     huge = torch.empty(3, 2**31, dtype=torch.bfloat16, device="meta")
-    reduced = device_moments.reduce_in_chunks(Lane.of(huge.device), huge, Units())
+    reduced = moments.reduce_in_chunks(Lane.of(huge.device), huge, Units())
     assert reduced.sizes == [size] * (count // size)
 
-    [vector] = device_moments.packed_vectors(
-        reduced, [reduced.parts[0].numpy(), np.ones((1, 1024))]
-    )
+    [vector] = moments.packed_vectors(reduced, [reduced.parts[0].numpy(), np.ones((1, 1024))])
     sheet = Sheet()
     sheet.add_packed(0, ACTIVATION, 0, Packed(vector, "bfloat16", ()), 1.0, UnitHistory())
     [row] = rows_of(sheet)

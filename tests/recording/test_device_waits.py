@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import layerscope
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.device import lanes as device_lanes
+from layerscope._frameworks.torch.device import lanes
 from layerscope._frameworks.torch.device import summariser as device
 
 aten = torch.ops.aten
@@ -25,7 +25,7 @@ READS = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select,
 def streams(monkeypatch):
     monkeypatch.setenv("LAYERSCOPE_DEVICE_PATH", "1")
     streams = devices.Streams()
-    monkeypatch.setattr(device_lanes, "streams_of", lambda device: streams)
+    monkeypatch.setattr(lanes, "streams_of", lambda device: streams)
     yield streams
     streams.running.set()
 
@@ -192,7 +192,7 @@ def test_host_and_device_rows_keep_their_order(tmp_path, monkeypatch):
 
 def test_the_budget_counts_the_devices_time(path, monkeypatch):
     slow = devices.Streams(milliseconds=1e6)
-    monkeypatch.setattr(device_lanes, "streams_of", lambda device: slow)
+    monkeypatch.setattr(lanes, "streams_of", lambda device: slow)
     job = jobs.plain()
     with layerscope.watch(job.model, job.optimizer, path=path, budget=0.9) as recorder:
         for _ in range(5):

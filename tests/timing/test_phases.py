@@ -25,7 +25,7 @@ from timing.loops import (  # noqa: E402
 )
 
 from layerscope._frameworks.torch import internals  # noqa: E402
-from layerscope._frameworks.torch.device import lanes as device_lanes  # noqa: E402
+from layerscope._frameworks.torch.device import lanes  # noqa: E402
 
 MAIN = ("data", "forward", "backward", "optimizer")
 
@@ -196,7 +196,7 @@ def test_phases_that_cannot_be_seen_are_not_recorded(tmp_path, delay):
 def test_a_device_is_timed_by_its_events_and_never_waited_for(tmp_path, monkeypatch):
     streams, delay = Streams(milliseconds=500.0), Delays()
     monkeypatch.setenv("LAYERSCOPE_DEVICE_PATH", "1")
-    monkeypatch.setattr(device_lanes, "streams_of", lambda _: streams)
+    monkeypatch.setattr(lanes, "streams_of", lambda _: streams)
     model = slow_model(delay)
     optimizer = slow_optimizer(model.parameters(), delay)
     step = plain_step(model, optimizer, delay)
