@@ -5,13 +5,16 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from layerscope._cli.options import StorageOptions, parse_storage_options
 from layerscope._cli.output import tell
 from layerscope._errors import StorageError
+
+if TYPE_CHECKING:
+    from layerscope._view.dashboard.library import Library
 
 USUAL_FOLDER = "layerscope-runs"
 
@@ -36,12 +39,18 @@ def ui(
 ) -> None:
     """Look at runs in a browser, live or finished."""
     from layerscope._view.dashboard.library import Library
-    from layerscope._view.dashboard.server import Server
 
     if path is None:
         path = USUAL_FOLDER if os.path.isdir(USUAL_FOLDER) else "."
     library = Library(path, parse_storage_options(storage))
     library.check()
+    serve(library, host, port)
+
+
+def serve(library: "Library", host: str, port: int) -> None:
+    """Serve until a signal comes, and then end the process."""
+    from layerscope._view.dashboard.server import Server
+
     server = Server(library, host, port)
     # A thread that reads gives up the GIL often, and waits this long for it behind a diagnosis.
     sys.setswitchinterval(0.0005)

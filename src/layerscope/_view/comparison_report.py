@@ -45,17 +45,19 @@ class _Report(NamedTuple):
     pictures: list[_Picture]
 
 
-def write_report(comparison: Comparison, path: Path, *, draw_passed: bool = False) -> None:
-    """Failures get heatmaps. With ``draw_passed``, so do the other tensors."""
+def write_report(
+    comparison: Comparison, path: Path, *, draw_passed: bool = False, draw_failed: bool = True
+) -> None:
+    """By default, only failures get heatmaps."""
     is_html = path.suffix.lower() == ".html"
     # Opened first, so that a path that cannot be written is refused before any drawing.
     with replacing(path, make_folder=True) as sink:
-        report = _gather(comparison, draw_passed)
+        report = _gather(comparison, draw_passed, draw_failed)
         lines = _html(report, comparison.passed) if is_html else _markdown(report, path)
         sink.write("".join(f"{line}\n" for line in lines).encode())
 
 
-def _gather(comparison: Comparison, draw_passed: bool) -> _Report:
+def _gather(comparison: Comparison, draw_passed: bool, draw_failed: bool) -> _Report:
     summary = as_json(comparison)
     rows: list[Row] = sorted(summary["tensors"], key=lambda row: row["passed"])
     facts = [f"Target: {comparison.target}", f"Reference: {comparison.reference}"]
@@ -69,7 +71,7 @@ def _gather(comparison: Comparison, draw_passed: bool) -> _Report:
 
     wanted: dict[str, Row] = {}
     for row in rows:
-        if draw_passed or not row["passed"]:
+        if draw_passed if row["passed"] else draw_failed:
             wanted.setdefault(row["name"], row)
     drawn = list(
         islice(filter(None, (_picture(comparison, row) for row in wanted.values())), MOST_PICTURES)
