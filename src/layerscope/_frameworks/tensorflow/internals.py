@@ -137,14 +137,12 @@ def variables_held_for(readers: Sequence[Any]) -> Iterator[None]:
             operation._add_control_inputs(readers)
 
 
-def keyed(make_context: Callable[..., Any], key: Callable[[], object]) -> Callable[..., Any]:
-    """Wrap `function_context.make_function_context`, to keep traces apart by one more thing."""
-
-    def make(*args: Any, **kwargs: Any) -> Any:
-        found, extra = make_context(*args, **kwargs), key()
-        return found if extra is None else found._replace(context=(found.context, extra))
-
-    return make
+def keyed(
+    key: Callable[[], object], make_context: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call the function of `TRACE_CONTEXT`, and keep traces apart by one more thing."""
+    found, extra = make_context(*args, **kwargs), key()
+    return found if extra is None else found._replace(context=(found.context, extra))
 
 
 def left_unconverted(function: Any) -> Any:
@@ -166,8 +164,11 @@ def converted(function: Any) -> Any:
 def seeing_operations(see: Callable[..., None]) -> Iterator[None]:
     """Call ``see`` with the type, inputs, attributes and outputs of this thread's operations."""
 
-    def callback(*arguments: Any, **_: Any) -> None:
-        see(*arguments[:4])
+    def callback(*arguments: Any, graph: Any = None, **_: Any) -> Any:
+        if arguments[3] is not None:
+            see(*arguments[:4])
+        # In a graph, None would undo an earlier callback's change to the outputs.
+        return None if graph is None else arguments[3]
 
     op_callbacks.add_op_callback(callback)
     try:
