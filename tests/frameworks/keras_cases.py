@@ -10,6 +10,7 @@ from frameworks.keras_alone import BACKEND, keras
 from keras import layers, ops, optimizers
 
 import layerscope
+from layerscope._frameworks.keras import internals
 from layerscope.callbacks import KerasCallback
 
 RNG = np.random.default_rng(0)
@@ -371,3 +372,35 @@ def test_the_wait_for_data_is_timed_where_it_can_be_known(tmp_path):
         assert "data_seconds" not in steps
     else:
         assert steps["data_seconds"][2:6].sum() > 0.1
+
+
+def test_recorders_that_close_in_any_order_leave_no_wrapper(tmp_path):
+    def functions():
+        return [getattr(module, name) for module, name in internals.nonlinearities()]
+
+    before = functions()
+    recorders = [layerscope.watch(small(), path=tmp_path / name, quiet=True) for name in "ab"]
+    for recorder in recorders:
+        recorder.close()
+    assert functions() == before
+
+
+def test_a_model_made_of_models_warm_starts_from_its_own_run(tmp_path):
+    def nested():
+        inner, outer = keras.Input((5,)), keras.Input((5,))
+        block = keras.Model(inner, layers.Dense(3, name="fc")(inner), name="block")
+        return keras.Model(outer, layers.Dense(2, name="head")(block(outer)))
+
+    trained, fresh = nested(), nested()
+    with layerscope.watch(trained, path=tmp_path, quiet=True) as rec:
+        rec.snapshot()
+    assert not layerscope.warm_start(fresh, layerscope.open_run(tmp_path)).missing
+    np.testing.assert_equal(fresh.get_weights(), trained.get_weights())
+    assert layerscope.compare(fresh, f"{tmp_path}@0").passed
+
+
+def test_a_config_file_may_count_in_epochs(tmp_path):
+    (config := tmp_path / "options.yaml").write_text("every: epoch\nquiet: yes")
+    callback = KerasCallback(path=tmp_path / "run", config=config)
+    small().fit(X, Y, epochs=2, callbacks=[callback], **QUIETLY)
+    assert steps_of(layerscope.open_run(callback.path), "grad") == [0, 6]

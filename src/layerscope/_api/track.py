@@ -49,7 +49,7 @@ def track(function: Any = None, /, *, path: Any = None, config: Any = None, **op
 
     Takes the options of ``watch``. The decorated function's ``path`` is that of its latest run.
     """
-    chosen = parse_options(config, options if path is None else options | {"path": path})
+    chosen = parse_options(config, options, path)
     if function is None:
         return functools.partial(_decorate, options=chosen)
     return _decorate(function, chosen)
@@ -125,9 +125,10 @@ class Tracking:
     def stop(self, error: BaseException | None) -> None:
         self._undo.close()
         self.frame = None
-        clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        while self._sessions:
-            lifetime.close(self._sessions.pop(), "finished" if clean else "failed")
+        sessions, self._sessions = self._sessions, []
+        with ExitStack() as closing:
+            for session in sessions:
+                closing.callback(lifetime.close, session, lifetime.status_after(error))
 
     def say_where(self) -> None:
         for path in self.all_paths:

@@ -24,7 +24,7 @@ def watch(
     ``optimizer`` may be a list. ``config`` is a dict or YAML file of options; keywords win.
     Bad options raise here; after that, no failure of the recorder ends the training.
     """
-    chosen = parse_options(config, options if path is None else options | {"path": path})
+    chosen = parse_options(config, options, path)
     return Recorder(begin(_find_subject(model, optimizer, chosen), chosen, optimizer))
 
 

@@ -109,19 +109,26 @@ class Options(_Strict):
         )
 
 
-def parse_options(config: object, keywords: Mapping[str, Any]) -> Options:
-    """Check the options of a config, a dict or a YAML file, overridden by the keywords."""
-    source = ""
+def given_options(config: object) -> Mapping[str, Any]:
+    """Return the options of a config, a dict or a YAML file, unchecked."""
     if isinstance(config, str | os.PathLike):
         from layerscope._record.config_file import read_config  # Most runs need no YAML.
 
-        source, config = f"In the config {os.fspath(config)}: ", read_config(config)
+        return read_config(config)
     if not isinstance(config, Mapping | None):
         raise UnsupportedError(
             f"config must be a dict or the path of a YAML file, not {type(config).__name__}."
         )
+    return config or {}
+
+
+def parse_options(config: object, keywords: Mapping[str, Any], path: object = None) -> Options:
+    """Check the options of a config, overridden by the keywords and the path."""
+    source = f"In the config {os.fspath(config)}: " if isinstance(config, str | os.PathLike) else ""
+    keywords = keywords if path is None else {**keywords, "path": path}
+    options = {**given_options(config), **keywords}
     try:
-        return Options.model_validate({**(config or {}), **keywords})
+        return Options.model_validate(options)
     except ValidationError as error:
         problems = [
             ("" if not item["loc"] or item["loc"][0] in keywords else source) + _explain(item)

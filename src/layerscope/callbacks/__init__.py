@@ -17,3 +17,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = name.removesuffix("Callback").lower()
     return getattr(importlib.import_module(f"{__name__}._{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,7 +7,7 @@ from typing import Any
 from layerscope._api import places
 from layerscope._errors import MissingPackageError
 from layerscope._record import lifetime
-from layerscope._record.options import parse_options
+from layerscope._record.options import given_options, parse_options
 from layerscope._record.recorder import Recorder
 from layerscope._record.session import Phase, Session
 
@@ -39,10 +39,10 @@ class KerasCallback(Callback):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         in_steps = {"every": 1, "snapshot_every": _NEVER}
-        given = {**config, **options} if isinstance(config, Mapping) else options
+        given = {**given_options(config), **options}
         self._by_epoch = [name for name in in_steps if str(given.get(name)) == "epoch"]
         options |= {name: in_steps[name] for name in self._by_epoch}
-        self._options = parse_options(config, options if path is None else options | {"path": path})
+        self._options = parse_options(config, options, path)
         self._session: Session | None = None
 
     @property
@@ -55,7 +55,6 @@ class KerasCallback(Callback):  # type: ignore[misc]
             lifetime.close(self._session, "failed")
         subject = KerasSubject({"": self.model}, None, self._options)
         self._session = session = places.begin(subject, self._options)
-        self._recorder = Recorder(session)
         later = {"path": session.writer.path, "resume": True, "start_step": None}
         self._options = self._options.model_copy(update=later)
 
@@ -63,13 +62,13 @@ class KerasCallback(Callback):  # type: ignore[misc]
         session = self._session
         if not (session and self._by_epoch and session.boundary.open):
             return
-        session.boundary.guard("the latest steps", session.watcher.catch_up)()
+        session.catch_up()
         if "every" in self._by_epoch:
             session.only_step = session.step + (session.phase is not Phase.IDLE)
         if "snapshot_every" in self._by_epoch and session.upcoming_step > 0:
-            self._recorder.snapshot()
+            Recorder(session).snapshot()
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._session:
-            self._recorder.close()
+            lifetime.close(self._session)
             self._session = None

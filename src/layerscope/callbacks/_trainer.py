@@ -26,7 +26,7 @@ class TrainerRecording:
         **options: Any,
     ) -> None:
         super().__init__()
-        self._options = parse_options(config, options if path is None else options | {"path": path})
+        self._options = parse_options(config, options, path)
         self._latest_path: str | None = None
         self._session: Session | None = None
         # What ``start_step`` adds to the trainer's count.
