@@ -73,7 +73,6 @@ def test_precision(cli, sound):
     assert [row["first_overflow_step"] for row in rows] == [None, 3, None, 3, None]
     scaled = strict(cli("diagnose", sound, "--precision", "--json", "--scale", 1024).stdout)
     assert scaled["precision"][0]["underflow"] == 0
-    assert "No floating" in cli("diagnose", sound, "--precision", "--name", "other").stdout
 
 
 @pytest.mark.parametrize(
@@ -82,6 +81,7 @@ def test_precision(cli, sound):
         (["--scale", 2], "only go with --precision"),
         (["--precision", "--scale", "nan"], "scale must be"),
         (["--precision", "--kind", "grads"], "Did you mean 'grad'"),
+        (["--precision", "--name", "other"], "No floating-point tensor"),
         (["--attempt", 3], "attempt"),
         (["--storage-option", "region"], "NAME=VALUE"),
     ],

@@ -41,6 +41,7 @@ def cli(tmp_path, monkeypatch):
         ("off.npz ref.npz -d -1", 2),
         ("off.npz ref.npz --rename a", 2),
         ("off.npz ref.npz -o report.pdf", 2),
+        ("off.npz ref.npz -f .", 2),
     ],
 )
 def test_exit_status(cli, line, status):

@@ -149,8 +149,9 @@ def _parse_renames(pairs: list[str] | None) -> dict[str, str] | None:
 def _report_path(given: str | None, file_name: str | None) -> Path | None:
     output = None if given is None else local_path(given, "-o")
     if file_name is not None:
-        path = (output or Path()) / file_name
-        return path if path.suffix.lower() in _REPORTS else path.with_name(f"{path.name}.md")
+        if not (name := local_path(file_name, "-f")).name:
+            raise UsageError(f"-f takes the report's name, not {file_name!r}. -o takes a folder.")
+        return (output or Path()) / (name if name.suffix.lower() in _REPORTS else f"{name}.md")
     if output is None or output.suffix.lower() in _REPORTS:
         return output
     if output.suffix[1:].isalpha() and not output.is_dir():

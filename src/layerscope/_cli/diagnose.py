@@ -17,7 +17,7 @@ from layerscope._cli.options import (
     parse_storage_options,
 )
 from layerscope._cli.output import FAULTS_FOUND, even_if_unread, print_json, print_view
-from layerscope._errors import UsageError
+from layerscope._errors import NotRecordedError, UsageError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,7 +64,13 @@ def diagnose(
     ]
     if precision:
         scale = 1.0 if scale is None else scale
-        _print_precision(runs[0].path, runs[0].precision(kind, name, scale=scale), scale, as_json)
+        report = runs[0].precision(kind, name, scale=scale)
+        if report.empty and (kind, name) != (None, None):
+            raise NotRecordedError(
+                "No floating-point tensor with statistics fits that --kind or --name. "
+                "Leave them out to see all."
+            )
+        _print_precision(runs[0].path, report, scale, as_json)
     elif _print_findings(runs, scheduler, as_json):
         raise typer.Exit(FAULTS_FOUND)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from layerscope._store.columns import to_numpy
+from layerscope._store.columns import label_runs, to_numpy
 from layerscope._store.events import Catalog, read_catalog
 from layerscope._store.ranks_missing import missing_ranks, whole_rows
 from layerscope._store.reader import RunReader
@@ -132,12 +132,8 @@ class Side:
             }
 
     def _tensors(self, batch: pa.RecordBatch) -> Column:
-        kinds, names = (np.diff(to_numpy(batch[c].indices), prepend=-1) for c in ("kind", "name"))
-        starts = np.flatnonzero(kinds | names)
-        firsts = batch.select(["kind", "name", "layer"]).take(starts)
-        labels = (column.dictionary_decode().to_pylist() for column in firsts.columns)
-        numbers = [self._number(*row) for row in zip(*labels, strict=True)]
-        return np.repeat(np.array(numbers, np.int64), np.diff(starts, append=len(batch)))
+        heads, lengths = label_runs(batch, ["kind", "name"], also=["layer"])
+        return np.repeat(np.array([self._number(*head) for head in heads], np.int64), lengths)
 
     def _number(self, kind: str, name: str, layer: str | None) -> int:
         if (label := self.label(kind, name)) is None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from layerscope._store.columns import to_numpy
+from layerscope._store.columns import label_runs, to_numpy
 
 Floats = NDArray[np.floating[Any]]
 Steps = NDArray[np.int64]
@@ -52,21 +52,17 @@ class Cells:
     """Gathers rows from the store, from which grids are then built."""
 
     def __init__(self) -> None:
-        self._ids: dict[tuple[str, str], int] = {}
+        self._ids: dict[tuple[str, ...], int] = {}
         self._labels: list[tuple[str, str, str]] = []
         self._parts: list[tuple[NDArray[np.int32], Steps, Floats]] = []
 
     def add(self, batch: pa.RecordBatch) -> None:
-        kinds, names = (to_numpy(batch[label].indices) for label in ("kind", "name"))
-        starts = np.flatnonzero(np.diff(kinds, prepend=-1) | np.diff(names, prepend=-1))
-        heads = batch.select(["kind", "name", "layer", "dtype"]).take(starts).to_pylist()
-        for head in heads:
-            if self._ids.setdefault((head["kind"], head["name"]), len(self._ids)) == len(
-                self._labels
-            ):
-                self._labels.append((head["name"], head["layer"] or "", head["dtype"]))
-        found = np.array([self._ids[head["kind"], head["name"]] for head in heads], np.int32)
-        ids = np.repeat(found, np.diff(starts, append=len(batch)))
+        heads, lengths = label_runs(batch, ["kind", "name"], also=["layer", "dtype"])
+        for kind, name, layer, dtype in heads:
+            if (kind, name) not in self._ids:
+                self._ids[kind, name] = len(self._labels)
+                self._labels.append((name, layer or "", dtype))
+        ids = np.repeat(np.array([self._ids[head[:2]] for head in heads], np.int32), lengths)
         first = to_numpy(batch["call"]) == 0
         figures = np.array([to_numpy(batch[name])[first] for name in _FIGURES], np.float32)
         if "missing_parts" in batch.schema.names:

@@ -56,6 +56,19 @@ def label_ranks(batch: pa.RecordBatch, labels: Sequence[str]) -> NDArray[np.int6
     return ranks
 
 
+def label_runs(
+    batch: pa.RecordBatch, labels: Sequence[str], also: Sequence[str] = ()
+) -> tuple[list[tuple[Any, ...]], NDArray[np.int64]]:
+    """Return the labels of each stretch of rows that share them, and the stretches' lengths.
+
+    The labels in ``also`` follow, from each stretch's first row.
+    """
+    starts = np.flatnonzero(np.diff(label_ranks(batch, labels), prepend=-1))
+    firsts = batch.select([*labels, *also]).take(to_arrow(starts))
+    columns = (column.dictionary_decode().to_pylist() for column in firsts.columns)
+    return list(zip(*columns, strict=True)), np.diff(starts, append=len(batch))
+
+
 def sort_rows(batch: pa.RecordBatch, labels: Sequence[str]) -> pa.RecordBatch:
     """Tidy every label column, and sort stably by ``labels`` and step, if there are any."""
     columns = [

@@ -1,7 +1,7 @@
 """Gathers what ``layerscope show`` tells, in one pass and in memory that no run's rows can grow."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerscope._errors import UsageError, did_you_mean
+from layerscope._store.columns import label_runs
 from layerscope._store.events import Catalog
 from layerscope._store.reader import RunReader
 from layerscope._store.timings import WARM_UP_STEPS, Breakdown, read_breakdown
@@ -160,15 +161,12 @@ def _tensor_trends(
 
 
 def _number(
-    batch: pa.RecordBatch, labels: Iterable[str], numbers: dict[tuple[str, ...], int]
+    batch: pa.RecordBatch, labels: Sequence[str], numbers: dict[tuple[str, ...], int]
 ) -> Integers:
     """Return each row's number in ``numbers``, which gains the labels not seen before."""
-    columns = [batch[label] for label in labels]
-    changed = [np.diff(column.indices.to_numpy(), prepend=-1) for column in columns]
-    starts = np.flatnonzero(np.any(changed, axis=0))
-    keys = zip(*(c.take(starts).dictionary_decode().to_pylist() for c in columns), strict=True)
+    keys, lengths = label_runs(batch, labels)
     found = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
-    return np.repeat(found, np.diff(starts, append=len(batch)))
+    return np.repeat(found, lengths)
 
 
 def _floats(column: pa.Array) -> Floats:

@@ -15,7 +15,7 @@ _NOTABLE_UNDERFLOW = 0.1
 
 def render(report: pd.DataFrame, scale: float) -> RenderableType:
     if report.empty:
-        return Text("No floating-point tensor of that kind has statistics.")
+        return Text("No floating-point tensor has statistics.")
     table = Table(box=None, pad_edge=False)
     table.add_column("name", overflow="fold")
     table.add_column("kind", style="dim", overflow="fold")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerscope._errors import NotRecordedError, UsageError, did_you_mean
-from layerscope._store.columns import to_numpy
+from layerscope._store.columns import label_runs, to_numpy
 from layerscope._store.events import Catalog, read_catalog, role_of
 from layerscope._store.reader import RunReader
 from layerscope._store.reduction import digests
@@ -187,10 +187,7 @@ def find_labels(reader: RunReader, outline: Outline) -> Labels:
         for file in (files[0], files[-1]):
             span = range(file.first_step, file.last_step + 1)
             for batch in reader.batches(columns=["kind", "name"], steps=span):
-                kinds, names = (column.dictionary.to_pylist() for column in batch.columns)
-                kind, name = (to_numpy(column.indices) for column in batch.columns)
-                firsts = np.flatnonzero(np.diff(kind, prepend=-1) | np.diff(name, prepend=-1))
-                found.update((kinds[kind[row]], names[name[row]]) for row in firsts)
+                found.update(label_runs(batch, ["kind", "name"])[0])
     return {label for label in found if label[0] in KINDS}
 
 
