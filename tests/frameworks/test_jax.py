@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import pytest
 
 import layerscope
 from layerscope import LayerscopeError, NonFiniteError, tap
+from layerscope._record import lifetime
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(6, 8, 3)).astype("f4")
@@ -235,3 +237,23 @@ def test_steps_run_in_the_background_until_a_metric_may_call_jax(tmp_path):
         40,
         pytest.approx(run.stats("grad")["mean"].iloc[-1] * 9e4, 1e-4),
     )
+
+
+def test_steps_in_the_background_are_counted_before_recording_is_suspended(tmp_path):
+    with layerscope.watch(START, optax.sgd(0.1), path=tmp_path, quiet=True) as rec:
+        result = scan(rec.optimizer, np.tile(X, (50, 1, 1)))
+        with lifetime.suspended():  # As compare_models does.
+            jax.block_until_ready(result)
+    assert len(layerscope.open_run(tmp_path).steps()) == 300
+
+
+def test_a_watch_that_fails_midway_leaves_no_thread_and_a_path_to_resume(tmp_path):
+    class Sealed:
+        init = update = property(lambda self: print)
+
+    before = set(threading.enumerate())
+    with pytest.raises(AttributeError):
+        layerscope.watch(START, Sealed(), path=tmp_path)
+    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("layerscope")]
+    assert layerscope.open_run(tmp_path).meta["status"] == "failed"
+    layerscope.watch(START, optax.sgd(0.1), path=tmp_path, resume=True).close()

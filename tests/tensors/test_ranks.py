@@ -14,8 +14,8 @@ import layerscope
 from layerscope._errors import LayerscopeWarning
 from layerscope._record.boundary import Boundary
 from layerscope._record.journal import Journal
-from layerscope._record.snapshots import Arriving
-from layerscope._record.staging import Batch, Stage
+from layerscope._record.snapshots import Arriving, Batch
+from layerscope._record.staging import Stage
 from layerscope._store import manifest
 from layerscope._store.segments import Origin
 from layerscope._store.tensors.backend import ZarrBackend

@@ -13,7 +13,8 @@ from layerscope import __version__
 from layerscope._record import lifetime
 from layerscope._record.destination import settle_store
 from layerscope._record.options import Options
-from layerscope._record.session import Session, Watcher
+from layerscope._record.session import Session
+from layerscope._record.watcher import Watcher
 from layerscope._store import manifest, opening
 from layerscope._store.folder import open_folder
 from layerscope._store.jobs import ALONE, Job
@@ -54,7 +55,7 @@ def begin(
     }
     session = Session(place, options, meta, job)
     session.optimizer = optimizer
-    session.watcher = subject.watch(session)
+    session.attach(subject.watch)
     lifetime.register(session, subject.roots)
     if afresh:
         manifest.replace_meta(session.writer.folder, meta)

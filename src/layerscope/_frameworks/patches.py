@@ -1,14 +1,18 @@
-"""Changes to other people's modules and classes, made so that they can be undone."""
+"""Changes to other people's modules, classes and objects, made so that they can be undone."""
 
 import functools
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Function = Callable[..., Any]
 Undo = Callable[[], None]
+
+_UNDONE = "_layerscope_undone"
 
 
 def precede(owner: Any, name: str, listener: Callable[..., object]) -> Undo:
@@ -30,24 +34,60 @@ def precede(owner: Any, name: str, listener: Callable[..., object]) -> Undo:
     return undo
 
 
-def substitute(owner: Any, name: str, patched: Callable[..., Any]) -> Undo:
+def substitute(owner: Any, name: str, patched: Function) -> Undo:
     """Put a wrapper in a function's place. It must do no harm if it is called once undone."""
-    original, inherited = getattr(owner, name), name not in vars(owner)
+    replaced = vars(owner).get(name)
 
     def undo() -> None:
+        # With its identity, since `functools.wraps` would copy the mark to another wrapper.
+        vars(patched)[_UNDONE] = id(patched), replaced
         # A patch that was wrapped in turn stays until the one above it goes.
-        _spent[patched] = None if inherited else original
-        while (current := vars(owner).get(name)) in _spent:
-            if (below := _spent.pop(current)) is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, below)
+        top = vars(owner).get(name)
+        while (mark := getattr(top, "__dict__", {}).get(_UNDONE)) and mark[0] == id(top):
+            _put(owner, name, top := mark[1])
 
-    setattr(owner, name, patched)
+    _put(owner, name, patched)
     return undo
 
 
-_spent: dict[Any, Any] = {}
+def _put(owner: Any, name: str, value: Any) -> None:
+    """None removes the attribute. An object is not told, or Keras would track and save it."""
+    if not isinstance(owner, type):
+        if value is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = value
+    elif value is None:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+
+
+class Patches:
+    """Wrappers that all come off at once."""
+
+    def __init__(self) -> None:
+        self._active = True
+        self._undos: dict[tuple[int, str], Undo] = {}
+
+    def wrap(self, owner: Any, name: str, around: Function) -> None:
+        """Have ``around(original, ...)`` called instead, in place of an earlier one of these."""
+        if undo_earlier := self._undos.pop((id(owner), name), None):
+            undo_earlier()
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if self._active else original(*args, **kwargs)
+
+        # The second keeps TensorFlow's AutoGraph from rewriting the recorder.
+        vars(wrapper).update(__signature__=inspect.signature(original), autograph_info__=None)
+        self._undos[id(owner), name] = substitute(owner, name, wrapper)
+
+    def undo(self) -> None:
+        self._active = False
+        while self._undos:
+            self._undos.popitem()[1]()
 
 
 def when_imported(name: str, action: Callable[[], object]) -> Undo:

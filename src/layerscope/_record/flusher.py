@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
-from layerscope._record.boundary import Boundary, Guarded
+from layerscope._record.boundary import Boundary
 from layerscope._record.journal import Journal
 from layerscope._record.late import Late
 from layerscope._store.tables import EVENT_SCHEMA, TableName
@@ -80,7 +80,7 @@ class Flusher:
 
     def _run(self) -> None:
         # A boundary of its own, so that this thread's time is not charged to the training's.
-        write = Guarded(self._boundary.sibling(), "statistics", self._write)
+        write = self._boundary.sibling().guard("statistics", self._write)
         while not self._stopping:
             # An explicit flush puts the next one off.
             if not self._wake.wait(self._due - time.monotonic()) and time.monotonic() < self._due:

@@ -5,7 +5,7 @@ import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from layerscope._record.session import Session
@@ -39,6 +39,11 @@ def close(session: Session, status: str = "finished") -> None:
         session.close(status)
 
 
+def status_after(error: BaseException | None) -> str:
+    clean = error is None or (isinstance(error, SystemExit) and not error.code)
+    return "finished" if clean else "failed"
+
+
 def close_watchers_of(models: Iterable[object]) -> None:
     for session in watchers_of(models):
         close(session)
@@ -61,6 +66,9 @@ def is_open(session: Session) -> bool:
 def suspended() -> Iterator[None]:
     """Keep whatever runs inside out of every open recording."""
     sessions = [session for session in _open if session.boundary.open]
+    # Steps that are still running in the background belong in their run.
+    for session in sessions:
+        session.catch_up()
     for session in sessions:
         session.boundary.open = False
     try:
@@ -75,8 +83,11 @@ def _last_failure() -> object:
 
 
 def _close_all() -> None:
-    for session, entry in list(_open.items()):
-        close(session, "finished" if _last_failure() is entry.earlier_failure else "failed")
+    # One that raises a NonFiniteError of its last step must not keep the others open.
+    with ExitStack() as closing:
+        for session, entry in reversed(_open.items()):
+            clean = _last_failure() is entry.earlier_failure
+            closing.callback(close, session, "finished" if clean else "failed")
 
 
 def _disown() -> None:

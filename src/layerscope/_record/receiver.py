@@ -57,14 +57,13 @@ class Port:
 class Channel(Protocol):
     """Carries tensors from a step to a `Receiver`, in the order in which they were sent.
 
-    All but `catch_up` are called while the step is traced, or run eagerly. ``unscale`` is a
-    number or a scalar tensor that undoes a loss scale.
+    All but `catch_up` are called while the step is traced, or run eagerly.
     """
 
-    def send(self, ports: Sequence[Port], tensors: Sequence[Any], unscale: Any = None) -> None:
+    def send(self, ports: Sequence[Port], tensors: Sequence[Any]) -> None:
         """Have `Receiver.take` see each tensor as it is at this point."""
 
-    def intercept(self, port: Port, tensor: Any, unscale: Any = None) -> Any:
+    def intercept(self, port: Port, tensor: Any) -> Any:
         """Return the same values, in a tensor whose gradient is sent to the port."""
 
     def send_updates(

@@ -7,7 +7,8 @@ from typing import Any, Self, TypeVar
 
 from layerscope._errors import UsageError, did_you_mean
 from layerscope._record import lifetime
-from layerscope._record.session import Session, storable
+from layerscope._record.series import storable
+from layerscope._record.session import Session
 from layerscope._summary.schema import KINDS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,7 +22,7 @@ class Recorder:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._guard = session.boundary.guard
-        self._catch_up = self._guard("the latest steps", session.watcher.catch_up)
+        self._catch_up = session.catch_up
         self._tags: dict[str, Any] = {}
         self._last_logged: dict[str, int] = {}
 
@@ -97,7 +98,7 @@ class Recorder:
     def step(self) -> None:
         """Count a step, in a loop that has no optimizer object."""
         self._catch_up()
-        self._guard("a step", self._session.watcher.count_step)()
+        self._guard("a step", self._step)()
 
     def flush(self) -> None:
         """Write all that has been recorded, and wait for it. The step goes on."""
@@ -117,12 +118,18 @@ class Recorder:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        lifetime.close(self._session, "finished" if clean else "failed")
+        lifetime.close(self._session, lifetime.status_after(error))
 
     def __repr__(self) -> str:
         state = f"step {self._session.step}" if self._session.boundary.open else "closed"
         return f"<Recorder {self.path!r}: {state}>"
+
+    def _step(self) -> None:
+        if self._session.has_optimizer:
+            message = "rec.step() is ignored, since the watched optimizer counts the steps."
+            self._session.boundary.warn("rec.step", message)
+        else:
+            self._session.watcher.count_step()
 
     def _log(self, step: int | None, name: str, value: Any) -> None:
         number = self._session.step if step is None else operator.index(step)

@@ -2,14 +2,11 @@
 
 import enum
 import math
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol
-
-from numpy.typing import NDArray
+from typing import Any
 
 from layerscope._errors import NonFiniteError
 from layerscope._record.boundary import Boundary
@@ -23,7 +20,9 @@ from layerscope._record.metrics import Metric
 from layerscope._record.options import Options
 from layerscope._record.plan import Plan, Tap
 from layerscope._record.resources import Resources
-from layerscope._record.snapshots import Arriving, Snapshots
+from layerscope._record.series import Catalogue, storable
+from layerscope._record.snapshots import Snapshots
+from layerscope._record.watcher import Watcher
 from layerscope._store.jobs import Job
 from layerscope._store.writer import RunWriter
 from layerscope._summary.rows import Series
@@ -40,31 +39,6 @@ class Phase(enum.Enum):
     OPEN = enum.auto()
     # The optimizer has stepped. The step lasts until the next one opens, so `log` can follow.
     COMPLETE = enum.auto()
-
-
-class Watcher(Protocol):
-    """A framework's side of a recording."""
-
-    def start_step(self, plan: Plan) -> None:
-        """Observe what the step begins with."""
-
-    def end_step(self, plan: Plan) -> None:
-        """Observe what could not be known before the step was over."""
-
-    def take_state(self, plan: Plan) -> None:
-        """Observe the weights, buffers and optimizer state as they are now."""
-
-    def to_array(self, tensor: Any) -> NDArray[Any] | Arriving:
-        """Return the exact values, which need only last until the tensor changes."""
-
-    def catch_up(self) -> None:
-        """Wait for the steps that the user has set off, and that may still be running."""
-
-    def count_step(self) -> None:
-        """Act on the user's ``rec.step()``."""
-
-    def detach(self) -> None:
-        """Leave the models and optimizers as they were found."""
 
 
 class Session:
@@ -112,13 +86,13 @@ class Session:
         # Gives a metric this rank's values, so that it cannot set off a collective operation.
         self.for_metrics: Callable[[Any], Any] = lambda tensor: tensor
         self._metrics: dict[str, dict[str, Tap]] = {}
-        self._series: list[Series] = []
-        self._series_by_name: dict[tuple[str, str, int, int], Series] = {}
-        self._series_lock = threading.Lock()
+        catalogue = Catalogue()
+        self.series = catalogue.series
         self._budget = Budget(options.budget, options.every) if options.budget else None
         self._opened_at = self._spent_before = 0.0
         self._recorded_steps = 0
         self._start_watching = self.boundary.guard("weights", lambda p: self.watcher.start_step(p))
+        self.catch_up = self.boundary.guard("the latest steps", lambda: self.watcher.catch_up())
         self._ship = self.boundary.guard("statistics", self.late.end_step)
         self._end_watching = self.boundary.guard("updates", lambda p: self.watcher.end_step(p))
 
@@ -137,13 +111,21 @@ class Session:
             self.writer,
             self.sheet,
             self.late,
-            self._series,
+            catalogue.entries,
             self.journal,
             self.boundary,
             flush_seconds,
             notice,
         )
         self._resources = Resources(self.writer, self.snapshots, self.journal, self.boundary)
+
+    def attach(self, watch: Callable[["Session"], Watcher]) -> None:
+        """If the framework's side cannot start, no thread and no claim on the path is left."""
+        with ExitStack() as on_failure:
+            on_failure.callback(self._shut_down, "failed")
+            on_failure.callback(self._resources.close)
+            self.watcher = watch(self)
+            on_failure.pop_all()
 
     @property
     def stride(self) -> int:
@@ -167,16 +149,6 @@ class Session:
         """As `may_want`, for whole tensors."""
         stored = self.options.snapshot if self.options.snapshot_every else ()
         return kind in stored or kind in self._metrics
-
-    def series(self, kind: str, name: str, layer: str, part: int = 0, parts: int = 1) -> Series:
-        found = self._series_by_name.get(key := (kind, name, part, parts))
-        if found is None:
-            with self._series_lock:
-                labels = storable(name), storable(layer)
-                found = Series(len(self._series), kind, *labels, part, parts)
-                self._series.append(found)
-                self._series_by_name[key] = found
-        return found
 
     def add_metric(self, kind: str, name: str, function: Callable[[Any], Any]) -> None:
         def measure(tensor: Any) -> Any:
@@ -225,6 +197,12 @@ class Session:
             self.plan = self._started = self.plan_for(self.step)
             self.journal.stride = self.stride
             self._start_watching(self.plan)
+
+    def count_by_hand(self) -> None:
+        """Count one step, and from now on no call of the model."""
+        self.counts_calls = False
+        self.open_step()
+        self.complete_step()
 
     def skip_step(self, whether: Any = True) -> None:
         """Note that a loss scaler withheld an update, or the device's number that tells."""
@@ -278,7 +256,7 @@ class Session:
 
     def close(self, status: str) -> None:
         try:
-            self.boundary.guard("the last step", self.watcher.catch_up)()
+            self.catch_up()
         except NonFiniteError:
             status = "failed"
             raise
@@ -312,6 +290,10 @@ class Session:
             reason = "no training step took place while the recorder was open"
             self.journal.unobserved(self.step, "the whole model", reason)
         guard("the end of the run", self.watcher.detach)()
+        self._shut_down(status)
+
+    def _shut_down(self, status: str) -> None:
+        guard = self.boundary.guard
         guard("a snapshot", self.snapshots.close)(self.step)
         if self._live:
             self._live.stop()
@@ -335,8 +317,3 @@ class Session:
         self.boundary.warn(
             STORAGE_TOPIC, f"layerscope has trouble with its store: {error} Training goes on."
         )
-
-
-def storable(text: str) -> str:
-    """Replace what UTF-8 cannot hold, so that one odd name cannot cost a whole flush."""
-    return text if text.isascii() else text.encode(errors="replace").decode()

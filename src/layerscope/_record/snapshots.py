@@ -1,6 +1,7 @@
 """Decides which whole tensors are kept, and groups them into snapshots."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from layerscope._store.writer import RunWriter
 from layerscope._summary.rows import Series
 
 if TYPE_CHECKING:
-    from layerscope._record.staging import Batch, Stage
+    from layerscope._record.staging import Stage
 
 # What exists between steps, and so can be taken at any moment.
 _STATE_KINDS = ("weight", "buffer", "optimizer_state")
@@ -35,8 +36,17 @@ class Piece(NamedTuple):
     full_shape: tuple[int, ...]
     part: int = 0
     parts: int = 1
-    # Whether it is rank 0's to store.
+    # Whether an earlier rank that holds the same values stores them.
     spare: bool = False
+
+
+@dataclass
+class Batch:
+    """Tensors that are stored together or not at all."""
+
+    step: int
+    entries: list[Any] = field(default_factory=list)
+    lost: bool = False
 
 
 class Snapshots:
@@ -81,7 +91,7 @@ class Snapshots:
 
     def take_apart(self, step: int, fill: Callable[[Tap], None], tag: str | None = None) -> None:
         """Store, as a snapshot of their own, the tensors that ``fill`` shows to a tap."""
-        stage, batch = self._open_stage(), _new_batch(step)
+        stage, batch = self._open_stage(), Batch(step)
 
         def tap(_: int, series: Series, call: int, tensor: Any) -> None:
             self._put(batch, series, call, tensor)
@@ -102,10 +112,10 @@ class Snapshots:
             self._stage.close(step)
 
     def _take(self, step: int, series: Series, call: int, tensor: Any) -> None:
-        batch = self._batches.get(step) or self._batches.setdefault(step, _new_batch(step))
+        batch = self._batches.get(step) or self._batches.setdefault(step, Batch(step))
         self._put(batch, series, call, tensor)
 
-    def _put(self, batch: "Batch", series: Series, call: int, tensor: Any) -> None:
+    def _put(self, batch: Batch, series: Series, call: int, tensor: Any) -> None:
         own, place, needed = self.share(series, tensor), None, None
         if own is None and tensor is not None:
             return
@@ -132,9 +142,3 @@ class Snapshots:
                 self._options.snapshot_memory,
             )
         return self._stage
-
-
-def _new_batch(step: int) -> "Batch":
-    from layerscope._record.staging import Batch
-
-    return Batch(step)

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from layerscope._record.boundary import Boundary
 from layerscope._record.flusher import PATIENCE_SECONDS, STORAGE_TOPIC
 from layerscope._record.ring import Ring
-from layerscope._record.snapshots import Arriving
+from layerscope._record.snapshots import Arriving, Batch
 from layerscope._store.tensors.layout import Place
 from layerscope._store.tensors.writer import SnapshotWriter
 
@@ -21,15 +20,6 @@ from layerscope._store.tensors.writer import SnapshotWriter
 _SCRATCH_SHARE = 8
 
 _Store = Callable[[NDArray[Any]], None]
-
-
-@dataclass
-class Batch:
-    """Tensors that are stored together or not at all."""
-
-    step: int
-    entries: list[Any] = field(default_factory=list)
-    lost: bool = False
 
 
 class _Job(NamedTuple):

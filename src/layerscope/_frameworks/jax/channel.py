@@ -1,6 +1,5 @@
 """Carries tensors from a JAX program to the host, in program order."""
 
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._errors import NonFiniteError
+from layerscope._frameworks import devices
 from layerscope._frameworks.jax import handler, primitives
 from layerscope._frameworks.jax.internals import ask_host, origin, staged, tell_host
 from layerscope._record.receiver import Port, Receiver
@@ -40,14 +40,12 @@ class JaxChannel:
     def __init__(self, receiver: Receiver, runs_ahead: bool = False) -> None:
         """``runs_ahead`` lets the user's thread go on while a step runs on the CPU."""
         self._runs_ahead = runs_ahead
-        self.packs = (
-            jax.default_backend() != "cpu" or os.environ.get("LAYERSCOPE_DEVICE_PATH") == "1"
-        )
+        self.packs = jax.default_backend() != "cpu" or devices.is_forced()
         self._receiver, self._session = receiver, receiver.session
         self._lock = threading.RLock()
         self._error: NonFiniteError | None = None
 
-    def send(self, ports: Sequence[Port], tensors: Sequence[Any], unscale: Any = None) -> None:
+    def send(self, ports: Sequence[Port], tensors: Sequence[Any]) -> None:
         if pairs := [pair for pair in zip(ports, tensors, strict=True) if is_numeric(pair[1])]:
             ports, tensors = zip(*pairs, strict=True)
             is_output = len(ports) == 1 and ports[0].series.kind == "activation"
@@ -59,14 +57,12 @@ class JaxChannel:
             ):
                 self._emit(partial(self._carry_biased, ports[0]), *terms)
             else:
-                self._emit(partial(self._carry, ports), _factor(unscale), *tensors)
+                self._emit(partial(self._carry, ports), *tensors)
 
-    def intercept(self, port: Port, tensor: Any, unscale: Any = None) -> Any:
+    def intercept(self, port: Port, tensor: Any) -> Any:
         if not (is_numeric(tensor) and jnp.issubdtype(tensor.dtype, jnp.inexact)):
             return tensor
-        return primitives.on_gradient(
-            lambda gradient, factor: self.send([port], [gradient], factor), tensor, _factor(unscale)
-        )
+        return primitives.on_gradient(lambda gradient: self.send([port], [gradient]), tensor)
 
     def send_updates(
         self, ports: Sequence[Port], weights: Sequence[Any], change: Callable[[], Sequence[Any]]
@@ -115,19 +111,19 @@ class JaxChannel:
 
         return run
 
-    def _carry(self, ports: Sequence[Port], unscale: Any, *tensors: Any) -> None:
+    def _carry(self, ports: Sequence[Port], *tensors: Any) -> None:
         def whole() -> None:
-            self._tell(self._taker(ports, lambda _, array: array), unscale, *map(_plain, tensors))
+            self._tell(self._taker(ports, lambda _, array: array), *map(_plain, tensors))
 
         if self.packs:
-            self._as_needed(ports, lambda: self._tell_packed(ports, tensors, unscale), whole)
+            self._as_needed(ports, lambda: self._tell_packed(ports, tensors), whole)
         else:
             whole()
 
     def _carry_biased(self, port: Port, values: Any, bias: Any) -> None:
         """A later `vmap` can have given either term another axis."""
         if bias.size != values.shape[-1] or bias.ndim > values.ndim:
-            self._carry([port], _factor(None), values + bias)
+            self._carry([port], values + bias)
             return
 
         def take(*terms: NDArray[Any]) -> None:
@@ -140,7 +136,7 @@ class JaxChannel:
 
         def summaries() -> None:
             changes = [_sample(new) - _sample(old) for old, new in zip(before, after, strict=True)]
-            self._tell_packed(ports, before, _factor(None), changes)
+            self._tell_packed(ports, before, changes)
 
         def whole() -> None:
             self._tell_each(self._receiver.remember, ports, *before)
@@ -165,11 +161,7 @@ class JaxChannel:
             branches[answer]()
 
     def _tell_packed(
-        self,
-        ports: Sequence[Port],
-        tensors: Sequence[Any],
-        unscale: Any,
-        changes: Sequence[Any] | None = None,
+        self, ports: Sequence[Port], tensors: Sequence[Any], changes: Sequence[Any] | None = None
     ) -> None:
         forms, axes = [], []
         for port, tensor in zip(ports, tensors, strict=True):
@@ -183,13 +175,12 @@ class JaxChannel:
         def label(index: int, vector: NDArray[Any]) -> Any:
             return Packed(vector, *forms[index]) if vector.size else vector
 
-        self._tell(self._taker(ports, label), unscale, *_pack_all(changes or tensors, axes))
+        self._tell(self._taker(ports, label), *_pack_all(changes or tensors, axes))
 
     def _taker(self, ports: Sequence[Port], label: Callable[[int, Any], Any]) -> Callable[..., Any]:
-        def take(unscale: NDArray[Any], *arrays: NDArray[Any]) -> None:
-            factor = float(unscale.flat[0])
+        def take(*arrays: NDArray[Any]) -> None:
             for index, port in enumerate(ports):
-                self._receiver.take(port, label(index, arrays[index]), factor)
+                self._receiver.take(port, label(index, arrays[index]))
 
         return self._on_host(f"the kind {ports[0].series.kind!r}", take)
 
@@ -214,10 +205,6 @@ def _terms_of_biased(tensor: Any) -> Sequence[Any]:
     # Only a product is in memory anyway.
     source = origin(terms[0])[0] if fits else None
     return terms if source and source.primitive in _PRODUCTS else ()
-
-
-def _factor(unscale: Any) -> Any:
-    return np.float32(1) if unscale is None else unscale
 
 
 def _wide(tensor: Any) -> Any:

@@ -7,10 +7,10 @@ import re
 import weakref
 from typing import Any
 
+from layerscope._frameworks.flows import new_flow, note
 from layerscope._frameworks.jax import internals
 
 _MOST_VISITS = 20_000
-_MOST_LISTED = 16
 # These move or convert values without changing what they mean.
 _TRANSPARENT = re.compile(
     r"Reshape|Transpose|Squeeze|ExpandDims|BroadcastInDim|ConvertElementType|Copy|Pvary"
@@ -33,7 +33,7 @@ class Survey:
         if tracer is None:
             return False
         maker, operation = self._maker(tracer)
-        self.outputs.setdefault(name, {"op": operation, "ops": [], "feeds": [], "into": []})
+        self.outputs.setdefault(name, new_flow(operation))
         if id(maker) not in self._names:
             self._trace_back(maker, layer)
             weakref.finalize(maker, self._names.pop, id(maker), None)
@@ -44,7 +44,7 @@ class Survey:
         """Note the outputs that a layer was handed as they were."""
         if (tracer := internals.staged(tensor)) is not None:
             for name in self._names.get(id(self._maker(tracer)[0]), ()):
-                _note(self.outputs[name]["into"], layer)
+                note(self.outputs[name]["into"], layer)
 
     def _maker(self, tracer: Any) -> tuple[Any, str]:
         """Look through our own marks, to the tracer that the user's code made."""
@@ -65,8 +65,8 @@ class Survey:
             for operand in operands:
                 if id(operand) in self._names:
                     for output in self._names[id(operand)]:
-                        _note(self.outputs[output]["ops"], consumer)
-                        _note(self.outputs[output]["feeds"], layer)
+                        note(self.outputs[output]["ops"], consumer)
+                        note(self.outputs[output]["feeds"], layer)
                 elif id(operand) not in seen:
                     seen.add(id(operand))
                     pending.append((operand, consumer))
@@ -77,8 +77,3 @@ def _operation(equation: Any, operands: Any) -> str:
     if name in ("max", "maximum") and any(operand.ndim == 0 for operand in operands):
         name = "clamp_min"
     return "".join(word.capitalize() for word in _RENAMED.get(name, name).split("_"))
-
-
-def _note(items: list[str], item: str | None) -> None:
-    if item is not None and item not in items and len(items) < _MOST_LISTED:
-        items.append(item)

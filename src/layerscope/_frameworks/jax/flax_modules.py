@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from layerscope._frameworks.jax.trees import COLLECTIONS, Leaf, Path, is_a, leaves_of
+from layerscope._frameworks.patches import Undo, substitute
 
 # Is given a module, its method with `self` bound, and the arguments.
 Around = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -78,7 +79,7 @@ def nnx_modules(model: Any) -> Iterator[tuple[Path, Any]]:
 class Hooks:
     def __init__(self, around: Around) -> None:
         self._around = around
-        self._originals: dict[tuple[type, str], Any] = {}
+        self._undos: dict[tuple[type, str], Undo] = {}
 
     def install(self) -> None:
         """Hook the classes that are loaded, and not hooked yet."""
@@ -93,14 +94,14 @@ class Hooks:
                         self._replace(kind, name, self._for_nnx)
 
     def remove(self) -> None:
-        while self._originals:
-            (kind, name), original = self._originals.popitem()
-            setattr(kind, name, original)
+        while self._undos:
+            self._undos.popitem()[1]()
 
     def _replace(self, kind: type, name: str, hook: Callable[[Any], Any]) -> None:
-        if (kind, name) not in self._originals:
-            original = self._originals[kind, name] = vars(kind)[name]
-            setattr(kind, name, functools.wraps(original)(hook(original)))
+        if (kind, name) not in self._undos:
+            original = vars(kind)[name]
+            hooked = functools.wraps(original)(hook(original))
+            self._undos[kind, name] = substitute(kind, name, hooked)
 
     def _for_linen(self, original: Any) -> Any:
         def call(module: Any, method: Any, args: Any, kwargs: Any) -> Any:

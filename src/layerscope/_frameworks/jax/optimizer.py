@@ -152,7 +152,8 @@ class OptimizerProbe:
             self._session.open_step()
             raise NonFiniteError(
                 f"At step {self._session.step}, the {labels[spoilt.argmax() % len(labels)]} holds "
-                "a NaN or infinity. That update was withheld. layerscope.diagnose tells the cause."
+                "a NaN or infinity. That update was withheld. For the cause, run: "
+                f"layerscope diagnose {self._session.writer.path}"
             )
 
     def _finish(self, state: Any) -> None:

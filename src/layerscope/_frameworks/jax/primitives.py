@@ -15,9 +15,9 @@ def emit(message: Callable[..., None], unseen: Callable[[str, str], None], *tens
     _emit_p.bind(*tensors, message=message, unseen=unseen)
 
 
-def on_gradient(action: Callable[..., None], tensor: Any, *others: Any) -> Any:
-    """Return the tensor. The backward pass calls ``action`` with its gradient and the others."""
-    return _gradient_p.bind(tensor, *others, action=action)
+def on_gradient(action: Callable[..., None], tensor: Any) -> Any:
+    """Return the tensor. The backward pass calls ``action`` with its gradient."""
+    return _gradient_p.bind(tensor, action=action)
 
 
 def when_differentiated(in_training: Callable[..., Sequence[Any]], *tensors: Any) -> Sequence[Any]:
@@ -45,13 +45,13 @@ def _batch_gradient(tensors: Any, axes: Any, **params: Any) -> Any:
 def _differentiate_gradient(primals: Any, tangents: Any, **params: Any) -> Any:
     if isinstance(tangents[0], ad.Zero):
         return primals[0], tangents[0]
-    return primals[0], _gradient_p.bind(tangents[0], *primals[1:], **params)
+    return primals[0], _gradient_p.bind(tangents[0], **params)
 
 
-def _transpose_gradient(gradient: Any, _: Any, *others: Any, action: Callable[..., None]) -> Any:
+def _transpose_gradient(gradient: Any, _: Any, *, action: Callable[..., None]) -> Any:
     if not isinstance(gradient, ad.Zero):
-        action(gradient, *others)
-    return [gradient, *[None] * len(others)]
+        action(gradient)
+    return [gradient]
 
 
 def _emit_now(*tensors: Any, message: Callable[..., None], unseen: Any) -> list[Any]:
@@ -73,9 +73,9 @@ batching.primitive_batchers[_emit_p] = lambda tensors, axes, **params: (
 internals.keep_out_of_recomputation(_emit_p)
 
 _gradient_p = Primitive("layerscope_gradient")
-_gradient_p.def_impl(lambda tensor, *_, action: tensor)
-_gradient_p.def_abstract_eval(lambda tensor, *_, action: tensor)
-mlir.register_lowering(_gradient_p, lambda ctx, tensor, *_, action: [tensor], cacheable=False)
+_gradient_p.def_impl(lambda tensor, *, action: tensor)
+_gradient_p.def_abstract_eval(lambda tensor, *, action: tensor)
+mlir.register_lowering(_gradient_p, lambda ctx, tensor, *, action: [tensor], cacheable=False)
 ad.primitive_jvps[_gradient_p] = _differentiate_gradient
 ad.primitive_transposes[_gradient_p] = _transpose_gradient
 batching.primitive_batchers[_gradient_p] = _batch_gradient

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from layerscope._errors import UnsupportedError, UsageError
+from layerscope._frameworks.arguments import listed, refuse_repeats
 from layerscope._frameworks.jax.flax_modules import nnx_modules
 from layerscope._frameworks.jax.inventory import Inventory, StepReceiver, candidate
 from layerscope._frameworks.jax.trees import Layout, Leaf, is_a, leaves_of
@@ -85,19 +86,18 @@ def _is_optimizer(value: Any) -> bool:
 
 
 def _as_optimizers(given: Any) -> list[Any]:
-    if given is None:
+    optimizers = listed(given)
+    if not optimizers:
         raise UsageError(
             "JAX needs an optimizer: watch(params, optax_optimizer), then train with "
             "rec.optimizer. For an update of your own, pass it through optax.identity()."
         )
-    if isinstance(given, Mapping):
-        given = list(given.values())
-    several = isinstance(given, list | tuple) and given and not _is_optimizer(given)
-    optimizers = list(given) if several else [given]
     for item in optimizers:
         if not _is_optimizer(item):
             raise UnsupportedError(
                 "The optimizer must be optax's, an nnx.Optimizer or a list of them, not "
                 f"{type(item).__name__}. Options, such as path, are given by keyword."
             )
+    # Those of optax hold no state, so one may serve several models.
+    refuse_repeats([item for item in optimizers if is_a(item, "flax.nnx", "Optimizer")])
     return optimizers

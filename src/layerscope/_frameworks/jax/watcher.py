@@ -71,8 +71,7 @@ class JaxWatcher:
         self._channel.catch_up()
 
     def count_step(self) -> None:
-        message = "rec.step() is ignored, since the watched optimizer counts the steps."
-        self._session.boundary.warn("rec.step", message)
+        """There is always an optimizer."""
 
     def detach(self) -> None:
         layers.stop_listening(self._layers)

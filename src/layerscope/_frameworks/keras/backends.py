@@ -1,6 +1,6 @@
 """What differs between the backends of Keras. Each loads only its own framework."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -23,9 +23,8 @@ class Backend:
     def open_channel(self, receiver: Receiver) -> Channel:
         raise NotImplementedError
 
-    def attach(self, scene: "Scene") -> Callable[[], None]:
-        """Add what the backend's hand-written loops need, and return what undoes it."""
-        return lambda: None
+    def attach(self, scene: "Scene") -> None:
+        """Add what the backend's hand-written loops need."""
 
     def is_training(self, keywords: Mapping[str, Any]) -> bool:
         """Tell whether a model's call in a hand-written loop is one that it learns from."""
@@ -72,10 +71,10 @@ class _TensorFlow(Backend):
         self._channel = TensorFlowChannel(receiver)
         return self._channel
 
-    def attach(self, scene: "Scene") -> Callable[[], None]:
+    def attach(self, scene: "Scene") -> None:
         from layerscope._frameworks.tensorflow import loops
 
-        return loops.attach(scene)
+        loops.attach(scene)
 
     def is_training(self, keywords: Mapping[str, Any]) -> bool:
         return self._is_taped()

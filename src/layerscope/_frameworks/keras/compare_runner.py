@@ -13,8 +13,8 @@ import keras
 from layerscope._compare.ports.runner import Arguments, Listener, Part, Tensors, Weight, is_float
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.keras import internals
-from layerscope._frameworks.keras.patches import Patches
 from layerscope._frameworks.keras.structure import Structure
+from layerscope._frameworks.patches import Patches
 from layerscope._record import lifetime
 
 # These calls end with the layer's activation function.

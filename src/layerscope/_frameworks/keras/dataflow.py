@@ -5,10 +5,9 @@ from typing import Any
 
 import keras
 
+from layerscope._frameworks.flows import new_flow, note
 from layerscope._frameworks.keras import internals
 from layerscope._frameworks.keras.structure import Place, is_loop
-
-_MOST_LISTED = 16
 
 
 class Survey:
@@ -31,16 +30,16 @@ class Survey:
             for name in self._latest if known is None else known[1]:
                 flow = self.outputs[name]
                 if known is not None:
-                    _note(flow["into"], place.path)
+                    note(flow["into"], place.path)
                 if is_leaf:
-                    _note(flow["feeds"], place.path)
+                    note(flow["feeds"], place.path)
                 if known is not None and is_leaf:
-                    _note(flow["ops"], _operation(place.layer, fused=False))
+                    note(flow["ops"], _operation(place.layer, fused=False))
 
     def add_function(self, function: str, argument: Any, result: Any) -> None:
         self._made_by[id(result)] = result, _as_in_torch(function)
         for name in self._known.get(id(argument), (None, []))[1]:
-            _note(self.outputs[name]["ops"], _as_in_torch(function))
+            note(self.outputs[name]["ops"], _as_in_torch(function))
 
     def add_output(self, place: Place, name: str, tensor: Any, passed_on: Any) -> None:
         names = [*self._known.get(id(tensor), (None, []))[1], name]
@@ -49,7 +48,7 @@ class Survey:
         if not (is_childs or _is_stock(place.layer)):
             operation = self._made_by.get(id(tensor), (None, operation))[1]
         uses = list(dict.fromkeys(map(_as_in_torch, internals.functional_uses(place.layer))))
-        self.outputs.setdefault(name, {"op": operation, "ops": uses, "feeds": [], "into": []})
+        self.outputs.setdefault(name, new_flow(operation) | {"ops": uses})
         self._latest = names if is_childs else [name]
         self._known[id(passed_on)] = passed_on, self._latest
 
@@ -71,8 +70,3 @@ def _is_stock(layer: Any) -> bool:
 def _as_in_torch(name: str) -> str:
     name = "".join(word[:1].upper() + word[1:] for word in name.split("_"))
     return {"Multiply": "Mul", "ReLU": "Relu", "Divide": "Div"}.get(name, name)
-
-
-def _note(items: list[str], item: str) -> None:
-    if item not in items and len(items) < _MOST_LISTED:
-        items.append(item)

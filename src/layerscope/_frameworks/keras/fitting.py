@@ -8,10 +8,10 @@ import keras
 from keras import ops
 
 from layerscope._frameworks.keras import internals
-from layerscope._frameworks.keras.patches import Function
 from layerscope._frameworks.keras.scene import Pass, Scene
+from layerscope._frameworks.patches import Function
 from layerscope._record.metrics import as_number
-from layerscope._record.session import storable
+from layerscope._record.series import storable
 from layerscope._store.timings import DATA, UNSPLIT, VALIDATION
 
 
@@ -23,7 +23,6 @@ class FitProbe:
         self._end = scene.guard("Keras's logs", self._end_batch)
         self._track = scene.guard("the loss", self._send_tracked)
         self._validated = scene.guard("the validation's logs", self._log_validation)
-        self._catch_up = scene.guard("the latest steps", scene.channel.catch_up)
         scene.patches.wrap(model, "make_train_function", self._around_making)
         scene.patches.wrap(model, "evaluate", self._around_evaluate)
         scene.patches.wrap(model, "compile", self._around_compile)
@@ -62,7 +61,7 @@ class FitProbe:
 
     def _around_execution(self, execute: Function, *args: Any) -> Any:
         scene, result = self._scene, execute(*args)
-        self._catch_up()
+        scene.session.catch_up()
         if scene.host.is_alarmed:
             if scene.backend.stateless:  # The step has used up the values that `fit` holds.
                 internals.keep_state(self._model, result[1])
@@ -161,7 +160,7 @@ class FitProbe:
 
     def _log_validation(self, logs: Mapping[str, Any]) -> None:
         session = self._scene.session
-        self._catch_up()
+        session.catch_up()
         self._lap(VALIDATION)
         for name, value in logs.items():
             if _is_number(value):

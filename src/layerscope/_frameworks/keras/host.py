@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from layerscope._errors import NonFiniteError
 from layerscope._record.live import first_nan
 from layerscope._record.receiver import Port, Receiver, Value
-from layerscope._record.session import Phase, Session, storable
+from layerscope._record.series import storable
+from layerscope._record.session import Phase, Session
 
 # These are sent with each micro-batch, and recorded with the first.
 _STATE_KINDS = frozenset({"weight", "buffer", "optimizer_state"})

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 
 from layerscope._frameworks.keras import internals
-from layerscope._frameworks.keras.patches import Function
 from layerscope._frameworks.keras.scene import Pass, Scene
 from layerscope._frameworks.keras.structure import Place, is_loop, mode_matters
+from layerscope._frameworks.patches import Function
 
 _MOST_LEAVES = 256
 

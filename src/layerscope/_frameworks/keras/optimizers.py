@@ -11,9 +11,9 @@ from keras import ops
 
 from layerscope._frameworks.keras import internals
 from layerscope._frameworks.keras.brake import Brake
-from layerscope._frameworks.keras.patches import Function
 from layerscope._frameworks.keras.scene import Scene
 from layerscope._frameworks.keras.structure import Slot
+from layerscope._frameworks.patches import Function
 from layerscope._record.receiver import Port
 
 

@@ -10,8 +10,8 @@ from layerscope._frameworks.keras import internals
 from layerscope._frameworks.keras.backends import Backend
 from layerscope._frameworks.keras.dataflow import Survey
 from layerscope._frameworks.keras.host import Description, Host
-from layerscope._frameworks.keras.patches import Patches
 from layerscope._frameworks.keras.structure import Place, Slot, Structure, optimizers_in
+from layerscope._frameworks.patches import Patches
 from layerscope._record.filters import LayerFilter
 from layerscope._record.receiver import Port
 from layerscope._record.session import Session

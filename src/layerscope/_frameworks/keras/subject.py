@@ -5,7 +5,8 @@ from typing import Any
 
 import keras
 
-from layerscope._errors import UnsupportedError, UsageError
+from layerscope._errors import UnsupportedError
+from layerscope._frameworks.arguments import listed, refuse_repeats
 from layerscope._frameworks.keras.backends import current_backend
 from layerscope._frameworks.keras.structure import Structure, optimizers_in
 from layerscope._frameworks.keras.watcher import KerasWatcher
@@ -39,18 +40,15 @@ class KerasSubject:
 
 
 def _as_optimizers(given: Any) -> list[Any]:
-    if isinstance(given, Mapping):
-        given = list(given.values())
-    listed = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    for item in listed:
+    optimizers = listed(given)
+    for item in optimizers:
         if not isinstance(item, keras.optimizers.Optimizer):
             raise UnsupportedError(
                 "The optimizer of a Keras model must be a keras.optimizers.Optimizer or a list of "
                 f"them, not {type(item).__name__}. Options, such as path, are given by keyword."
             )
-    if len(set(map(id, listed))) < len(listed):
-        raise UsageError("The same optimizer is listed twice. List each once.")
-    return listed
+    refuse_repeats(optimizers)
+    return optimizers
 
 
 def _describe(optimizer: Any) -> dict[str, Any]:

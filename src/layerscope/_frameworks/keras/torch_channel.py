@@ -10,7 +10,6 @@ from torch import Tensor
 from layerscope._frameworks.torch.arrays import to_array
 from layerscope._frameworks.torch.device.summariser import DeviceBaseline, DevicePath
 from layerscope._frameworks.torch.memory import dtype_name
-from layerscope._record.metrics import as_number
 from layerscope._record.receiver import Port, Receiver, Resident
 from layerscope._summary.sheet import UnitHistory
 
@@ -26,15 +25,15 @@ class TorchChannel:
         self._remember = guard("updates", self._remember_weights)
         self._take_changes = guard("updates", self._take_updates)
 
-    def send(self, ports: Sequence[Port], tensors: Sequence[Any], unscale: Any = None) -> None:
+    def send(self, ports: Sequence[Port], tensors: Sequence[Any]) -> None:
         for port, tensor in zip(ports, tensors, strict=True):
             if self._receiver.wants(port):
-                self._take(port, unscale, tensor)
+                self._take(port, tensor)
 
-    def intercept(self, port: Port, tensor: Any, unscale: Any = None) -> Any:
+    def intercept(self, port: Port, tensor: Any) -> Any:
         # A hook on a leaf would outlive the step. Reading grad_fn also refreshes a stale view.
         if tensor.grad_fn is not None and self._receiver.wants(port):
-            tensor.register_hook(partial(self._take, port, unscale))
+            tensor.register_hook(partial(self._take, port))
         return tensor
 
     def send_updates(
@@ -49,7 +48,7 @@ class TorchChannel:
     def catch_up(self) -> None:
         """The signals are never behind."""
 
-    def _take_tensor(self, port: Port, unscale: Any, tensor: Tensor | None) -> None:
+    def _take_tensor(self, port: Port, tensor: Tensor | None) -> None:
         if tensor is None:
             return
 
@@ -58,7 +57,7 @@ class TorchChannel:
             self._device.observe(step, port.series, call, tensor, scale, axis, seen)
 
         value = _resident(tensor, summarise) if self._stays(port, tensor) else to_array(tensor)
-        self._receiver.take(port, value, as_number(unscale or 1.0))
+        self._receiver.take(port, value)
 
     def _stays(self, port: Port, tensor: Tensor) -> bool:
         """Snapshots and custom metrics need the whole of it."""

@@ -31,7 +31,7 @@ class KerasWatcher:
         scene.refresh()
         self._models = [model for model in models.values() if isinstance(model, keras.Model)]
         self._fits = [FitProbe(scene, model) for model in self._models]
-        self._detach_backend = backend.attach(scene)
+        backend.attach(scene)
 
     def start_step(self, plan: Plan) -> None:
         """The step sends its own weights."""
@@ -59,17 +59,9 @@ class KerasWatcher:
         self._scene.channel.catch_up()
 
     def count_step(self) -> None:
-        session = self._session
-        if session.has_optimizer:
-            message = "rec.step() is ignored, since the model's optimizer counts the steps."
-            session.boundary.warn("rec.step", message)
-            return
-        session.counts_calls = False
-        session.open_step()
-        session.complete_step()
+        self._session.count_by_hand()
 
     def detach(self) -> None:
-        self._detach_backend()
         self._scene.patches.undo()
         for fit in self._fits:
             fit.remake()

@@ -4,7 +4,6 @@ On the CPU, the host reads each tensor where it lies. Under XLA and on accelerat
 summarises it and leaves the summary in a ring, which the host reads before the graph's next call.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -14,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from layerscope._frameworks import devices
 from layerscope._frameworks.tensorflow import internals, tensors
 from layerscope._frameworks.tensorflow.courier import Courier
 from layerscope._frameworks.tensorflow.schedule import Schedule
@@ -44,7 +44,7 @@ class TensorFlowChannel:
         self._receiver, self._session = receiver, receiver.session
         self._guard = guard = receiver.session.boundary.guard
         accelerated = any(d.device_type != "CPU" for d in tf.config.list_logical_devices())
-        self._always_packs = accelerated or os.environ.get("LAYERSCOPE_DEVICE_PATH") == "1"
+        self._always_packs = accelerated or devices.is_forced()
         self._courier = Courier(self._session.boundary)
         self._ring, self._post = self._courier.ring, self._courier.post
         self._schedule = Schedule(self._session, guard("the latest steps", self._prepare_call))
@@ -68,14 +68,14 @@ class TensorFlowChannel:
             self._schedule.complete_step()
 
     @unconverted
-    def send(self, ports: Sequence[Port], values: Sequence[Any], unscale: Any = None) -> None:
+    def send(self, ports: Sequence[Port], values: Sequence[Any]) -> None:
         if self._is_live():
-            self._try_send(ports, values, unscale, self._packs())
+            self._try_send(ports, values, self._packs())
 
     @unconverted
-    def intercept(self, port: Port, tensor: Any, unscale: Any = None) -> Any:
-        found = self._is_live() and self._guard("gradients", self._intercept)(port, tensor, unscale)
-        return tensor if found is None or found is False else found
+    def intercept(self, port: Port, tensor: Any) -> Any:
+        found = self._guard("gradients", self._intercept)(port, tensor) if self._is_live() else None
+        return tensor if found is None else found
 
     @unconverted
     def send_updates(
@@ -122,17 +122,16 @@ class TensorFlowChannel:
                 self._schedule.attach()
             self._post(action, [tf.convert_to_tensor(value) for value in scalars], packs, True)
 
-    def _send(self, ports: Sequence[Port], given: Sequence[Any], unscale: Any, packs: bool) -> None:
+    def _send(self, ports: Sequence[Port], given: Sequence[Any], packs: bool) -> None:
         with internals.untaped():
             pairs = self._readable(ports, given, packs)
-            factor = [] if unscale is None else [tf.cast(unscale, tf.float32)]
             if pairs and not packs:
-                self._post_whole(pairs, factor, packs)
+                self._post_whole(pairs, packs)
                 return
             for kind, run in groupby(pairs, lambda pair: pair[0].series.kind):
                 group = list(run)
-                summarise = partial(self._post_packed, group, factor)
-                self._choose(kind, summarise, partial(self._post_whole, group, factor, packs))
+                summarise = partial(self._post_packed, group)
+                self._choose(kind, summarise, partial(self._post_whole, group, packs))
 
     def _readable(self, ports: Sequence[Port], given: Sequence[Any], packs: bool) -> Pairs:
         if eager := tf.executing_eagerly():
@@ -171,34 +170,31 @@ class TensorFlowChannel:
         if may_tap:
             _when(tapped, whole)
 
-    def _post_whole(self, pairs: Pairs, factor: list[Any], packs: bool) -> None:
+    def _post_whole(self, pairs: Pairs, packs: bool) -> None:
         ports, values = zip(*pairs, strict=True)
         sliced = [isinstance(value, tuple) for value in values]
-        flat, count = tf.nest.flatten(values), len(ports) + 2 * sum(sliced)
 
         def read(*arrays: NDArray[Any]) -> None:
-            unscale, rest = float(arrays[count]) if len(arrays) > count else 1.0, iter(arrays)
+            rest = iter(arrays)
             for port, is_sliced in zip(ports, sliced, strict=True):
                 if is_sliced:
-                    self._take_rows(port, next(rest), next(rest), next(rest), unscale)
+                    self._take_rows(port, next(rest), next(rest), next(rest))
                 else:
-                    self._take(port, next(rest), unscale)
+                    self._take(port, next(rest))
 
         if packs:
             self._ring.expect((ports, "whole"), values, self._schedule.taps_in_a_call(ports[0]))
-        self._post(read, [*flat, *factor], packs)
+        self._post(read, tf.nest.flatten(values), packs)
 
-    def _take_rows(
-        self, port: Port, rows: NDArray[Any], places: NDArray[Any], shape: Any, unscale: float
-    ) -> None:
+    def _take_rows(self, port: Port, rows: NDArray[Any], places: NDArray[Any], shape: Any) -> None:
         if port.series.kind in self._session.plan.taps:
             whole = np.zeros(shape, rows.dtype)
             whole[places] = rows
-            self._take(port, whole, unscale)
+            self._take(port, whole)
         else:
-            self._take(port, rows, unscale, tuple(shape.tolist()))
+            self._take(port, rows, 1.0, tuple(shape.tolist()))
 
-    def _post_packed(self, pairs: Pairs, factor: list[Any], weights: Sequence[Any] = ()) -> None:
+    def _post_packed(self, pairs: Pairs, weights: Sequence[Any] = ()) -> None:
         """With ``weights``, the tensors are samples of their updates."""
         ports, forms = tuple(port for port, _ in pairs), []
         for (port, tensor), weight in zip(pairs, weights or [None] * len(pairs), strict=True):
@@ -209,20 +205,19 @@ class TensorFlowChannel:
             forms.append(Packed(np.zeros(0), dtype, tensors.shape_of(like), units, stands_for))
 
         def read(*arrays: NDArray[Any]) -> None:
-            unscale = float(arrays[-1]) if len(arrays) > len(ports) else 1.0
-            for port, form, vector in zip(ports, forms, arrays, strict=False):
-                self._take(port, form._replace(vector=vector), unscale)
+            for port, form, vector in zip(ports, forms, arrays, strict=True):
+                self._take(port, form._replace(vector=vector))
             if (kind := ports[0].series.kind) in self._session.plan.taps:
                 reason = "they were first asked for after the step had been compiled"
                 self._session.journal.unobserved(self._session.step, f"whole {kind}s", reason)
 
         vectors = [tensors.pack(tensor, port.unit_axis) for port, tensor in pairs]
         self._ring.expect(ports, vectors, max(self._schedule.steps_per_call, _ROOM_FOR_REPEATS))
-        self._post(read, [*vectors, *factor], True)
+        self._post(read, vectors, True)
 
-    def _intercept(self, port: Port, tensor: Any, unscale: Any) -> Any:
+    def _intercept(self, port: Port, tensor: Any) -> Any:
         if isinstance(tensor, tf.RaggedTensor):
-            values = self._intercept(port, tensor.flat_values, unscale)
+            values = self._intercept(port, tensor.flat_values)
             return tensor.with_flat_values(values)
         if not isinstance(tensor, tf.Tensor) or not tensor.dtype.is_floating:
             return tensor
@@ -237,7 +232,7 @@ class TensorFlowChannel:
         def backward(gradient: Any) -> Any:
             if internals.is_saving():
                 return gradient
-            send = partial(self._try_send, [port], [gradient], unscale, packs or self._packs())
+            send = partial(self._try_send, [port], [gradient], packs or self._packs())
             if not internals.is_bare_backward():
                 send()
                 return gradient
@@ -289,11 +284,11 @@ class TensorFlowChannel:
         def finish(changed: Sequence[Any]) -> None:
             def packed() -> None:
                 changes = map(tf.subtract, map(tensors.update_sample, after), samples)
-                self._post_packed(list(zip(ports, changes, strict=True)), [], after)
+                self._post_packed(list(zip(ports, changes, strict=True)), after)
 
             def whole() -> None:
                 changes = map(tf.subtract, *(map(tensors.widened, w) for w in (after, before)))
-                self._post_whole(list(zip(ports, changes, strict=True)), [], True)
+                self._post_whole(list(zip(ports, changes, strict=True)), True)
 
             with internals.untaped():
                 after = [tensors.dense(weight) for weight in changed]

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from layerscope._frameworks.flows import new_flow, note
 from layerscope._frameworks.tensorflow import internals
 
-_MOST_LISTED = 16
 # These move or convert values without changing what they mean.
 _TRANSPARENT = {"Identity", "IdentityN", "Reshape", "Transpose", "Squeeze", "ExpandDims", "Cast"}
 _AS_IN_TORCH = {"AddV2": "Add", "BiasAdd": "Add", "MatMul": "Mm", "RealDiv": "Div"}
@@ -30,8 +30,7 @@ class Trail:
             return
         for source in inputs:
             for flow in self._known[id(source)][2] if id(source) in self._known else ():
-                if operation not in flow["ops"] and len(flow["ops"]) < _MOST_LISTED:
-                    flow["ops"].append(operation)
+                note(flow["ops"], operation)
         self._known.update({id(output): (output, operation, []) for output in outputs})
 
     def flow_of(self, output: Any) -> dict[str, Any] | None:
@@ -39,5 +38,5 @@ class Trail:
         if not isinstance(output, tf.Tensor) or id(output) not in self._known:
             return None
         _, operation, flows = self._known[id(output)]
-        flows.append({"op": operation, "ops": [], "feeds": [], "into": []})
+        flows.append(new_flow(operation))
         return flows[-1]

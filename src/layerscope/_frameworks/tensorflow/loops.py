@@ -1,31 +1,29 @@
 """What a hand-written loop needs beside the probes on its layers and optimizers."""
 
-import functools
 import gc
-from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from layerscope._frameworks.patches import Function
 from layerscope._frameworks.tensorflow import internals
 
 if TYPE_CHECKING:
     from layerscope._frameworks.keras.scene import Scene
 
 
-def attach(scene: "Scene") -> Callable[[], None]:
-    """Return what undoes it."""
+def attach(scene: "Scene") -> None:
     scene.guard("functions that were traced earlier", _retrace)(scene)
     # One function may serve training and validation. Only its traces under a tape get probes.
-    mark = object()
-    apart = functools.partial(internals.keyed, key=lambda: mark if internals.is_taped() else None)
-    patches = ExitStack()
-    patches.callback(_patch(scene, *internals.TRACE_CONTEXT, apart))
+    mark, boundary = object(), scene.session.boundary
+    apart = partial(
+        internals.keyed, lambda: mark if boundary.open and internals.is_taped() else None
+    )
+    scene.patches.wrap(*internals.TRACE_CONTEXT, apart)
     if not scene.optimizers:
-        reading = functools.partial(_reading_gradients, scene)
-        patches.callback(_patch(scene, tf.GradientTape, "gradient", reading))
-    return patches.close
+        send = scene.guard("gradients", partial(_send_gradients, scene))
+        scene.patches.wrap(tf.GradientTape, "gradient", partial(_around_gradient, send))
 
 
 def _retrace(scene: "Scene") -> None:
@@ -64,37 +62,20 @@ def _draws_from_a_seed(trace: Any) -> bool:
     )
 
 
-def _patch(
-    scene: "Scene", owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]]
-) -> Callable[[], None]:
-    original = getattr(owner, name)
-    wrapped = wrap(original)
-
-    @internals.left_unconverted
-    @functools.wraps(original, updated=())
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return (wrapped if scene.session.boundary.open else original)(*args, **kwargs)
-
-    def undo() -> None:
-        patched.is_undone = True
-        # Recorders may close in any order.
-        while getattr(getattr(owner, name), "is_undone", False):
-            setattr(owner, name, getattr(owner, name).__wrapped__)
-
-    setattr(owner, name, patched)
-    return undo
-
-
-def _reading_gradients(scene: "Scene", original: Callable[..., Any]) -> Callable[..., Any]:
+def _around_gradient(
+    send: Function,
+    gradient: Function,
+    tape: Any,
+    /,
+    target: Any,
+    sources: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """With no optimizer to receive them, the gradients are those that a tape returns."""
-    send = scene.guard("gradients", _send_gradients)
-
-    def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-        found = original(tape, target, sources, *args, **kwargs)
-        send(scene, sources, found)
-        return found
-
-    return gradient
+    found = gradient(tape, target, sources, *args, **kwargs)
+    send(sources, found)
+    return found
 
 
 def _send_gradients(scene: "Scene", sources: Any, gradients: Any) -> None:
