@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from layerscope._errors import FormatError, NotFoundError, RunExistsError, StorageError
 from layerscope._store.folder import Folder
+from layerscope._store.paramlake import layouts
 from layerscope._store.segments import Origin
 
 FORMAT_VERSION = 1
@@ -179,6 +180,11 @@ def _explain_absence(folder: Folder) -> str:
     runs = [name for name in entries[:200] if _has_manifest(folder, name)]
     if runs:
         return f"{start}, but there are runs inside it: {', '.join(map(repr, runs[-5:]))}."
+    if layouts.is_store(folder):
+        return (
+            f"{start}: it is a ParamLake store. Open it with the analyzers of "
+            "layerscope.compat.paramlake, or make a run of it: layerscope convert STORE RUN"
+        )
     return f"{start}: the folder has no {MANIFEST}. Give the path that was passed to watch()."
 
 

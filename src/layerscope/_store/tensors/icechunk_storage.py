@@ -27,12 +27,12 @@ _SYNONYMS = {
 }
 
 
-def open_storage(folder: Folder) -> icechunk.Storage:
+def open_storage(folder: Folder, within: str = REPOSITORY) -> icechunk.Storage:
     if not folder.remote:
-        return icechunk.local_filesystem_storage(os.path.join(folder.path, REPOSITORY))
+        return icechunk.local_filesystem_storage(os.path.join(folder.path, within))
     scheme, _, place = folder.path.partition("://")
     bucket, _, prefix = place.partition("/")
-    prefix = f"{prefix.strip('/')}/{REPOSITORY}".lstrip("/")
+    prefix = f"{prefix.strip('/')}/{within}".strip("/")
     options = _plain(folder.storage_options)
     if scheme == "s3":
         return icechunk.s3_storage(bucket=bucket, prefix=prefix, **_s3_arguments(options))

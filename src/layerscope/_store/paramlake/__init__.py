@@ -1,0 +1,1 @@
+"""Reads the stores that ParamLake wrote, and never writes to them."""

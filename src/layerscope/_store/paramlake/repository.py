@@ -1,0 +1,43 @@
+"""Opens the Icechunk repository that ParamLake wrote."""
+
+from typing import Any
+
+from layerscope._store.folder import Folder
+from layerscope._store.paramlake.arrays import read_contents
+from layerscope._store.paramlake.contents import Contents
+from layerscope._store.tensors.icechunk_calls import call, icechunk
+from layerscope._store.tensors.icechunk_storage import open_storage
+
+
+class OldRepository:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        storage = open_storage(folder, within="")
+        self._repository = call(folder, lambda: icechunk.Repository.open_async(storage))
+
+    def history(self, version: str) -> list[dict[str, Any]]:
+        """Return a branch's, a tag's or an id's commits, newest first; none if it is unknown."""
+        return call(self._folder, lambda: self._history(version))
+
+    def contents(self, commit: str) -> Contents:
+        session = call(
+            self._folder, lambda: self._repository.readonly_session_async(snapshot_id=commit)
+        )
+        return read_contents(session.store, self._folder.path)
+
+    async def _history(self, version: str) -> list[dict[str, Any]]:
+        repository = self._repository
+        branches = await repository.list_branches_async()
+        if version in branches:
+            version = await repository.lookup_branch_async(version)
+        elif version in await repository.list_tags_async():
+            version = await repository.lookup_tag_async(version)
+        for branch in branches:
+            commits = [
+                {"id": info.id, "message": info.message, "written_at": info.written_at}
+                async for info in repository.async_ancestry(branch=branch)
+                if info.parent_id is not None
+            ]
+            if version in (ids := [commit["id"] for commit in commits]):
+                return commits[ids.index(version) :]
+        return []
