@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import typer
 from typer.core import TyperCommand
@@ -12,7 +12,6 @@ from layerscope._cli.output import FAULTS_FOUND, even_if_unread, print_json, pri
 from layerscope._errors import UsageError
 from layerscope._view.output_files import local_path
 
-_VALUE_WHEN_BARE = {"-v": "3", "--verbose": "3", "-d": "10", "--dump": "10"}
 _REPORTS = (".html", ".md")
 
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="What is being checked.")]
@@ -74,13 +73,15 @@ FileName = Annotated[
 class CompareCommand(TyperCommand):
     """Typer has no options whose value may be left out, so the value is filled in first."""
 
+    when_bare: ClassVar = {"-v": "3", "--verbose": "3", "-d": "10", "--dump": "10"}
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
         filled = []
         for word, following in pairwise([*args[:end], ""]):
             filled.append(word)
-            if word in _VALUE_WHEN_BARE and not following.removeprefix("-").isdecimal():
-                filled.append(_VALUE_WHEN_BARE[word])
+            if word in self.when_bare and not following.removeprefix("-").isdecimal():
+                filled.append(self.when_bare[word])
         return super().parse_args(ctx, filled + args[end:])
 
 
