@@ -1,18 +1,31 @@
 """Runs that format version 1 wrote must read the same for ever."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from versions.answers import VIEWS, answers
+from versions.history import Job, values
 
 from layerscope import open_run
+from layerscope._store.reader import RunReader
+from layerscope._store.reduction import digests
+from layerscope._store.reduction.buckets import Buckets
+from layerscope._store.reduction.scanning import Subject
+
+pytestmark = pytest.mark.filterwarnings("error::layerscope.LayerscopeWarning")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 FIRST, SECOND = json.loads((FIXTURES / "expected.json").read_text())
 NAMES = {"weight": "0.weight", "grad": "0.weight", "buffer": "frozen"}
+PINNED = json.loads((FIXTURES / "answers.json").read_text())
+# In the other runs, each step lowers this weight by the mean of the ranks' inputs.
+START = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 
 def array(expected):
@@ -20,12 +33,32 @@ def array(expected):
     return np.frombuffer(bytes.fromhex(expected["bytes"]), dtype).reshape(expected["shape"])
 
 
-@pytest.fixture
-def runs(tmp_path):
-    return shutil.copytree(FIXTURES, tmp_path / "runs")
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return shutil.copytree(FIXTURES, tmp_path_factory.mktemp("format") / "runs")
 
 
-@pytest.mark.filterwarnings("error::layerscope.LayerscopeWarning")
+def assert_keeps(found, pinned, place):
+    """A later release may add columns and keys, and round a merged figure differently."""
+    if isinstance(pinned, dict):
+        assert pinned.keys() <= found.keys(), place
+        for key, value in pinned.items():
+            assert_keeps(found[key], value, f"{place}/{key}")
+    elif isinstance(pinned, list):
+        assert len(found) == len(pinned), place
+        for index, value in enumerate(pinned):
+            assert_keeps(found[index], value, f"{place}/{index}")
+    elif isinstance(pinned, float):
+        assert found == pytest.approx(pinned, rel=1e-12, abs=0), place
+    else:
+        assert found == pinned, place
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_every_answer_is_as_it_was(runs, view):
+    assert_keeps(answers(runs, view), PINNED[view], view)
+
+
 @pytest.mark.parametrize(
     ("store", "version", "steps"),
     [
@@ -64,3 +97,78 @@ def test_its_tags_and_branches(runs):
     early = open_run(runs / "icechunk", version="early")
     assert early.tensor("0.weight", step=2).tobytes() == array(FIRST[2]["weight"]).tobytes()
     assert early.scalars()["step"].max() == early.snapshots()["step"].max() == 2
+
+
+@pytest.mark.parametrize("name", ["job", "icechunk-job"])
+def test_the_ranks_of_a_job_are_joined(runs, name):
+    run = open_run(runs / name)
+    for row in run.stats("weight").itertuples():
+        assert (row.count, row.parts, row.missing_parts) == (12, 2, 0)
+        assert row.norm == pytest.approx(np.linalg.norm(START - 1.5 * row.step), rel=1e-6)
+    history = run.history("0.weight")
+    assert history.values.tolist() == [(START - 1.5 * s).tolist() for s in history["step"].values]
+    output = np.outer([1, 2], START.sum(axis=1))
+    assert run.tensor("0", step=0, kind="activation").tolist() == output.tolist()
+    assert open_run(runs / name, rank=1).tensor("0.weight", step=0).tolist() == START[2:].tolist()
+
+
+def test_a_thinned_run_says_what_it_lacks(runs):
+    run = open_run(runs / "thinned")
+    stats, meta, history = run.stats("weight"), run.meta, run.history("0.weight")
+    assert meta["thinned"] and len(stats) < 32
+    assert stats["max"].tolist() == (11 - stats["step"]).tolist()
+    kept = history["step"].values.tolist()
+    assert sorted(kept + meta["thinned_snapshots"]["steps"]) == list(range(0, 33, 4))
+    assert history.values.tolist() == [(START - step).tolist() for step in kept]
+
+
+def test_a_digest_stands_for_its_segment(runs):
+    reader, columns = RunReader(runs / "thinned"), digests.columns_for(["max"])
+    (digest,) = digests.find(reader.folder)
+    files, span = reader.segments("stats"), Buckets(0, digest.stride - 1, digest.stride)
+    reading = digests.read(reader, files, Subject("stats", "weight"), columns, span)
+    ((cell,),) = (batch.to_pylist() for batch in reading.batches)
+    assert (reading.files, cell["name"]) == ([], "0.weight")
+    assert (cell["max_lo"], cell["max_hi"]) == (11 - 31, 11)
+
+
+def test_a_killed_run_counts_each_row_once(runs):
+    run = open_run(runs / "killed")
+    assert run.meta["status"] == "interrupted"
+    assert len(list((runs / "killed/stats").iterdir())) == 4
+    assert run.stats("weight")["max"].tolist() == [11, 10, 9]
+    saved = run.tensor("eighths", step=0)
+    assert (saved.dtype, saved.tolist()) == (ml_dtypes.float8_e4m3fn, [0, 0.125, 0.25, 0.375])
+
+
+def test_a_failed_run_keeps_its_incident(runs):
+    run = open_run(runs / "failed")
+    incident = run.incident
+    assert (run.meta["status"], incident.step, incident.has_weights) == ("failed", 2, True)
+    (call,) = incident.inputs
+    assert call.args[0].shape == (1, 3) and np.isnan(call.args[0]).all()
+    stored = incident._stored
+    assert stored.array(stored.state["0.weight"]).tolist() == (START - 2).tolist()
+
+
+@pytest.mark.parametrize(("store", "branch"), [("zarr", "main"), ("icechunk", "retry")])
+def test_todays_writer_resumes_them(tmp_path, store, branch):
+    path = shutil.copytree(FIXTURES / store, tmp_path / store)
+    Job(path, store, start_step=4, branch=branch).train([4, 5]).close()
+    run = open_run(path)
+    assert run.scalars()["value"].tolist()[3:] == [SECOND[1]["loss"], 2, 2]
+    assert run.tensor("0.weight", step=2).tobytes() == array(SECOND[0]["weight"]).tobytes()
+    assert run.tensor("matrix", step=5).tobytes() == values("matrix", 5, 2).tobytes()
+    indexes = sorted((path / "snapshots").iterdir())
+    assert pq.read_schema(indexes[0]) == pq.read_schema(indexes[-1])
+
+
+def test_the_manual_and_the_stored_runs_hold_the_same_parts(pytestconfig):
+    page = (pytestconfig.rootpath / "docs/format.md").read_text()
+    folders = {path.name for path in FIXTURES.glob("*/*") if path.is_dir()}
+    assert folders == set(re.findall(r"^(\w+)/", page, re.MULTILINE))
+    words = set(re.findall(r"`(\w+)`", page))
+    for table in ("stats", "scalars", "events", "snapshots"):
+        assert set(pq.read_schema(next((FIXTURES / "zarr" / table).iterdir())).names) <= words
+    types = {name for view in PINNED.values() for name in view["events"]["type"]}
+    assert types == set(re.findall(r"^\| `(\w+)` \|", page.split("### events")[1], re.MULTILINE))

@@ -114,12 +114,7 @@ def decode(mark: Mark, data: bytes) -> pa.Table:
     """Raises ValueError if the file is damaged."""
     if checksum(data) != mark.checksum:
         raise ValueError("its checksum does not match")
-    table = pq.ParquetFile(pa.BufferReader(data)).read(SCHEMA.names, use_threads=False)
-    # The earliest runs lack these.
-    for name, value in Place._field_defaults.items():
-        if name not in table.column_names:
-            table = table.append_column(name, _column([value] * len(table), pa.int64()))
-    return table.select(SCHEMA.names)
+    return pq.ParquetFile(pa.BufferReader(data)).read(SCHEMA.names, use_threads=False)
 
 
 def entries_of(table: pa.Table) -> list[Entry]:
