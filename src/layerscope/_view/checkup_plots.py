@@ -29,7 +29,8 @@ def step_breakdown(timings: Rows) -> Figure:
     return figure
 
 
-def gradient_norms(parameters: Rows) -> Figure:
+def gradient_norms(parameters: Rows, bins: int = 20, logarithmic: bool = True) -> Figure:
+    """``bins`` and ``logarithmic`` are the histogram's."""
     figure, [order, spread] = _figure(2.9, [2.4, 1])
     norms, places = floats([row["norm"] for row in parameters]), np.arange(len(parameters)) + 1
     spoiled = np.array([row["nans"] + row["infs"] > 0 for row in parameters], bool)
@@ -44,19 +45,19 @@ def gradient_norms(parameters: Rows) -> Figure:
         order.plot(places[drawn], norms[drawn], "o", ms=5 if len(norms) < 100 else 2.5, c=BLUE)
         order.set(yscale="log", ylim=(10**low, 10**high))
         order.grid(axis="y", color="#e6e6e6")
-        bins = np.logspace(low, high, 21).tolist()
-        spread.hist(norms[drawn].tolist(), bins, color=BLUE, edgecolor="white")
-        spread.set_xscale("log")
+        edges = np.logspace(low, high, bins + 1).tolist() if logarithmic else bins
+        spread.hist(norms[drawn].tolist(), edges, color=BLUE, edgecolor="white", lw=0.5)
+        spread.set_xscale("log" if logarithmic else "linear")
         spread.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     else:
         order.set_yticks([])
         spread.set_visible(False)
     # Neither has a place on a logarithmic axis, so they sit on its edges.
-    edges = (
+    outliers = (
         (spoiled, 1, "X", VERMILION, "NaN or Inf"),
         (~spoiled & ~drawn, 0, "v", ORANGE, "zero"),
     )
-    for chosen, height, marker, colour, label in edges:
+    for chosen, height, marker, colour, label in outliers:
         if chosen.any():
             style: dict[str, Any] = {
                 "c": colour,

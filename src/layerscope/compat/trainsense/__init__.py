@@ -1,0 +1,78 @@
+"""TrainSense's names, translated onto layerscope."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from layerscope.compat.trainsense.analyzer import TrainingAnalyzer
+    from layerscope.compat.trainsense.arch_analyzer import ArchitectureAnalyzer
+    from layerscope.compat.trainsense.deep_analyzer import DeepAnalyzer
+    from layerscope.compat.trainsense.gpu_monitor import GPUMonitor
+    from layerscope.compat.trainsense.gradient_analyzer import GradientAnalyzer
+    from layerscope.compat.trainsense.integrations import (
+        TrainSenseTRLCallback,
+        TrainStepMonitorHook,
+    )
+    from layerscope.compat.trainsense.logger import TrainLogger
+    from layerscope.compat.trainsense.model_profiler import ModelProfiler
+    from layerscope.compat.trainsense.monitoring import RealTimeMonitor
+    from layerscope.compat.trainsense.optimizer import OptimizerHelper
+    from layerscope.compat.trainsense.system_config import SystemConfig
+    from layerscope.compat.trainsense.system_diagnostics import SystemDiagnostics
+    from layerscope.compat.trainsense.ultra_optimizer import UltraOptimizer
+    from layerscope.compat.trainsense.utils import print_section
+    from layerscope.compat.trainsense.visualizer import (
+        plot_gradient_histogram,
+        plot_training_step_breakdown,
+    )
+
+__all__ = [
+    "ArchitectureAnalyzer",
+    "DeepAnalyzer",
+    "GPUMonitor",
+    "GradientAnalyzer",
+    "ModelProfiler",
+    "OptimizerHelper",
+    "RealTimeMonitor",
+    "SystemConfig",
+    "SystemDiagnostics",
+    "TrainLogger",
+    "TrainSenseTRLCallback",
+    "TrainStepMonitorHook",
+    "TrainingAnalyzer",
+    "UltraOptimizer",
+    "plot_gradient_histogram",
+    "plot_training_step_breakdown",
+    "print_section",
+]
+
+# Loaded on first use, since most need PyTorch and one needs Transformers.
+_HOMES = {
+    "ArchitectureAnalyzer": "arch_analyzer",
+    "DeepAnalyzer": "deep_analyzer",
+    "GPUMonitor": "gpu_monitor",
+    "GradientAnalyzer": "gradient_analyzer",
+    "ModelProfiler": "model_profiler",
+    "OptimizerHelper": "optimizer",
+    "RealTimeMonitor": "monitoring",
+    "SystemConfig": "system_config",
+    "SystemDiagnostics": "system_diagnostics",
+    "TrainLogger": "logger",
+    "TrainSenseTRLCallback": "integrations",
+    "TrainStepMonitorHook": "integrations",
+    "TrainingAnalyzer": "analyzer",
+    "UltraOptimizer": "ultra_optimizer",
+    "plot_gradient_histogram": "visualizer",
+    "plot_training_step_breakdown": "visualizer",
+    "print_section": "utils",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,187 @@
+"""Joins the other classes' results into one report, whose page is ``layerscope.checkup``'s."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from layerscope._api.checkup import Checkup
+from layerscope._api.profile import Profile, summarize
+from layerscope._errors import LayerscopeError, UnsupportedError, did_you_mean
+from layerscope._frameworks.torch.profiling.gradient_health import present_gradients
+from layerscope._profile import advice_readings
+from layerscope._profile.summary import ModelSummary
+from layerscope._profile.system import system
+from layerscope._profile.wording import milliseconds
+from layerscope.compat.trainsense._advice import sentence, summary_of
+from layerscope.compat.trainsense._batches import Loss
+from layerscope.compat.trainsense._results import FAILURES, Result, failure
+from layerscope.compat.trainsense.analyzer import TrainingAnalyzer, _analysis
+from layerscope.compat.trainsense.arch_analyzer import ArchitectureAnalyzer
+from layerscope.compat.trainsense.gradient_analyzer import GradientAnalyzer
+from layerscope.compat.trainsense.model_profiler import ModelProfiler
+from layerscope.compat.trainsense.system_diagnostics import SystemDiagnostics
+
+__all__ = ["DeepAnalyzer"]
+
+_PROFILER_OPTIONS = (
+    *("warmup", "use_torch_profiler", "input_dtype", "target_generator"),
+    *("profiler_activities", "profiler_sort_by", "profiler_row_limit"),
+)
+_NEEDS = {
+    "profile": "It needs profile_inference or profile_training, and their inputs.",
+    "gradients": "It needs gradient_analysis, after a backward pass.",
+    "findings": "They come from a recorded run: see layerscope.checkup.",
+}
+
+
+class DeepAnalyzer:
+    def __init__(
+        self,
+        training_analyzer: TrainingAnalyzer,
+        arch_analyzer: ArchitectureAnalyzer,
+        model_profiler: ModelProfiler,
+        system_diag: SystemDiagnostics,
+        gradient_analyzer: GradientAnalyzer | None = None,
+    ) -> None:
+        self.training_analyzer, self.arch_analyzer = training_analyzer, arch_analyzer
+        self.model_profiler, self.system_diag = model_profiler, system_diag
+        self.gradient_analyzer = gradient_analyzer
+
+    def comprehensive_report(
+        self,
+        profile_inference: bool = True,
+        profile_training: bool = False,
+        gradient_analysis: bool = False,
+        inference_input_shape: tuple[int, ...] | None = None,
+        training_data_loader: Iterable[Any] | None = None,
+        criterion: Loss | None = None,
+        optimizer: Optimizer | None = None,
+        profile_iterations: int = 50,
+        train_profile_iterations: int = 10,
+        save_html_path: str | None = None,
+        **profiler_kwargs: Any,
+    ) -> Result:
+        """A part that fails has an ``error``, and a page that fails an ``html_export_error``."""
+        for name in profiler_kwargs.keys() - _PROFILER_OPTIONS:
+            known = [*inspect.signature(self.comprehensive_report).parameters, *_PROFILER_OPTIONS]
+            raise UnsupportedError(f"A report has no option {name!r}.{did_you_mean(name, known)}")
+        report: Result = {
+            "architecture_analysis": _attempt("Analysing the model", self.arch_analyzer.analyze),
+            "system_diagnostics": _attempt("Reading the system", self.system_diag.diagnostics),
+        }
+        profiler, profiles = self.model_profiler, {}
+        if profile_inference:
+            shape = inference_input_shape
+            shape = shape or report["architecture_analysis"].get("estimated_input_shape")
+            result = {"error": "No input shape could be guessed. Pass inference_input_shape."}
+            if shape:
+                options = {k: v for k, v in profiler_kwargs.items() if k != "target_generator"}
+                result = profiler.profile_model(shape, profile_iterations, **options)
+                profiles["Inference"] = profiler._latest
+                if "error" in result and not inference_input_shape:
+                    result["error"] += f" ({shape} was a guess; pass inference_input_shape)"
+            report["inference_profiling"] = result
+        if profile_training:
+            result = {"error": "Pass training_data_loader, criterion and optimizer."}
+            if not (training_data_loader is None or criterion is None or optimizer is None):
+                options = profiler_kwargs | {"iterations": train_profile_iterations}
+                result = profiler.profile_training_step(
+                    training_data_loader, criterion, optimizer, **options
+                )
+                profiles["Training"] = profiler._latest
+            report["training_step_profiling"] = result
+        gradients = None
+        if gradient_analysis:
+            result = {"error": "Pass a GradientAnalyzer to the DeepAnalyzer."}
+            if self.gradient_analyzer is not None:
+                result = self.gradient_analyzer.summary()
+                if "error" not in result:
+                    gradients = present_gradients(self.gradient_analyzer.model)
+            report["gradient_analysis"] = result
+
+        model, facts = self._summary(inference_input_shape), system()
+        kind = None if optimizer is None else type(optimizer).__name__
+        settings = self.training_analyzer._advice(model, kind)
+        report["hyperparameter_analysis"] = _analysis(settings)
+        measured = {kind: found for kind, found in profiles.items() if found is not None}
+        checkup = Checkup(
+            system=facts,
+            architecture=model,
+            profile=_one_profile(measured),
+            gradients=gradients,
+            findings=None,
+            findings_source=None,
+            advice=[
+                *(advice_readings.on_gradients(gradients) if gradients else ()),
+                *advice_readings.on_load(facts),
+                *settings.values(),
+            ],
+            skipped={},
+        )
+        report["overall_recommendations"] = _recommendations(report, checkup, measured)
+        if save_html_path is not None:
+            try:
+                _save(checkup, report, Path(save_html_path).expanduser())
+            except (LayerscopeError, OSError) as error:
+                report["html_export_error"] = failure("Saving the report", error)["error_details"]
+        return report
+
+    def _summary(self, shape: tuple[int, ...] | None) -> ModelSummary:
+        """The true shape tells what a sample costs in memory, if the model can train on it."""
+        for inputs in (shape, None) if shape else (None,):
+            with suppress(*FAILURES):
+                return summarize(self.arch_analyzer.model, inputs)
+        return summary_of(self.training_analyzer.arch_info)
+
+
+def _attempt(what: str, work: Callable[[], Result]) -> Result:
+    try:
+        return work()
+    except FAILURES as error:
+        return failure(what, error)
+
+
+def _one_profile(profiles: dict[str, Profile]) -> Profile | None:
+    """A checkup has one profile, so that of inference becomes a note under that of training."""
+    if len(profiles) < 2:
+        return next(iter(profiles.values()), None)
+    training, inference = profiles["Training"], profiles["Inference"]
+    note = f"Inference takes {milliseconds(inference.step_ms)} for {inference.input_shape}."
+    return replace(training, notes=(*training.notes, note))
+
+
+def _errors(report: Result) -> dict[str, str]:
+    parts = {name: part for name, part in report.items() if isinstance(part, dict)}
+    return {name: part["error"] for name, part in parts.items() if "error" in part}
+
+
+def _recommendations(report: Result, checkup: Checkup, profiles: dict[str, Profile]) -> list[str]:
+    """What should change comes first, then what failed, the profiles, and what is sound."""
+    return [
+        *(sentence(piece) for piece in checkup.advice if piece.severity == "warning"),
+        *(f"There is no {name}. {error}" for name, error in _errors(report).items()),
+        *(f"{kind}: {found.verdict} {' '.join(found.advice)}" for kind, found in profiles.items()),
+        *(
+            sentence(piece)
+            for piece in checkup.advice
+            if piece.severity == "info" and piece.topic != "hyperparameters"
+        ),
+    ]
+
+
+def _save(checkup: Checkup, report: Result, path: Path) -> None:
+    errors = _errors(report)
+    reasons = {
+        "profile": errors.get("training_step_profiling") or errors.get("inference_profiling"),
+        "gradients": errors.get("gradient_analysis"),
+    }
+    missing = [part for part in _NEEDS if getattr(checkup, part) is None]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    replace(checkup, skipped={part: reasons.get(part) or _NEEDS[part] for part in missing}).save(
+        path
+    )

@@ -1,0 +1,73 @@
+"""Sends a standard logger's messages to a rotating file and to the console."""
+
+import logging
+import sys
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from layerscope._errors import StorageError
+
+__all__ = ["TrainLogger"]
+
+_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+
+
+class TrainLogger:
+    """The other classes log to ``TrainSense``. A logger's latest ``TrainLogger`` sets it up."""
+
+    def __init__(
+        self,
+        log_file: str | None = "logs/trainsense.log",
+        level: int = logging.INFO,
+        max_bytes: int = 10 * 2**20,
+        backup_count: int = 5,
+        log_to_console: bool = True,
+        logger_name: str = "TrainSense",
+    ) -> None:
+        self.logger = logging.getLogger(logger_name)
+        self.logger.setLevel(level)
+        handlers: list[logging.Handler] = []
+        if log_file:
+            handlers.append(_file_handler(Path(log_file).expanduser(), max_bytes, backup_count))
+        if log_to_console:
+            handlers.append(logging.StreamHandler(sys.stdout))
+        for earlier in [handler for handler in self.logger.handlers if handler.name == __name__]:
+            self.logger.removeHandler(earlier)
+            earlier.close()
+        for handler in handlers:
+            handler.name = __name__
+            handler.setFormatter(logging.Formatter(_FORMAT))
+            self.logger.addHandler(handler)
+        # The root logger would print each message again.
+        self.logger.propagate = False
+
+    def get_logger(self) -> logging.Logger:
+        return self.logger
+
+    def log_debug(self, message: str) -> None:
+        self._log(logging.DEBUG, message)
+
+    def log_info(self, message: str) -> None:
+        self._log(logging.INFO, message)
+
+    def log_warning(self, message: str, exc_info: bool = False) -> None:
+        self._log(logging.WARNING, message, exc_info)
+
+    def log_error(self, message: str, exc_info: bool = True) -> None:
+        self._log(logging.ERROR, message, exc_info)
+
+    def log_critical(self, message: str, exc_info: bool = True) -> None:
+        self._log(logging.CRITICAL, message, exc_info)
+
+    def _log(self, level: int, message: str, exc_info: bool = False) -> None:
+        self.logger.log(level, message, exc_info=sys.exception() if exc_info else None)
+
+
+def _file_handler(path: Path, max_bytes: int, backups: int) -> logging.Handler:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return RotatingFileHandler(path, maxBytes=max_bytes, backupCount=backups, encoding="utf-8")
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write the log {path}: {error.strerror or error}. Name another log_file."
+        ) from error

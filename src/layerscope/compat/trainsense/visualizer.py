@@ -1,0 +1,83 @@
+"""A checkup's plots, drawn from TrainSense's dicts. Each returns whether it succeeded."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from layerscope._api.profile import check_counts
+from layerscope.compat.trainsense._results import PARTS, Result, log
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["plot_gradient_histogram", "plot_training_step_breakdown"]
+
+_HISTOGRAM_TITLE = "Gradient norms (L2)"
+
+
+def plot_training_step_breakdown(
+    profile_results: Result,
+    title: str = "Where a training step's time goes",
+    save_path: str | None = None,
+    show_plot: bool = True,
+) -> bool:
+    """Plot what ``profile_training_step`` returned."""
+    means = {name: (profile_results or {}).get(f"avg_{name}_time_ms") or 0 for name in PARTS}
+    if not (total := sum(means.values())):
+        log.warning("There is no breakdown to plot. Pass a result of profile_training_step.")
+        return False
+    from layerscope._view.checkup_plots import step_breakdown
+
+    rows = [
+        {"part": name.replace("_", " "), "mean_ms": mean, "share": mean / total}
+        for name, mean in means.items()
+    ]
+    return _deliver(step_breakdown(rows), title, save_path, show_plot)
+
+
+def plot_gradient_histogram(
+    grad_stats: dict[str, Result],
+    num_bins: int = 50,
+    log_scale_norm: bool = True,
+    log_scale_counts: bool = True,
+    title: str = _HISTOGRAM_TITLE,
+    save_path: str | None = None,
+    show_plot: bool = True,
+) -> bool:
+    """Plot what ``analyze_gradients`` returned."""
+    check_counts(1, num_bins=num_bins)
+    if not grad_stats:
+        log.warning("There are no gradients to plot. Call backward first.")
+        return False
+    from layerscope._view.checkup_plots import gradient_norms
+
+    rows = [
+        {"norm": row["norm"], "nans": row.get("is_nan", 0), "infs": row.get("is_inf", 0)}
+        for row in grad_stats.values()
+    ]
+    figure = gradient_norms(rows, num_bins, log_scale_norm)
+    if log_scale_counts and (histogram := figure.axes[1]).get_visible():
+        histogram.set_yscale("log")
+    return _deliver(figure, title, save_path, show_plot)
+
+
+def _deliver(figure: "Figure", title: str, save_path: str | None, show: bool) -> bool:
+    from layerscope._view.plots.canvas import LITERAL
+
+    figure.suptitle(title, fontweight="bold", **LITERAL)
+    if save_path is not None:
+        try:
+            (path := Path(save_path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path)
+        except (OSError, ValueError) as error:
+            log.warning("The plot cannot be saved to %s: %s", save_path, error)
+            return False
+    if show:
+        from matplotlib import pyplot
+
+        # Pyplot shows only figures that it has asked a class for.
+        adopt: Any = lambda *_, **__: figure  # noqa: E731
+        pyplot.figure(FigureClass=adopt)
+        pyplot.show()
+        if not pyplot.isinteractive():
+            pyplot.close(figure)
+    return True
