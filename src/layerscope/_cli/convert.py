@@ -1,19 +1,28 @@
 """``layerscope convert``"""
 
-from typing import Annotated
+import os
+from typing import Annotated, Any
 
 import typer
 
 from layerscope._cli.options import AsJson, Kind, StorageOptions, parse_storage_options
 from layerscope._cli.output import print_json, print_view, tell
+from layerscope._errors import UsageError
 from layerscope._text import counted, listed, printable
 
 Source = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="A tensor file, a model's folder, RUN or RUN@STEP.")
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="A tensor file, a model's folder, RUN, RUN@STEP or a ParamLake store.",
+    ),
 ]
 Target = Annotated[
     str,
-    typer.Argument(metavar="TARGET", help="A .safetensors, .npz, .npy, .pt or TensorFlow .index."),
+    typer.Argument(
+        metavar="TARGET",
+        help="A .safetensors, .npz, .npy, .pt or TensorFlow .index; for ParamLake, a new run.",
+    ),
 ]
 Names = Annotated[
     list[str] | None,
@@ -31,8 +40,19 @@ def convert(
 ) -> None:
     """Copy tensors into another format, bit for bit."""
     from layerscope._api import files
+    from layerscope._files.identify import Format
 
-    found = files.load(source, kind=kind, storage_options=parse_storage_options(storage))
+    options = parse_storage_options(storage)
+    if _is_paramlake(source, options):
+        suffixes = tuple(suffix for format in Format for suffix in format.suffixes)
+        if names or kind or target.lower().endswith(suffixes):
+            raise UsageError(
+                f"{source} is a ParamLake store, which converts whole, into a run. Give only a new "
+                "folder as the target, and then convert that run's tensors."
+            )
+        _convert_paramlake(source, target, options, as_json)
+        return
+    found = files.load(source, kind=kind, storage_options=options)
     written = files.convert(found, target, names or [])
     infos = {name: written.info(name) for name in written}
     size = sum(info.nbytes for info in infos.values())
@@ -48,3 +68,28 @@ def convert(
     else:
         count = counted(len(infos), "tensor")
         print_view(printable(f"Wrote {count} ({size:,} bytes) to {target}"))
+
+
+def _is_paramlake(source: str, options: dict[str, Any] | None) -> bool:
+    if "://" not in source and not os.path.isdir(source):
+        return False  # A plain file needs none of the store's heavy imports.
+    from layerscope._store.folder import open_folder
+    from layerscope._store.paramlake.layouts import is_store
+
+    return is_store(open_folder(source, options if "://" in source else None))
+
+
+def _convert_paramlake(
+    source: str, target: str, options: dict[str, Any] | None, as_json: bool
+) -> None:
+    from layerscope._api.paramlake import convert_store
+
+    contents = convert_store(source, target, options)
+    if as_json:
+        skipped = {key.name: reason for key, reason in contents.left_out.items()}
+        print_json(
+            {"source": source, "target": target, "steps": contents.epochs, "skipped": skipped}
+        )
+    else:
+        counts = counted(len(contents.tensors), "tensor"), counted(len(contents.epochs), "epoch")
+        print_view(printable(f"Wrote {' over '.join(counts)} to the run {target}"))
