@@ -171,7 +171,7 @@ class Session:
 
     def snapshot_now(self, tag: str | None) -> int:
         step = self.upcoming_step
-        self._store_state(step, self.snapshots.state_kinds or ["weight", "buffer"], tag)
+        self.store_state(step, self.snapshots.state_kinds or ["weight", "buffer"], tag)
         self.snapshots.demand(step)
         if self._started is not None and step == self.step and not self.paused:
             self._started.set_taps(self.plan_for(step).taps)
@@ -305,9 +305,11 @@ class Session:
     def _take_last_snapshot(self) -> None:
         self.snapshots.commit(self.step)
         if self.options.snapshot_every and (kinds := self.snapshots.state_kinds):
-            self._store_state(self.step, kinds)
+            self.store_state(self.step, kinds)
 
-    def _store_state(self, step: int, kinds: list[str], tag: str | None = None) -> None:
+    def store_state(self, step: int, kinds: list[str], tag: str | None = None) -> None:
+        """Store these kinds as they are now, as a snapshot of their own."""
+
         def fill(tap: Tap) -> None:
             self.watcher.take_state(Plan(step, taps={kind: [tap] for kind in kinds}))
 

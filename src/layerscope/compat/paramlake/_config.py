@@ -1,0 +1,195 @@
+"""ParamLake's options, and the options of ``watch`` that they stand for."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from layerscope._errors import UsageError, did_you_mean
+from layerscope._record.option_types import Bytes, Count, PathText, Patterns, Types, Whole, one_of
+from layerscope._record.options import Options, given_options, parse_options
+from layerscope._store.folder import Folder, open_folder
+from layerscope._store.tensors.settings import ALGORITHMS
+
+# Snapshots and commits follow epochs, so their intervals in steps never come round.
+_NEVER = 2**60
+_SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
+_PLACES = ("local", *_SCHEMES)
+_BLOSC = {"blosc": "blosc_lz4"} | {n: f"blosc_{n}" for n in ("lz4", "lz4hc", "zlib", "blosclz")}
+
+
+def _folder_name(name: str) -> str:
+    if re.search(r"[/\\\0]|^\.", name):
+        raise ValueError("it names a folder, so it may hold no slash and not begin with a dot")
+    return name
+
+
+def _as_dict(value: object) -> object:
+    return {"algorithm": value} if isinstance(value, str) else value
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class _Gradients(_Section):
+    enabled: bool = True
+    auto_tracking: bool = True
+    track_method: Annotated[
+        str, one_of("method", ["auto", "train_step", "optimizer", "callback"])
+    ] = "auto"
+
+
+class _Compression(_Section):
+    algorithm: Annotated[str, one_of("algorithm", [*ALGORITHMS, *_BLOSC])] | None = "blosc_zstd"
+    level: Whole = 3
+    shuffle: bool = True
+
+    def native(self) -> dict[str, Any]:
+        algorithm = _BLOSC.get(self.algorithm or "", self.algorithm or "none")
+        return {"algorithm": algorithm, "level": min(self.level, 9), "shuffle": self.shuffle}
+
+
+class _GradientCompression(_Compression):
+    level: Whole = 5
+
+
+class _Chunking(_Section):
+    time_dimension: Any = None
+    spatial_dimensions: Any = None
+    target_chunk_size: Bytes = 1 << 20
+    gradient_chunk_size: Bytes = 1 << 19
+
+
+class _Activations(_Section):
+    sample_batch: Any = None
+    sample_batch_size: Any = None
+
+
+class _Icechunk(_Section):
+    commit_frequency: Whole = 10
+    tag_snapshots: bool = False
+    verbose: bool = False
+
+
+class Config(_Section):
+    """The fields of type ``Any`` have no meaning here."""
+
+    output_path: PathText | None = None
+    run_id: Annotated[str, AfterValidator(_folder_name)] | None = None
+    capture_frequency: Count = 1
+    capture_weights: bool = True
+    capture_non_trainable: bool = True
+    capture_gradients: bool = True
+    capture_activations: bool = False
+    gradients: _Gradients = _Gradients()
+    activations: _Activations = _Activations()
+    include_layers: Patterns | None = None
+    exclude_layers: Patterns | None = None
+    include_types: Types | None = None
+
+    compression: Annotated[_Compression, BeforeValidator(_as_dict)] = _Compression()
+    gradient_compression: Annotated[_GradientCompression, BeforeValidator(_as_dict)] = (
+        _GradientCompression()
+    )
+    chunking: _Chunking = _Chunking()
+
+    # ParamLake's manual and its code give these two each other's values, so both take both.
+    storage_backend: Annotated[str, one_of("backend", ["zarr", "icechunk", *_PLACES])] = "zarr"
+    storage_type: Annotated[str, one_of("type", [*_PLACES, "zarr", "icechunk"])] = "local"
+    bucket: str | None = None
+    prefix: str | None = None
+    region: str | None = None
+    endpoint_url: str | None = None
+    account: str | None = None
+    container: str | None = None
+    create_repo: bool = False
+    icechunk: _Icechunk = _Icechunk()
+
+    verbose: bool = False
+    async_writes: bool = False
+    adaptive_collection: bool = False
+    buffer_size: Any = None
+    memory_threshold: Any = None
+    memory_check_interval: Any = None
+
+    @property
+    def is_versioned(self) -> bool:
+        return "icechunk" in (self.storage_backend, self.storage_type)
+
+    @property
+    def state_kinds(self) -> list[str]:
+        """The kinds that are taken at the end of an epoch."""
+        return ["weight"] * self.capture_weights + ["buffer"] * self.capture_non_trainable
+
+    def store(self) -> Folder:
+        """Open the place that holds the runs."""
+        chosen = [word for word in (self.storage_type, self.storage_backend) if word in _SCHEMES]
+        if not chosen and self.storage_type == self.storage_backend == "icechunk" and self.bucket:
+            chosen = ["s3"]
+        if not chosen:
+            return open_folder(self.output_path or "paramlake_data.zarr")
+        scheme = _SCHEMES[chosen[0]]
+        needed = "container" if scheme == "az" else "bucket"
+        if not (bucket := getattr(self, needed)):
+            raise UsageError(f"Storage on {chosen[0]} needs the option {needed}.")
+        settings = {
+            "s3": {"region": self.region, "endpoint": self.endpoint_url},
+            "az": {"account_name": self.account, "endpoint": self.endpoint_url},
+        }
+        return open_folder(f"{scheme}://{bucket}/{self.prefix or ''}", settings.get(scheme))
+
+    def options(self) -> Options:
+        """Return all but the place and the layer filters."""
+        in_step = ["grad"] * (self.capture_gradients and self.gradients.enabled)
+        in_step += ["activation"] * self.capture_activations
+        native = {
+            "kinds": self.state_kinds + in_step,
+            "snapshot": in_step,
+            "snapshot_every": _NEVER,
+            "budget": None,
+            "quiet": not self.verbose,
+            "compression": self.compression.native(),
+            "gradient_compression": self.gradient_compression.native(),
+            "chunk_bytes": _within_limits(self.chunking.target_chunk_size),
+            "gradient_chunk_bytes": _within_limits(self.chunking.gradient_chunk_size),
+        }
+        versioned = {"store": "icechunk", "commit_every": _NEVER} if self.is_versioned else {}
+        return parse_options(native, versioned)
+
+
+def parse_config(config: object, keywords: Mapping[str, Any]) -> Config:
+    """Check a dict or a YAML file, overridden key by key by the keywords."""
+    merged = dict(given_options(config))
+    source = f"In the config {config}: " if isinstance(config, str | os.PathLike) else ""
+    for key, value in keywords.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = {**merged[key], **value} if both else value
+    try:
+        return Config.model_validate(merged)
+    except ValidationError as error:
+        problems = (
+            ("" if problem["loc"][0] in keywords else source) + _explain(problem)
+            for problem in error.errors()[:5]
+        )
+        raise UsageError(" ".join(problems)) from None
+
+
+def _within_limits(chunk_bytes: int) -> int:
+    return min(max(chunk_bytes, 1 << 10), 1 << 28)
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    *sections, key = place = [str(part)[:80] for part in problem["loc"]]
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        owner: Any = Config.model_fields[sections[0]].annotation if sections else Config
+        known = owner.model_fields
+        hint = did_you_mean(key, known) or f" The options are {', '.join(known)}."
+        return f"There is no option {'.'.join(place)!r}.{hint}"
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if problem["type"] == "model_type":
+        reason = "it should be a section with options of its own"
+    ending = "" if reason.endswith((".", "?")) else "."
+    return f"The option {'.'.join(place)} cannot be {problem['input']!r:.80}: {reason}{ending}"

@@ -1,0 +1,64 @@
+"""Draws figures by epoch with the curves of ``run.plot``, and shows them through pyplot."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.figure import Figure
+
+from layerscope._view.plots import curves
+from layerscope._view.plots.canvas import Canvas
+from layerscope._view.plots.grid import Grid
+from layerscope.compat.paramlake._figures import Array
+
+
+def lines(title: str, panels: Mapping[str, Mapping[str, Array]]) -> Figure:
+    """Draw a panel for each label, with a line for each name."""
+    canvas = Canvas(title, [3.2 if len(panels) == 1 else 1.5] * len(panels))
+    buckets = _buckets(max(len(rows) for named in panels.values() for rows in named.values()))
+    for axes, (label, named) in zip(canvas.panels, panels.items(), strict=True):
+        series = [
+            (_series(rows, buckets), {"label": name, "color": f"C{place}"})
+            for place, (name, rows) in enumerate(named.items())
+        ]
+        curves.curves(canvas, axes, label, *series)
+    return _show(canvas.finish(buckets))
+
+
+def layer_norms(norms: Mapping[tuple[str, str], Array]) -> Figure:
+    """Each key is a layer and one of its tensors."""
+    if not norms:
+        canvas = Canvas("No gradient was recorded in these layers and epochs", [3.6])
+        return _show(canvas.finish(_buckets(0)))
+    buckets = _buckets(max(map(len, norms.values())))
+    series = [_series(rows, buckets) for rows in norms.values()]
+    values = np.array([one["mean"] for one in series], float)
+    bad = np.array([one["bad"] for one in series], bool)
+    layers, names = map(list, zip(*norms, strict=True))
+    return _show(curves.layer_norms(Grid(buckets, names, layers, values, values, bad), [], ()))
+
+
+def _buckets(epochs: int) -> dict[str, Any]:
+    return {"first": 0, "last": epochs - 1, "stride": 1, "starts": list(range(epochs))}
+
+
+def _series(rows: Array, buckets: Mapping[str, Any]) -> dict[str, Any]:
+    # A masked row becomes None.
+    values = rows.tolist() + [None] * (len(buckets["starts"]) - len(rows))
+    bad = [value is not None and not np.isfinite(value) for value in values]
+    finite = [None if is_bad else value for value, is_bad in zip(values, bad, strict=True)]
+    return {"buckets": buckets, "lo": finite, "mean": finite, "hi": finite, "bad": bad}
+
+
+def _show(figure: Figure) -> Figure:
+    for axes in figure.axes:
+        if axes.get_xlabel() == "step":
+            axes.set_xlabel("epoch")
+    adopt: Any = lambda *_, **__: figure  # noqa: E731
+    plt.figure(FigureClass=adopt)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*non-interactive")
+        plt.show()
+    return figure
