@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from keras.src.backend.common import global_state
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, op_callbacks
@@ -44,10 +45,12 @@ def global_generator(generator: Any) -> Iterator[None]:
 def replacing_operations(replace: Callable[[Any], Any]) -> Iterator[None]:
     """Let a function give a tensor in place of the output of each operation that is traced."""
 
-    def callback(*arguments: Any, graph: Any = None, **_: Any) -> list[Any] | None:
+    def callback(*arguments: Any, graph: Any = None, **_: Any) -> Any:
+        if graph is None:
+            return None
         outputs = arguments[3]
-        found = replace(outputs[0].op) if graph is not None and outputs else None
-        return None if found is None else [found]
+        found = replace(outputs[0].op) if outputs else None
+        return outputs if found is None else [found]
 
     op_callbacks.add_op_callback(callback)
     try:
@@ -58,7 +61,8 @@ def replacing_operations(replace: Callable[[Any], Any]) -> Iterator[None]:
 
 def with_autograph(function: Callable[..., Any]) -> Any:
     """Let it branch on tensors, without AutoGraph rewriting the runner too."""
-    return autograph.convert(recursive=True, user_requested=True)(function)
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, conversion_ctx=enabled)(function)
 
 
 def seed_generators(layer: Any) -> list[Any]:

@@ -1,0 +1,9 @@
+"""The plain model, on three devices."""
+
+import tensorflow as tf
+from runner_models import Plain
+
+__all__ = ["Plain"]
+
+[cpu] = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)

@@ -1,0 +1,132 @@
+"""Models for the runner's tests."""
+
+import os
+import signal
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from layerscope import runner
+
+ROWS = 43
+X = np.random.default_rng(0).normal(size=(ROWS, 5)).astype("float32")
+Y = (X[:, 0] + X[:, 1] > 0).astype("int64")
+
+
+def train_input_fn(params):
+    # Each epoch ends with a batch of one example.
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(ROWS).batch(7)
+    return data.repeat(params["train_input"].get("epochs"))
+
+
+def eval_input_fn(params):
+    return tf.data.Dataset.from_tensor_slices((X, Y)).batch(10)
+
+
+class Plain(runner.Model):
+    """Has one of Keras's losses, one of TensorFlow's, a regulariser and clipping."""
+
+    def __init__(self, params):
+        super().__init__(params["model"].get("mixed_precision", False))
+        self.params = params
+        self.hidden = keras.layers.Dense(params["model"]["width"], "tanh", kernel_regularizer="l2")
+        self.head = keras.layers.Dense(2, name="head", dtype="float32")
+        self.accuracy = keras.metrics.SparseCategoricalAccuracy()
+
+    def build_model(self, features, mode):
+        logits = self.head(self.hidden(features))
+        if mode == "infer":
+            return {"logits": logits, "word": tf.gather(["no", "yes"], tf.argmax(logits, -1))}
+        return logits
+
+    def build_total_loss(self, model_outputs, features, labels, mode):
+        entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        small = 0.1 * tf.reduce_mean(model_outputs**2)
+        return entropy(labels, model_outputs) + small + sum(self.hidden.losses)
+
+    def build_train_ops(self, total_loss):
+        return keras.optimizers.SGD(self.params["optimizer"]["rate"], 0.9, global_clipnorm=0.5)
+
+    def build_eval_metric_ops(self, model_outputs, labels, features=None):
+        right = tf.argmax(model_outputs, -1) == labels
+        fresh = keras.metrics.Mean()
+        fresh.update_state(tf.cast(right, tf.float32))
+        self.accuracy.update_state(labels, model_outputs)
+        mean = tf.reduce_mean(tf.cast(right, tf.float32))
+        return {"each": right, "mean": mean, "kept": self.accuracy, "fresh": fresh}
+
+
+class Noisy(Plain):
+    """Has every kind of state that a resumed training must get back."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.parts = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
+        self.seeds = keras.random.SeedGenerator()
+        self.gain = tf.Variable(tf.random.uniform([], 0.5, 1.5))
+
+    def build_model(self, features, mode):
+        x = self.hidden(features)
+        for part in self.parts:
+            x = part(x)
+        x = tf.cast(x, tf.float32) * self.gain
+        if mode == "train":
+            x = tf.nn.dropout(x, 0.2) + tf.random.normal(tf.shape(x), stddev=0.1)
+            x = keras.random.dropout(keras.random.dropout(x, 0.1, seed=self.seeds), 0.1)
+            if tf.reduce_mean(x) > 0:
+                x += 0.1 * tf.random.uniform([])
+        return self.head(x)
+
+    def build_train_ops(self, total_loss):
+        schedule = keras.optimizers.schedules.ExponentialDecay(0.01, 10, 0.5)
+        return keras.optimizers.Adam(schedule)
+
+    def train_input_fn(self, params):
+        def jitter(x, y):
+            return x + tf.random.normal(tf.shape(x), stddev=0.1), y
+
+        return train_input_fn(params).map(jitter, num_parallel_calls=2).prefetch(3)
+
+
+class Killed(Noisy):
+    """Is killed between the data and the index of its third checkpoint."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        replace = os.replace
+
+        def replace_or_die(source, target):
+            if str(target).endswith("ckpt-15.index"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            replace(source, target)
+
+        os.replace = replace_or_die
+
+
+class Interrupted(Plain):
+    """Gets Ctrl-C during its third step."""
+
+    def build_total_loss(self, model_outputs, features, labels, mode):
+        steps = []
+
+        def count():
+            steps.append(None)
+            if len(steps) == 3:
+                os.kill(os.getpid(), signal.SIGINT)
+
+        tf.py_function(count, [], [])
+        return super().build_total_loss(model_outputs, features, labels, mode)
+
+
+class Homeless(Plain):
+    def build_model(self, features, mode):
+        return keras.layers.Dense(2)(self.hidden(features))
+
+
+class Unregularised(Plain):
+    def build_total_loss(self, model_outputs, features, labels, mode):
+        return tf.reduce_mean(model_outputs**2)
+
+    def build_train_ops(self, total_loss):
+        return total_loss

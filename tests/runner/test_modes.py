@@ -1,0 +1,193 @@
+"""Each mode, from Python, against NumPy and TensorFlow's own reader."""
+
+import json
+import random
+import runpy
+import shutil
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import yaml
+
+import layerscope
+from layerscope import runner
+from layerscope.runner._randomness import Draws
+
+MODELS = runpy.run_path(str(Path(__file__).with_name("runner_models.py")))
+X, Y = MODELS["X"], MODELS["Y"]
+
+
+@pytest.fixture(scope="module")
+def train(params_file, model_named):
+    def train(folder, model="Plain", **overrides):
+        return runner.train(model_named(model), params_file, model_dir=folder, **overrides)
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def trained(train, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("trained"), mode="train_and_eval", eval_frequency=15)
+
+
+@pytest.fixture
+def folder(trained, tmp_path):
+    return shutil.copytree(trained.model_dir, tmp_path / "copy")
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def by_numpy(checkpoint):
+    read = tf.train.load_checkpoint(str(checkpoint)).get_tensor
+    hidden = np.tanh(X @ read("dense/kernel") + read("dense/bias"))
+    logits = hidden @ read("head/kernel") + read("head/bias")
+    entropy = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(Y)), Y]
+    loss = entropy.mean() + 0.1 * (logits**2).mean() + 0.01 * (read("dense/kernel") ** 2).sum()
+    accuracy = (logits.argmax(1) == Y).mean()
+    return logits, {"loss": loss} | dict.fromkeys(["each", "mean", "kept", "fresh"], accuracy)
+
+
+def test_a_training_leaves_checkpoints_params_a_log_and_a_run(trained):
+    folder = Path(trained.model_dir)
+    kept = [str(folder / f"model.ckpt-{step}") for step in (10, 15, 20)]
+    assert list(tf.train.get_checkpoint_state(folder).all_model_checkpoint_paths) == kept
+    assert tf.train.latest_checkpoint(folder) == trained.checkpoint == kept[-1]
+    assert len(list(folder.glob("model.ckpt-*"))) == 6
+    assert tf.train.load_variable(trained.checkpoint, "global_step") == 20
+    saved = yaml.safe_load((folder / "params.yaml").read_text())
+    assert (saved["model"], saved["optimizer"]) == ({"width": 6}, {"rate": 0.1})
+    assert saved["runconfig"]["mode"] == "train_and_eval"
+    assert "Evaluated step 20" in (folder / "run.log").read_text()
+    assert trained.metrics == pytest.approx(by_numpy(trained.checkpoint)[1], rel=1e-5)
+    scalars = layerscope.open_run(trained.run).scalars()
+    assert list(scalars.query("name == 'val_loss'")["step"]) == [14, 19]
+    assert list(scalars.query("name == 'loss'")["step"]) == list(range(20))
+
+
+def test_eval_all_evaluates_every_kept_checkpoint(train, folder):
+    evaluations = train(folder, mode="eval_all").evaluations
+    assert list(evaluations) == [10, 15, 20]
+    for step, metrics in evaluations.items():
+        assert metrics == pytest.approx(by_numpy(folder / f"model.ckpt-{step}")[1], rel=1e-5)
+        assert json.loads((folder / "eval" / f"metrics-{step}.json").read_text()) == metrics
+    assert "mode: train_and_eval" in (folder / "params.yaml").read_text()
+
+
+def test_eval_takes_a_named_checkpoint(train, trained, folder):
+    result = train(folder, mode="eval", checkpoint_path=folder / "model.ckpt-15")
+    assert result.evaluations == {15: trained.evaluations[15]}
+
+
+def test_predictions_load_without_pickle(train, folder):
+    [file] = train(folder, mode="predict").predictions
+    logits, _ = by_numpy(folder / "model.ckpt-20")
+    with np.load(file, allow_pickle=False) as found:
+        np.testing.assert_allclose(found["logits"], logits, atol=1e-5)
+        assert found["word"].tolist() == [[b"no", b"yes"][best] for best in logits.argmax(1)]
+
+
+def test_a_finished_training_is_left_as_it_is(train, folder):
+    before = contents(folder)
+    assert train(folder).step == 20
+    assert contents(folder) == before
+
+
+def test_a_resume_passes_over_damage_and_takes_a_new_rate(train, folder):
+    (folder / "model.ckpt-20.data-00000-of-00001").write_bytes(b"cut")
+    with pytest.warns(layerscope.LayerscopeWarning) as caught:
+        result = train(folder, max_steps=16, **{"optimizer.rate": "5e-2"})
+    damage, change = (str(w.message) for w in caught if w.category is layerscope.LayerscopeWarning)
+    assert "step 20 is passed over" in damage
+    assert "optimizer.rate from 0.1 to 0.05" in change
+    steps = layerscope.open_run(result.run).steps()
+    assert list(steps["lr"][-2:]) == pytest.approx([0.1, 0.05])
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "message"),
+    [
+        ("Plain", {"model.width": 7}, r"its dense/kernel is \(5, 6\), not \(5, 7\)"),
+        ("Plain", {"optimizer.rate": 1, "train_input.epochs": 0}, "train input is empty"),
+        ("Homeless", {}, "Create layers in __init__"),
+        ("Plian", {}, "Did you mean 'Plain'"),
+        ("X", {}, "must be a subclass"),
+    ],
+)
+def test_a_model_that_cannot_go_on_changes_nothing(train, folder, model, overrides, message):
+    before = contents(folder)
+    with pytest.raises(layerscope.LayerscopeError, match=message):
+        train(folder, model, max_steps=30, **overrides)
+    assert contents(folder) == before
+
+
+def test_a_left_out_regulariser_and_a_missing_optimizer_are_named(train, tmp_path):
+    with (
+        pytest.warns(layerscope.LayerscopeWarning, match="total loss leaves out"),
+        pytest.raises(layerscope.LayerscopeError, match="must return a Keras optimizer"),
+    ):
+        train(tmp_path / "new", "Unregularised")
+    with pytest.raises(layerscope.LayerscopeError, match="no checkpoint"):
+        train(tmp_path / "new", mode="eval")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_warm_start_leaves_out_what_is_excluded(train, trained, tmp_path):
+    source = layerscope.load(trained.checkpoint)
+    layerscope.save(source, tmp_path / "other.safetensors")
+    options = {"checkpoint_path": tmp_path / "other.safetensors", "warm_start_exclude": "head"}
+    options |= {"recording.snapshot_every": 100, "train_input.epochs": 1}
+    with pytest.warns(layerscope.LayerscopeWarning, match="ran out at step 7 of 20"):
+        result = train(tmp_path / "new", **options)
+    first = layerscope.load(result.run, step=0)
+    np.testing.assert_array_equal(first["dense/kernel"], source["dense/kernel"])
+    assert source["head/bias"].any() and not first["head/bias"].any()
+    # The same params evaluate what was trained, not what it started from.
+    assert train(tmp_path / "new", mode="eval", **options).step == result.step == 7
+
+
+def test_ctrl_c_saves_the_step_and_leaves_no_global_state(train, tmp_path):
+    state = random.getstate()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path, "Interrupted", **{"model.mixed_precision": "yes"})
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert 3 <= layerscope.load(tmp_path)["global_step"] < 20
+    assert keras.config.dtype_policy().name == "float32"
+    assert random.getstate() == state
+    tf.random.uniform([])  # With no seed, this raises while operations must be deterministic.
+
+
+def test_random_operations_follow_the_step_and_keep_their_distributions():
+    draws, n = Draws(seed=1), 4000
+
+    @tf.function(autograph=False)
+    def draw(step):
+        draws.begin(step)
+        with draws.in_force():
+            return [
+                tf.random.uniform([n], 2, 4),
+                tf.random.uniform([n], 2, 5, tf.int32),
+                tf.random.normal([n], 3),
+                tf.random.truncated_normal([n], 3),
+                tf.random.categorical(tf.zeros([1, 7]), n),
+                tf.random.shuffle(tf.linspace(0.0, 6.0, n)),
+                tf.random.gamma([n], [3.0, 3.0]),
+                tf.random.poisson([n], 3.0),
+                tf.map_fn(lambda _: tf.random.uniform([], 2, 4), tf.zeros(n)),
+            ]
+
+    for first, other, again in zip(
+        *(draw(tf.constant(s, tf.int64)) for s in (5, 6, 5)), strict=True
+    ):
+        np.testing.assert_array_equal(first, again)
+        assert not np.array_equal(first, other)
+        assert np.mean(first) == pytest.approx(3, abs=0.15)

@@ -1,0 +1,105 @@
+"""`layerscope train` in real processes: killed, resumed and distributed."""
+
+import json
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import layerscope
+from layerscope import runner
+from layerscope._cli import app
+
+DIGITS = Path(__file__).parents[2] / "examples" / "digits"
+
+
+def finish(process):
+    out, err = process.communicate(timeout=900)
+    assert process.returncode == 0, err
+    assert "warning:" not in err
+    return json.loads(out)
+
+
+def test_the_example_classifies_digits(start, tmp_path):
+    result = finish(start(f"{DIGITS / 'model.py'}:Digits", tmp_path, params=DIGITS / "params.yaml"))
+    assert result["metrics"]["accuracy"] >= 0.95
+    run = layerscope.open_run(result["run"])
+    assert (run.meta["status"], run.meta["gaps"]) == ("finished", [])
+    assert [finding for finding in layerscope.diagnose(run) if finding.severity != "info"] == []
+
+
+def test_a_killed_training_ends_as_an_uninterrupted_one(start, params_file, model_named, tmp_path):
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    mixed = "--set", "model.mixed_precision=true"
+    killed = start("runner_models:Killed", cut, *mixed)
+    runner.train(
+        model_named("Noisy"), params_file, model_dir=whole, **{"model.mixed_precision": True}
+    )
+    _, err = killed.communicate(timeout=900)
+    assert killed.returncode == -signal.SIGKILL, err
+    assert [file.suffix for file in cut.glob("model.ckpt-15.*")] == [".data-00000-of-00001"]
+    assert finish(start("runner_models:Noisy", cut, *mixed))["step"] == 20
+    assert "Resuming from step 10" in (cut / "run.log").read_text()
+
+    ours, theirs = layerscope.load(cut), layerscope.load(whole)
+    assert {"gain", "batch_normalization/moving_mean", "optimizer/dynamic_scale"} <= set(ours)
+    assert ours["batch_normalization/moving_mean"].any()
+    assert {k: v.tobytes() for k, v in ours.items()} == {k: v.tobytes() for k, v in theirs.items()}
+    assert {file.name for file in cut.iterdir()} == {file.name for file in whole.iterdir()}
+    for part, status in (("", 0), ("run", 0), ("model.ckpt-15", 1)):
+        other = whole if status else whole / part
+        compared = CliRunner().invoke(app, ["compare", str(cut / part), str(other)])
+        assert compared.exit_code == status, compared.output
+
+    runs = [layerscope.open_run(folder / "run") for folder in (cut, whole)]
+    assert [attempt["start_step"] for attempt in runs[0].meta["attempts"]] == [0, 10]
+    rows = [run.stats(kind="grad", name="head/kernel") for run in runs]
+    assert list(rows[0]["step"]) == list(range(20))
+    np.testing.assert_array_equal(rows[0]["norm"], rows[1]["norm"])
+    assert set(runs[0].stats(kind="activation", name="dense")["dtype"]) == {"float16"}
+
+
+@pytest.fixture(scope="module")
+def alone(params_file, model_named, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    return runner.train(model_named("Plain"), params_file, model_dir=folder, mode="train_and_eval")
+
+
+def assert_trained_alike(result, alone):
+    assert result["metrics"] == pytest.approx(alone.metrics, rel=1e-4)
+    ours, theirs = layerscope.load(result["checkpoint"]), layerscope.load(alone.checkpoint)
+    assert set(ours) == set(theirs)
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-4, atol=1e-6, err_msg=name)
+    runs = [layerscope.open_run(path) for path in (result["run"], alone.run)]
+    assert (runs[0].meta["status"], runs[0].meta["gaps"]) == ("finished", [])
+    rows = [run.stats(kind="grad").sort_values(["step", "name"]) for run in runs]
+    assert len(rows[0]) == 20 * 4
+    for column in ("norm", "mean", "min", "max"):
+        np.testing.assert_allclose(rows[0][column], rows[1][column], rtol=1e-4, atol=1e-6)
+    losses = [run.scalars().query("name == 'loss'")["value"] for run in runs]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+
+
+def test_two_workers_match_one_process(start, alone, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]}
+    tasks = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in (0, 1)]
+    # The second has a folder of its own, to show that it writes nothing.
+    workers = [
+        start("runner_models:Plain", folder, "--mode", "train_and_eval", TF_CONFIG=json.dumps(task))
+        for folder, task in zip((tmp_path / "chief", tmp_path / "other"), tasks, strict=True)
+    ]
+    chief, _ = map(finish, workers)
+    assert "replicas 2" in (tmp_path / "chief" / "run.log").read_text()
+    assert not (tmp_path / "other").exists()
+    assert_trained_alike(chief, alone)
+
+
+def test_three_devices_match_one(start, alone, tmp_path):
+    result = finish(start("runner_devices:Plain", tmp_path, "--mode", "train_and_eval"))
+    assert "replicas 3" in (tmp_path / "run.log").read_text()
+    assert_trained_alike(result, alone)
