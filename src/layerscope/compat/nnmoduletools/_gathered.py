@@ -1,0 +1,29 @@
+"""Tensors from several places, under names and shapes of the caller's choice."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from layerscope._files.source import Array, TensorInfo, TensorSource
+
+
+class Part(NamedTuple):
+    """``open`` is called for each reading, so that thousands of files are never open at once."""
+
+    open: Callable[[], TensorSource]
+    name: str
+    info: TensorInfo
+
+
+class Gathered(TensorSource):
+    def __init__(self, description: str, parts: Mapping[str, Part]) -> None:
+        super().__init__(description, {name: part.info for name, part in parts.items()})
+        self._parts = parts
+
+    def _read(self, name: str) -> Array:
+        part = self._parts[name]
+        return part.open()[part.name].reshape(part.info.shape)
+
+
+def part_of(source: TensorSource, name: str, shape: tuple[int, ...] | None = None) -> Part:
+    info = source.info(name)
+    return Part(lambda: source, name, info if shape is None else info._replace(shape=shape))

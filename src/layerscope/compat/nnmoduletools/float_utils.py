@@ -1,0 +1,162 @@
+"""Numbers, or arrays of them, in one floating-point format. ``Float`` does all the rounding."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerscope._errors import UnsupportedError, UsageError
+from layerscope._summary.floats import Float
+
+__all__ = [
+    "bf16",
+    "bfloat16",
+    "bfp16",
+    "f16",
+    "f32",
+    "float8_e4m3",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "fp8_e4m3",
+    "fp8_e5m2",
+    "fp16",
+    "fp32",
+]
+
+
+def _each(function: Callable[..., Any], *arrays: Any) -> NDArray[Any]:
+    # The loop would report the overflows that rounding means to have.
+    with np.errstate(all="ignore"):
+        return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def _arithmetic(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "_Floating", other: Any) -> "_Floating":
+        kind = self._common(other)
+        sides = [kind(self)._numbers, kind(other)._numbers]
+        return kind(_each(operation, *(reversed(sides) if reflected else sides)))
+
+    return method
+
+
+def _comparison(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: "_Floating", other: Any) -> Any:
+        try:
+            kind = self._common(other)
+            return operation(kind(self).value, kind(other).value)
+        except UnsupportedError:
+            return NotImplemented
+
+    return method
+
+
+class _Floating:
+    """Give ``value`` to round it, or ``memory`` for bit patterns. Either may be an array."""
+
+    bits: ClassVar[int]
+    _format: ClassVar[str]
+    _numbers: NDArray[Any]
+    # Has NumPy leave the operation to this class.
+    __array_ufunc__ = None
+
+    def __init__(self, value: Any = None, memory: Any = None) -> None:
+        if (value is None) == (memory is None):
+            name = type(self).__name__
+            raise UsageError(f"Give a value, as in {name}(0.1), or else {name}(memory=0x38).")
+        make, given = (Float, value) if memory is None else (Float.from_bits, memory)
+        if isinstance(given, _Floating):
+            given = given._numbers if memory is None else given.memory
+        plain = np.array(given.tolist() if hasattr(given, "tolist") else given, object)
+        self._numbers = _each(lambda item: make(item, self._format), plain)
+
+    @property
+    def value(self) -> NDArray[np.float32]:
+        """The stored numbers, which float32 holds exactly."""
+        return _each(operator.attrgetter("value"), self._numbers).astype(np.float32)
+
+    @property
+    def memory(self) -> NDArray[Any]:
+        """The bit patterns, as unsigned integers."""
+        return _each(operator.attrgetter("bits"), self._numbers).astype(f"uint{self.bits}")
+
+    def to(self, dtype: Any) -> "_Floating":
+        if not (isinstance(dtype, type) and issubclass(dtype, _Floating)):
+            raise UnsupportedError(f"to takes a class such as f16 or bf16, not {dtype!r:.80}.")
+        return dtype(self)
+
+    def _common(self, other: Any) -> "type[_Floating]":
+        """Two formats meet in the wider, or in float32 where neither holds the other."""
+        if not isinstance(other, _Floating) or type(other) is type(self):
+            return type(self)
+        return float32 if self.bits == other.bits else type(max(self, other, key=lambda x: x.bits))
+
+    __add__ = _arithmetic(operator.add)
+    __sub__ = _arithmetic(operator.sub)
+    __mul__ = _arithmetic(operator.mul)
+    __truediv__ = _arithmetic(operator.truediv)
+    __radd__ = _arithmetic(operator.add, reflected=True)
+    __rsub__ = _arithmetic(operator.sub, reflected=True)
+    __rmul__ = _arithmetic(operator.mul, reflected=True)
+    __rtruediv__ = _arithmetic(operator.truediv, reflected=True)
+    __eq__ = _comparison(operator.eq)
+    __ne__ = _comparison(operator.ne)
+    __lt__ = _comparison(operator.lt)
+    __le__ = _comparison(operator.le)
+    __gt__ = _comparison(operator.gt)
+    __ge__ = _comparison(operator.ge)
+
+    def __neg__(self) -> "_Floating":
+        return type(self)(_each(operator.neg, self._numbers))
+
+    def __pos__(self) -> "_Floating":
+        return self
+
+    def __abs__(self) -> "_Floating":
+        return type(self)(_each(abs, self._numbers))
+
+    def __getitem__(self, index: Any) -> "_Floating":
+        return type(self)(self._numbers[index])
+
+    def __float__(self) -> float:
+        return float(self.value.item())
+
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __repr__(self) -> str:
+        digits = self.bits // 4
+        shown = (f"{item.value:#.10g}(0x{item.bits:0{digits}x})" for item in self._numbers.flat)
+        return f"{self._format}[{', '.join(shown)}]"
+
+
+class float32(_Floating):
+    bits, _format = 32, "float32"
+
+
+class float16(_Floating):
+    bits, _format = 16, "float16"
+
+
+class bfloat16(_Floating):
+    bits, _format = 16, "bfloat16"
+
+
+class float8_e4m3(_Floating):
+    bits, _format = 8, "float8_e4m3fn"
+
+
+class float8_e5m2(_Floating):
+    bits, _format = 8, "float8_e5m2"
+
+
+f32 = fp32 = float32
+f16 = fp16 = float16
+bf16 = bfp16 = bfloat16
+fp8_e4m3 = float8_e4m3
+fp8_e5m2 = float8_e5m2

@@ -1,0 +1,19 @@
+"""Logs every layer's calls, and dumps their tensors as npz files for the comparer."""
+
+from layerscope.compat.nnmoduletools.module_debugger._debugger import (
+    combine_npz,
+    register_hook,
+    save_model_grads,
+    save_model_params,
+    save_tensors,
+)
+from layerscope.compat.nnmoduletools.module_debugger._reader import LogReader
+
+__all__ = [
+    "LogReader",
+    "combine_npz",
+    "register_hook",
+    "save_model_grads",
+    "save_model_params",
+    "save_tensors",
+]
