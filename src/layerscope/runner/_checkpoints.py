@@ -1,8 +1,9 @@
 """The checkpoints in ``model_dir``. One exists once its index does, which is written last."""
 
+import json
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,15 +71,21 @@ def write(folder: Path, step: int, seed: int, tensors: Mapping[str, Any], keep: 
     tidy(folder, step, keep)
 
 
+def announce(folder: Path, names: Sequence[str]) -> None:
+    """List a folder's checkpoints, the latest last, where TensorFlow looks for them."""
+    quoted = [json.dumps(name, ensure_ascii=False) for name in names]
+    lines = [f"model_checkpoint_path: {quoted[-1]}\n"]
+    lines += [f"all_model_checkpoint_paths: {name}\n" for name in quoted]
+    with replacing(folder / "checkpoint") as file:
+        file.write("".join(lines).encode())
+
+
 def tidy(folder: Path, step: int, keep: int) -> None:
     """Make this step's the latest checkpoint, and clear away old ones and what a kill left."""
     steps = [earlier for earlier in kept_steps(folder) if earlier <= step]
     kept = steps[-keep:]  # All of them, if `keep` is 0.
     if kept:
-        lines = [f'model_checkpoint_path: "model.ckpt-{step}"\n']
-        lines += [f'all_model_checkpoint_paths: "model.ckpt-{each}"\n' for each in kept]
-        with replacing(folder / "checkpoint") as file:
-            file.write("".join(lines).encode())
+        announce(folder, [f"model.ckpt-{each}" for each in kept])
     for old in steps[: len(steps) - len(kept)]:
         Path(f"{prefix(folder, old)}.index").unlink()
     for data in folder.glob("model.ckpt-*.data-00000-of-00001"):

@@ -15,6 +15,7 @@ from layerscope._api.warm_start import warm_start
 from layerscope._api.watch import watch
 from layerscope._errors import NotFoundError, UsageError
 from layerscope._record.recorder import Recorder
+from layerscope._text import listed
 from layerscope.runner import _checkpoints as checkpoints
 from layerscope.runner import _predictions as predictions
 from layerscope.runner._checkpoints import SEED, STEP, Checkpoint
@@ -77,7 +78,7 @@ class Experiment:
         """It has a model of its own, on one device, and so cannot disturb a training."""
         network = self._network(tf.distribute.get_strategy())
         steps = self._config.eval_steps if mode == EVAL else self._config.predict_steps
-        return Inference(network, self._dataset(network, mode), mode, steps)
+        return Inference(network, self._dataset(network, mode), mode, steps or None)
 
     def _evaluate(self, inference: Inference, step: int) -> None:
         metrics = inference.evaluate()
@@ -165,7 +166,7 @@ class Experiment:
         loaded, skipped = len(report.loaded), len(report.skipped)
         self._folder.say(f"Warm start from {path}: {loaded} loaded, {skipped} excluded")
         if report.missing:
-            self._folder.warn(f"Not in {path}, so new: {', '.join(report.missing):.500}.")
+            self._folder.warn(f"Not in {path}, so new: {listed(report.missing)}.")
 
     def _loop(self, trainer: Trainer, inference: Inference | None, start: int) -> None:
         config, folder, last = self._config, self._folder, self._config.max_steps or 0

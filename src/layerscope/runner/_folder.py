@@ -19,21 +19,14 @@ from layerscope._text import printable
 from layerscope._view import strict_json
 from layerscope._view.output_files import replacing
 from layerscope.runner._params import Settings
-from layerscope.runner._values import flattened, typed
+from layerscope.runner._values import flattened, plain, typed
+
+_PARAMS = "params.yaml"
 
 
 def write_params(params: Mapping[str, Any], path: Path) -> None:
     with replacing(path, make_folder=True) as file:
-        yaml.safe_dump(_plain(params), file, encoding="utf-8", allow_unicode=True, sort_keys=False)
-
-
-def _plain(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(member) for member in value]
-    return value if type(value) in (bool, int, float, type(None)) else str(value)
+        yaml.safe_dump(plain(params), file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
 
 class Folder:
@@ -43,7 +36,7 @@ class Folder:
         self.path = Path(settings.config.model_dir)
         self._settings, self._is_chief = settings, is_chief
         # As they are before the user's code has had them.
-        self._params = _plain(settings.params)
+        self._params = plain(settings.params)
         self._unwritten: list[str] = []
         self._is_open = False
 
@@ -56,6 +49,7 @@ class Folder:
     def trained_with(self) -> dict[str, Any]:
         """Return the params of the latest training here, by ``section.key``."""
         file = self._params_file(training=True)
+        file = file if file.is_file() else self.path / _PARAMS
         try:
             return flattened(typed(read_config(file, keep_empty=True))) if file.is_file() else {}
         except FormatError:
@@ -105,7 +99,7 @@ class Folder:
 
     def _params_file(self, training: bool) -> Path:
         """The file that the user wrote is never replaced."""
-        source, usual = self._settings.file, self.path / "params.yaml"
+        source, usual = self._settings.file, self.path / _PARAMS
         is_source = source is not None and usual.exists() and usual.samefile(source)
         if training and not is_source:
             return usual

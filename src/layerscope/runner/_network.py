@@ -70,11 +70,13 @@ class Network:
             self._gather()
             if mode == TRAIN and not all(layer.built for layer in self.layers.values()):
                 with keras.StatelessScope():
-                    self.forward(features, TRAIN)
+                    outputs = self.forward(features, TRAIN)
+                self.loss(outputs, features, labels, TRAIN)
         keras.config.set_dtype_policy(policy)
         self._gather()
-        owned = {id(variable) for variable in self.variables.values()}
-        if strays := [each for each in made if each.trainable and id(each) not in owned]:
+        owned = {id(variable) for variable in (self.variables | self.random_state).values()}
+        vital = [each for each in made if each.trainable or "seed_generator" in each.name]
+        if strays := [each for each in vital if id(each) not in owned]:
             raise UsageError(
                 f"{type(self.model).__name__} uses the variable {strays[0].name!r}, which none of "
                 "its attributes holds. Create layers in __init__, as in self.head = Dense(10)."

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
@@ -39,7 +39,7 @@ class RunConfig(BaseModel):
     mode: Annotated[str, one_of("mode", MODES)] = "train"
     model_dir: Annotated[PathText, AfterValidator(_local_folder)] = "model_dir"
     max_steps: Count | None = None
-    eval_steps: Count | None = None
+    eval_steps: Whole | None = None
     eval_frequency: Count | None = None
     predict_steps: Count | None = None
     save_summary_steps: Whole = 1
@@ -111,7 +111,10 @@ def resolve(source: Source, overrides: Mapping[str, Any]) -> Settings:
 
 def check_runconfig(section: Mapping[str, Any]) -> RunConfig:
     given = {key: value for key, value in section.items() if value is not None and value != ""}
-    refuse_hardware(given)
+    if (strategy := str(given.get("execution_strategy")).lower()) in CEREBRAS_STRATEGIES:
+        refuse_hardware(f"The execution_strategy {strategy}")
+    if given.get("cs_ip"):
+        refuse_hardware("cs_ip")
     unknown = [str(key) for key in given if key not in RunConfig.model_fields]
     for key in unknown:
         if close := difflib.get_close_matches(key.lower(), list(RunConfig.model_fields), 1, 0.85):
@@ -126,16 +129,9 @@ def check_runconfig(section: Mapping[str, Any]) -> RunConfig:
     return config
 
 
-def refuse_hardware(runconfig: Mapping[str, Any]) -> None:
-    strategy = runconfig.get("execution_strategy")
-    if str(strategy).lower() in CEREBRAS_STRATEGIES:
-        asked = f"The execution_strategy {strategy}"
-    elif runconfig.get("cs_ip"):
-        asked = "cs_ip"
-    else:
-        return
+def refuse_hardware(what: str) -> NoReturn:
     raise UsageError(
-        f"{asked} needs Cerebras hardware, which layerscope cannot drive. "
+        f"{what} needs Cerebras hardware, which layerscope cannot drive. "
         "Leave it out to run on this machine's CPUs or GPUs."
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layerscope._errors import UnsupportedError
+from layerscope._errors import UnsupportedError, UsageError
 from layerscope._files.source import Array
 from layerscope._view.output_files import replacing
 
@@ -28,6 +28,19 @@ def write_batches(batches: Iterable[Any], folder: Path) -> list[str]:
         joined = {name: np.concatenate([batch[name] for batch in group]) for name in group[0]}
         write_arrays(joined, files[-1])
     return [str(file) for file in files]
+
+
+def stacked(examples: Iterable[Any]) -> dict[str, Array]:
+    """Join the outputs of single examples along a new first axis."""
+    rows = [named_arrays(example) for example in examples]
+    forms = [{name: array.shape for name, array in row.items()} for row in rows]
+    for index, form in enumerate(forms):
+        if form != forms[0]:
+            raise UsageError(
+                f"Prediction {index} has the shapes {form}, and the first {forms[0]}. "
+                "Pad them to one shape, or save them apart."
+            )
+    return {name: np.stack([row[name] for row in rows]) for name in (rows[0] if rows else ())}
 
 
 def write_arrays(arrays: Mapping[str, Array], path: Path) -> None:

@@ -26,7 +26,7 @@ class Program:
         name = getattr(self.make, "__name__", "The model")
         if missing := sorted(getattr(self.make, "__abstractmethods__", ())):
             raise UsageError(f"{name} does not define {', '.join(missing)}. Add each as a method.")
-        model = _call(self.make, self.make.__init__ if _is_model(self.make) else None, params)  # type: ignore[misc]
+        model = _call(self.make, params)
         if not isinstance(model, Model):
             raise UnsupportedError(
                 f"{name} gave a {type(model).__name__}, not a layerscope.runner.Model."
@@ -38,7 +38,7 @@ class Program:
         for name in names:
             for home in (model, *self.homes):
                 if callable(function := getattr(home, name, None)):
-                    dataset = _call(function, None, params)
+                    dataset = _call(function, params)
                     if not isinstance(dataset, import_tensorflow().data.Dataset):
                         kind = type(dataset).__name__
                         raise UnsupportedError(f"{name} must return a tf.data.Dataset, not {kind}.")
@@ -109,12 +109,17 @@ def _run_file(file: Path) -> ModuleType:
     return module
 
 
-def _call(function: Callable[..., Any], initializer: Any, params: dict[str, Any]) -> Any:
-    """Pass the params, unless there is no argument for them."""
-    arguments = list(inspect.signature(initializer or function).parameters.values())
-    arguments = arguments[1:] if initializer else arguments
-    if initializer and [argument.name for argument in arguments] == ["mixed_precision"]:
-        return function(params.get("model", {}).get("mixed_precision", arguments[0].default))
-    if any(a.name == "params" and a.kind is not a.POSITIONAL_ONLY for a in arguments):
+def _call(function: Any, params: dict[str, Any]) -> Any:
+    """Pass the params, if there is an argument for them."""
+    is_class = isinstance(function, type)
+    signature = inspect.signature(function.__init__ if is_class else function)
+    arguments = list(signature.parameters.values())[is_class:]
+    if any(each.name == "params" and each.kind is not each.POSITIONAL_ONLY for each in arguments):
         return function(params=params)
-    return function(params) if arguments else function()
+    if not arguments or arguments[0].kind is arguments[0].VAR_KEYWORD:
+        return function()
+    first = arguments[0]
+    if first.name == "mixed_precision":
+        wanted = params.get("model", {}).get(first.name, first.default is True)
+        return function(mixed_precision=wanted)
+    return function(params) if first.default is first.empty or first.default is None else function()

@@ -71,3 +71,13 @@ def flattened(params: Mapping[Any, Any], place: str = "") -> dict[str, Any]:
         else:
             found[f"{place}{key}"] = value
     return found
+
+
+def plain(value: Any) -> Any:
+    """Return a copy that holds only what YAML can."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {plain(key): plain(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(member) for member in value]
+    return value if type(value) in (bool, int, float, type(None)) else str(value)

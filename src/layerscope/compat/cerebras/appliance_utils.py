@@ -1,0 +1,136 @@
+"""The command line of a ``run.py``. It runs on this machine."""
+
+import argparse
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from layerscope._errors import UnsupportedError, UsageError
+from layerscope.compat.cerebras import run_utils
+from layerscope.runner import Result
+from layerscope.runner._cluster import find_place
+from layerscope.runner._entry import execute
+from layerscope.runner._params import CEREBRAS_STRATEGIES, RunConfig, refuse_hardware, resolve
+from layerscope.runner._program import Program
+from layerscope.runner._values import typed
+
+__all__ = [
+    "ExecutionStrategy",
+    "get_debug_args",
+    "get_debug_mgr_args",
+    "parse_args_and_params",
+    "run_appliance",
+    "setup_logging",
+    "update_debug_args_from_stack_params",
+]
+
+_Params = dict[str, Any]
+_SHORT_FLAGS = {"mode": ["-m"], "model_dir": ["-o"]}
+
+
+class ExecutionStrategy:
+    """The two ways in which Cerebras hardware runs a model."""
+
+    pipeline = "pipeline"
+    weight_streaming = "weight_streaming"
+
+    @classmethod
+    def strategies(cls) -> list[str]:
+        return list(CEREBRAS_STRATEGIES)
+
+    @classmethod
+    def as_appliance_key(cls, key: str) -> run_utils.ExecutionMode:
+        if key not in CEREBRAS_STRATEGIES:
+            raise UsageError(f"There is no strategy {key!r}. Choose from {cls.strategies()}.")
+        modes = run_utils.ExecutionMode
+        return modes.Pipeline if key == cls.pipeline else modes.WeightStreaming
+
+
+def parse_args_and_params(
+    run_dir: str, set_default_params: Callable[[_Params], object] | None = None
+) -> _Params:
+    """Return the file of ``--params``, with the other flags laid over its runconfig."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-p", "--params", required=True, help="A YAML file.")
+    for key in RunConfig.model_fields:
+        if key != "warm_start_rename":
+            parser.add_argument(*_SHORT_FLAGS.get(key, ()), f"--{key}", help=f"runconfig.{key}")
+    flags = {key: value for key, value in vars(parser.parse_args()).items() if value is not None}
+    params = run_utils.get_params(flags.pop("params"))
+    runconfig = params["runconfig"] = params.get("runconfig") or {}
+    run_utils.update_params_from_args(argparse.Namespace(**typed(flags)), runconfig)
+    if not runconfig.get("model_dir"):
+        runconfig["model_dir"] = os.path.join(run_dir, "model_dir")
+    if set_default_params:
+        returned = set_default_params(params)
+        return returned if isinstance(returned, dict) else params
+    return params
+
+
+def run_appliance(
+    model_fn: Callable[..., Any],
+    train_input_fn: Callable[..., Any] | None,
+    eval_input_fn: Callable[..., Any] | None,
+    supported_strategies: Sequence[str],
+    default_params_fn: Callable[[_Params], object] | None = None,
+    stack_params_fn: Callable[[_Params], _Params] | None = None,
+    enable_cs_summaries: bool = False,
+) -> Result:
+    """Do as ``layerscope train`` does. ``model_fn`` is a model's class, or makes one from params.
+
+    The last two arguments matter only on Cerebras hardware, which is refused if it is asked for.
+    """
+    for strategy in supported_strategies:
+        ExecutionStrategy.as_appliance_key(strategy)
+    if not isinstance(model_fn, type) and "labels" in inspect.signature(model_fn).parameters:
+        raise UnsupportedError(
+            "A model_fn(features, labels, mode, params) needs tf.estimator, which TensorFlow has "
+            "removed. Pass the subclass of TFBaseModel instead."
+        )
+    params = parse_args_and_params(os.path.dirname(os.path.abspath(sys.argv[0])), default_params_fn)
+    if "skip_steps" in (params.get("train_input") or {}):
+        params["train_input"]["skip_steps"] = 0  # The runner finds the place in the input itself.
+    settings = resolve(params, {})
+    if run_utils.is_cs(params):
+        refuse_hardware("The environment variable K8S_CS_IP")
+    inputs = SimpleNamespace(train_input_fn=train_input_fn, eval_input_fn=eval_input_fn)
+    return execute(Program(model_fn, [inputs]), settings, find_place())
+
+
+def setup_logging(level: str, logging_dir: str | None = None) -> None:
+    """Set the level of Python's logging, and copy it to ``run.log`` in the folder."""
+    levels = logging.getLevelNamesMapping()
+    if (number := levels.get(str(level).upper())) is None:
+        raise UsageError(f"There is no logging level {level!r}. Choose from {', '.join(levels)}.")
+    logging.basicConfig()
+    root = logging.getLogger()
+    root.setLevel(number)
+    logging.getLogger("tensorflow").setLevel(number)
+    if logging_dir:
+        os.makedirs(logging_dir, exist_ok=True)
+        file = os.path.abspath(os.path.join(logging_dir, "run.log"))
+        if all(getattr(handler, "baseFilename", None) != file for handler in root.handlers):
+            handler = logging.FileHandler(file, encoding="utf-8")
+            handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+            root.addHandler(handler)
+
+
+def get_debug_args(debug_args_path: str | None, debug_ini_path: str | None) -> NoReturn:
+    """Refused: it configures Cerebras hardware."""
+    refuse_hardware("get_debug_args")
+
+
+def get_debug_mgr_args(debug_ini_fp: Any, debug_args: Any) -> NoReturn:
+    """Refused: it configures Cerebras hardware."""
+    refuse_hardware("get_debug_mgr_args")
+
+
+def update_debug_args_from_stack_params(
+    debug_args: Any, stack_params_fn: Callable[[_Params], _Params], params: _Params
+) -> NoReturn:
+    """Refused: it configures Cerebras hardware."""
+    refuse_hardware("update_debug_args_from_stack_params")

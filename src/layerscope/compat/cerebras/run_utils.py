@@ -1,0 +1,193 @@
+"""Params, checkpoints and predictions."""
+
+import enum
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from layerscope._api.files import save
+from layerscope._errors import UsageError
+from layerscope._files.tensorflow_files import import_tensorflow
+from layerscope._record.config_file import read_config
+from layerscope._view.output_files import local_path
+from layerscope.compat.cerebras._weights import GetWeights, get_weight_dict
+from layerscope.runner import _predictions as predictions
+from layerscope.runner._checkpoints import STEP, announce
+from layerscope.runner._cluster import find_place
+from layerscope.runner._folder import write_params
+from layerscope.runner._params import check_runconfig, refuse_hardware
+from layerscope.runner._values import plain, typed
+
+__all__ = [
+    "ExecutionMode",
+    "GetWeights",
+    "check_env",
+    "create_warm_start_settings",
+    "dict_to_checkpoint",
+    "get_csconfig",
+    "get_csrunconfig_dict",
+    "get_execution_mode",
+    "get_gpu_distribution_strategy",
+    "get_input_checkpoint_steps",
+    "get_params",
+    "get_predict_directory",
+    "get_weight_dict",
+    "is_cs",
+    "save_params",
+    "save_predictions",
+    "setup_environment",
+    "update_input_checkpoint_steps",
+    "update_params_from_args",
+]
+
+_PathLike = str | os.PathLike[str]
+_ESTIMATOR_KEYS = (
+    "keep_checkpoint_max",
+    "log_step_count_steps",
+    "save_checkpoints_steps",
+    "save_summary_steps",
+    "tf_random_seed",
+)
+
+
+class ExecutionMode(enum.Enum):
+    WeightStreaming = 1
+    Pipeline = 2
+    OutsideCerebras = 3
+
+
+class _WarmStartSettings(NamedTuple):
+    ckpt_to_initialize_from: str
+    # A regular expression for the names to load.
+    vars_to_warm_start: str
+
+
+def _runconfig(params: Mapping[str, Any]) -> Any:
+    """Callers pass the whole params, or only this section."""
+    return params.get("runconfig", params)
+
+
+def get_execution_mode() -> ExecutionMode:
+    """Always ``OutsideCerebras``."""
+    return ExecutionMode.OutsideCerebras
+
+
+def is_cs(params: Mapping[str, Any]) -> bool:
+    """Tell whether ``cs_ip`` or ``K8S_CS_IP`` asks for a Cerebras system."""
+    return bool(_runconfig(params).get("cs_ip") or os.environ.get("K8S_CS_IP"))
+
+
+def check_env(params: Mapping[str, Any]) -> None:
+    """Refuse a runconfig or an environment with which nothing can run."""
+    check_runconfig(_runconfig(params))
+    if is_cs(params):
+        refuse_hardware("The environment variable K8S_CS_IP")
+    find_place()
+
+
+def get_csconfig(params: Mapping[str, Any]) -> NoReturn:
+    """Refused: it configures Cerebras hardware."""
+    refuse_hardware("get_csconfig")
+
+
+def get_csrunconfig_dict(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the runconfig's seed, and its settings for summaries, checkpoints and the log."""
+    return {key: value for key, value in _runconfig(params).items() if key in _ESTIMATOR_KEYS}
+
+
+def get_gpu_distribution_strategy(params: Mapping[str, Any]) -> Any:
+    """Return the strategy that the runner trains with, or None where there is one device."""
+    check_env(params)
+    import_tensorflow()
+    from layerscope.runner._replicas import choose_strategy
+
+    strategy = choose_strategy(find_place())
+    return strategy if strategy.num_replicas_in_sync > 1 else None
+
+
+def setup_environment(params: Mapping[str, Any]) -> None:
+    """If ``tf_random_seed`` is set, make the rest of this process repeatable."""
+    given = {"tf_random_seed": _runconfig(params).get("tf_random_seed")}
+    if (seed := check_runconfig(given).tf_random_seed) is not None:
+        import_tensorflow().config.experimental.enable_op_determinism()
+        from layerscope.runner._randomness import start_from
+
+        start_from(seed)
+
+
+def get_params(params_file: _PathLike) -> dict[str, Any]:
+    """Read a params file."""
+    params: dict[str, Any] = plain(typed(read_config(params_file, keep_empty=True)))
+    return params
+
+
+def save_params(
+    params: Mapping[str, Any], model_dir: _PathLike, fname: str = "params.yaml"
+) -> None:
+    """Write the params as YAML into ``model_dir``."""
+    write_params(params, local_path(model_dir, "model_dir") / fname)
+
+
+def update_params_from_args(args: Namespace | None, params: dict[str, Any]) -> None:
+    """Copy arguments into a runconfig. One that is None keeps the runconfig's value."""
+    for name, value in vars(args or Namespace()).items():
+        if value is not None or name not in params:
+            params[name] = value
+    if isinstance(steps := params.get("eval_steps"), int) and steps <= 0:
+        params["eval_steps"] = None
+
+
+def create_warm_start_settings(
+    runconfig_params: dict[str, Any], exclude_string: str | None = None
+) -> _WarmStartSettings | None:
+    """Describe the warm start, and note the exclusion in the runconfig, where the runner looks."""
+    if not (path := runconfig_params.get("checkpoint_path")):
+        return None
+    if not exclude_string:
+        return _WarmStartSettings(path, ".*")
+    runconfig_params["warm_start_exclude"] = [f"*{exclude_string}*"]
+    return _WarmStartSettings(path, f"(?!.*{re.escape(exclude_string)}).*")
+
+
+def dict_to_checkpoint(state_dict: Mapping[str, Any], checkpoint_name: _PathLike) -> str:
+    """Write arrays as its folder's latest checkpoint, and return its prefix."""
+    prefix = local_path(checkpoint_name, "checkpoint_name")
+    save(state_dict, f"{prefix}.index")
+    announce(prefix.parent, [prefix.name])
+    return str(prefix)
+
+
+def get_input_checkpoint_steps(model_dir: _PathLike) -> int:
+    """Return the latest checkpoint's ``global_step``, or 0."""
+    if not Path(model_dir, "checkpoint").is_file():
+        return 0
+    weights = GetWeights(model_dir)
+    return int(weights[STEP]) if STEP in weights else 0
+
+
+def update_input_checkpoint_steps(params: dict[str, Any]) -> dict[str, Any]:
+    """Set ``train_input.skip_steps``, for a loop of your own. The runner skips by itself."""
+    runconfig = params["runconfig"]
+    if runconfig.get("mode", "train").startswith("train"):
+        steps = get_input_checkpoint_steps(runconfig["model_dir"])
+        params.setdefault("train_input", {})["skip_steps"] = steps
+    return params
+
+
+def get_predict_directory(model_dir: _PathLike) -> str:
+    """Return the folder that holds the predictions."""
+    if not os.path.isdir(folder := os.path.join(model_dir, predictions.FOLDER)):
+        raise UsageError(f"{model_dir} has no predictions yet. Run the mode predict first.")
+    return folder
+
+
+def save_predictions(
+    model_dir: _PathLike, outputs: Iterable[Any], name: str = "outputs.npz"
+) -> None:
+    """Write one dict for each example as an npz file, with one stacked array for each key."""
+    file = name if name.endswith(".npz") else f"{name}.npz"
+    folder = local_path(model_dir, "model_dir") / predictions.FOLDER
+    predictions.write_arrays(predictions.stacked(outputs), folder / file)
