@@ -151,7 +151,9 @@ def test_it_is_an_ordinary_run(trained):
 def test_every_method_gives_real_gradients(tmp_path, method):
     model = compiled()
     expected = first_gradient(model)
-    paramlake(output_path=tmp_path, gradients={"track_method": method})(fit)(model, 1)
+    paramlake(output_path=tmp_path, gradients={"track_method": method})(
+        lambda: model.fit(X, Y, 4, 1, 0, None, shuffle=False)
+    )()
     stored = ZarrModelAnalyzer(tmp_path).get_tensor_data("dense", "gradients", "kernel", 0)
     assert stored == pytest.approx(expected, abs=1e-6)
 

@@ -59,7 +59,7 @@ def check_stat(stat: str) -> None:
         raise UsageError(f"stat is one of {', '.join(_STATS)}; got {stat!r:.80}.")
 
 
-def _figures(tensor: Array) -> dict[str, float]:
+def _figures(tensor: Array) -> dict[str, Any]:
     values = tensor.astype(np.float64).ravel() if tensor.size else np.full(1, np.nan)
     with np.errstate(all="ignore"):
         norm = np.linalg.norm(values)

@@ -72,7 +72,7 @@ class Fits:
         epochs = self._epochs_of(model)
         self._being_fit.append(model)
         try:
-            result = _fit_with(epochs, fit, list(args), kwargs) if epochs else fit(*args, **kwargs)
+            result = _fit_with(epochs, fit, args, kwargs) if epochs else fit(*args, **kwargs)
         finally:
             self._being_fit.remove(model)
         if not (epochs and lifetime.is_open(epochs.session)):
@@ -127,13 +127,15 @@ class Fits:
         epochs.close(status)
 
 
-def _fit_with(callback: Epochs, fit: Callable[..., Any], args: list[Any], kwargs: Any) -> Any:
+def _fit_with(callback: Epochs, fit: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Add the callback last, so that it sees the others' logs, and leave the caller's list be."""
-    holder, key = (args, _CALLBACKS) if len(args) > _CALLBACKS else (kwargs, "callbacks")
-    given = holder[key] if holder is args else kwargs.get(key)
+    by_position = len(args) > _CALLBACKS
+    given = args[_CALLBACKS] if by_position else kwargs.get("callbacks")
     if not isinstance(given, keras.callbacks.CallbackList):
-        holder[key] = [*keras.tree.flatten(given or []), callback]
-        return fit(*args, **kwargs)
+        extended = [*keras.tree.flatten(given or []), callback]
+        if by_position:
+            return fit(*args[:_CALLBACKS], extended, *args[_CALLBACKS + 1 :], **kwargs)
+        return fit(*args, **kwargs | {"callbacks": extended})
     given.callbacks.append(callback)
     try:
         return fit(*args, **kwargs)
