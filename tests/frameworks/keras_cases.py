@@ -215,6 +215,40 @@ def test_a_dead_relu_layer_in_a_nested_functional_model_is_named(tmp_path):
     assert (finding.kind, finding.layer) == ("dead_units", "block/relu")
 
 
+@pytest.mark.parametrize(
+    ("units", "activation", "loss", "words"),
+    [
+        (2, None, "sparse_categorical_crossentropy", "from_logits=True"),
+        (1, "softmax", "binary_crossentropy", "always 1"),
+        (1, "sigmoid", "categorical_crossentropy", "always 0"),
+        (1, None, keras.losses.BinaryCrossentropy(from_logits=True), None),
+        (1, None, "mse", None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*(axis has size 1|num_classes > 1)")
+def test_the_last_activation_is_held_against_the_loss(tmp_path, units, activation, loss, words):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(units, activation, name="head")])
+    model.compile(optimizers.SGD(0.05), loss, metrics=[] if words else ["binary_crossentropy"])
+    with layerscope.watch(model, path=tmp_path, quiet=True):
+        model.fit(X, (X[:, :1] > 0).astype("float32"), **QUIETLY)
+    faults = [f for f in layerscope.diagnose(tmp_path) if f.severity != "info"]
+    assert [(f.kind, f.layer) for f in faults] == ([("output_mismatch", "head")] if words else [])
+    assert all(words in str(fault) for fault in faults)
+
+
+@pytest.mark.filterwarnings("ignore:.*any trainable weights")
+def test_a_model_that_is_all_frozen_is_told_so_and_nothing_else(tmp_path):
+    model = small(optimizers.SGD(0.05))
+    model.trainable = False
+    model.compile(optimizers.SGD(0.05), "mse")
+    with layerscope.watch(model, path=tmp_path, quiet=True):
+        model.fit(np.tile(X[:1], (128, 1)), np.tile(Y[:1], (128, 1)), **QUIETLY)
+    findings = layerscope.diagnose(tmp_path)
+    assert "Every weight is frozen" in findings[0].message
+    assert "not_checked" not in [finding.kind for finding in findings]
+
+
 class Careless(keras.Model):
     """Rectifies with a function, keeps its dropout from training, and has a layer in a loop."""
 

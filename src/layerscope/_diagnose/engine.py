@@ -14,6 +14,7 @@ from layerscope._diagnose.rules import (
     losses,
     memory,
     non_finite,
+    outputs,
     ranks,
     rounding,
     scales,
@@ -39,6 +40,7 @@ RULES: tuple[Rule, ...] = (
     gradients.no_gradient,
     units.dead_units,
     units.saturated_units,
+    outputs.output_mismatch,
     updates.not_updated,
     updates.update_too_large,
     updates.update_too_small,
@@ -89,6 +91,10 @@ def _apply_rules(trace: Trace) -> list[Finding]:
             unchecked[str(error)].append(rule.__name__)
     if any(finding.kind == "non_finite" for finding in findings):
         unchecked.pop("too few steps were recorded", None)  # The NaN is why.
+        if len(trace.recorded_steps) and not len(trace.usable_steps):
+            unchecked.clear()  # It spoiled the very first step, so no other rule has a sound one.
+    if any(finding.kind == "not_updated" for finding in findings) and not len(trace.grid("grad")):
+        unchecked.clear()  # No optimizer stepped, which other options would not change.
     for reason, kinds in unchecked.items():
         findings.append(not_checked(f"Could not check for {', '.join(kinds)}: {reason}.", kinds))
     return findings

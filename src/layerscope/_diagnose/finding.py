@@ -100,6 +100,8 @@ class CannotCheckError(Exception):
 
 def headline(finding: Finding) -> str:
     where = f" in {finding.layer!r}" if finding.layer else ""
+    if not where and finding.kind == "non_finite" and finding.evidence.get("phase") == "loss":
+        where = " in the loss"
     return finding.kind + where + ("" if finding.step is None else f" from step {finding.step}")
 
 

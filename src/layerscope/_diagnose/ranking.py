@@ -20,6 +20,7 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
     "wrong_mode": (*_BLOW_UP, *_STUCK_UNITS, "update_too_large"),
     "exploding_gradient": _ALL,
     "update_too_large": _ALL,
+    "output_mismatch": (*_STALL, *_STUCK_UNITS, "activation_growth", "loss_spike"),
     "precision_loss": (*_STALL, "dead_units"),
     "activation_growth": _ALL,
     "dead_units": (*_STALL, *_STUCK_UNITS, "loss_spike", "precision_loss"),

@@ -4,11 +4,16 @@ from dataclasses import replace
 
 from layerscope._diagnose.finding import Finding
 
-REPLAY = "run.incident.replay(model, loss_fn) names the operation and its source line."
+REPLAY = "layerscope.open_run(path).incident.replay(model) names the operation and its source line."
+REPLAY_LOSS = (
+    "layerscope.open_run(path).incident.replay(model, lambda output: your_loss) names the "
+    "operation and its source line."
+)
 
 # A phrase, then what it is in Keras and TensorFlow, and in JAX.
 PHRASES = (
     (REPLAY, "", ""),
+    (REPLAY_LOSS, "", ""),
     ("torch.where", "where", "jnp.where"),
     ("a GradScaler", "a LossScaleOptimizer", "a loss scale"),
     (" under autocast", " with a mixed dtype policy", ""),
@@ -24,7 +29,12 @@ PHRASES = (
         "Hand the optimizer all of model.trainable_variables.",
         "Check the optimizer's mask or labels.",
     ),
-    ("Call optimizer.step(), on", "Apply the gradients with", "Call update, on the wrapper of"),
+    (
+        "Call optimizer.step(), on the optimizer that was passed to watch.",
+        "Apply the gradients with the optimizer that was passed to watch.",
+        "Train with rec.optimizer in place of your own. "
+        "For a TrainState, that is state = state.replace(tx=rec.optimizer).",
+    ),
     (
         "Call model.train() before training, and again after each validation.",
         "Call the model with training=True, and give its call a training argument.",

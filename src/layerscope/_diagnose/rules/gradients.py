@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from layerscope._diagnose.grid import Floats
 from layerscope._diagnose.onsets import across, back_to_start, first_stretch, lasting, typical
 from layerscope._diagnose.progress import has_fallen
 from layerscope._diagnose.trace import Trace
+from layerscope._diagnose.weights import AT_RANDOM, starts_at_zero
+from layerscope._text import counted
 
 # How much larger or smaller than at the output a gradient may become on its way back.
 _AMPLIFIED = 3e3
@@ -177,7 +180,7 @@ def _vanished(trace: Trace, layers: list[str], shares: Floats, onset: int) -> Fi
         layer=layers[0],
         step=int(trace.steps[onset]),
         message="The gradient fades on its way back, "
-        f"so the first {len(starved)} layer(s) barely learn.",
+        f"and barely reaches the first {counted(len(starved), 'layer')}.",
         evidence={"share_of_largest_gradient": typical(shares[0, window]), "layers": starved},
         advice="Add residual connections or normalisation, replace sigmoids, "
         "or raise the initial scale.",
@@ -220,6 +223,8 @@ def no_gradient(trace: Trace) -> Iterator[Finding]:
         )
         if len(outputs) and not model.has_run(layer):
             why, advice = "it is never called", "Call it in forward, or remove or freeze it."
+        elif _is_zero_with_the_next(trace, layer):
+            why, advice = "its weights and the next layer's are all zero", AT_RANDOM
         elif not np.isnan(grads.aligned(grads.count, owned[layer])[:, -1]).all():
             why = "its gradient is exactly zero"
             advice = (
@@ -248,10 +253,17 @@ def no_gradient(trace: Trace) -> Iterator[Finding]:
             severity="info",
             layer=layer,
             step=idle[layer],
-            message=f"{len(idle)} trainable layer(s) are not in use, and get no gradient.",
+            message=f"Training leaves {counted(len(idle), 'trainable layer')} unused, "
+            "and so without a gradient.",
             evidence={"layers": list(idle)},
             advice="If that is intended, freeze them.",
         )
+
+
+def _is_zero_with_the_next(trace: Trace, layer: str) -> bool:
+    """One matrix may well start at zero. Two in a row keep each other there."""
+    zero = starts_at_zero(trace)
+    return any(this == layer and zero[this] and zero[after] for this, after in pairwise(zero))
 
 
 def _has_working_twin(trace: Trace, layer: str) -> bool:

@@ -1,6 +1,7 @@
 """What the loss alone shows."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,13 +10,17 @@ from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.grid import Floats
 from layerscope._diagnose.onsets import across, back_to_start, lasting, typical
 from layerscope._diagnose.progress import noise_of, progress
+from layerscope._diagnose.rules.outputs import classes
 from layerscope._diagnose.trace import Trace
+from layerscope._diagnose.weights import AT_RANDOM, frozen_layers, starts_at_zero
+from layerscope._text import listed
 
 _WINDOW = 40
 _SIGMAS = 8.0
 _RATIO_SIGMAS = 6.5
 # One element's share of the squared gradient. A confident wrong class splits it over two.
 _ONE_SAMPLE = 0.4
+_NEAR_CHANCE = 0.05
 _VALIDATION_NAMES = ("val_loss", "eval_loss", "valid_loss", "validation_loss", "test_loss")
 
 
@@ -232,15 +237,34 @@ def divergence(trace: Trace) -> Iterator[Finding]:
 
 def plateau(trace: Trace) -> Iterator[Finding]:
     overall = progress(trace.loss)
-    if overall and len(trace.loss.steps) >= 100 and not overall.beyond_noise(0.01):
-        yield Finding(
-            kind="plateau",
-            severity="info",
-            step=int(trace.loss.steps[0]),
-            message="The loss has not fallen by more than its noise.",
-            evidence={"loss_start": overall.start, "loss_end": overall.end},
-            advice="Check that the labels belong to the inputs, and try to overfit one batch.",
+    if overall is None or len(trace.loss.steps) < 100:
+        return
+    evidence: dict[str, Any] = {"loss_start": overall.start, "loss_end": overall.end}
+    # Learning to guess evenly lowers the loss too.
+    if (count := classes(trace)) and abs(overall.end / np.log(count) - 1) < _NEAR_CHANCE:
+        message = (
+            f"The loss ends at {overall.end:.3g}, "
+            f"and guessing among {count:,} classes gives {np.log(count):.3g}."
         )
+    elif not overall.beyond_noise(0.01):
+        message = "The loss has not fallen by more than its noise."
+    else:
+        return
+    advice = "Check that the labels belong to the inputs, and try to overfit one batch."
+    zero, layers = starts_at_zero(trace), frozen_layers(trace)
+    if 2 * sum(zero.values()) > max(len(zero), 2):
+        advice = f"Most layers start at zero, so their units all learn alike. {AT_RANDOM}"
+    elif frozen := [layer for layer in layers if layers[layer]]:
+        evidence["frozen_layers"] = frozen
+        advice = f"Unfreeze {listed(frozen, 3)}, or check that trained weights are loaded. {advice}"
+    yield Finding(
+        kind="plateau",
+        severity="info",
+        step=int(trace.loss.steps[0]),
+        message=message,
+        evidence=evidence,
+        advice=advice,
+    )
 
 
 def overfitting(trace: Trace) -> Iterator[Finding]:

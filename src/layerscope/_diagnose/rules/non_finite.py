@@ -9,8 +9,9 @@ import numpy as np
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.model import Model
 from layerscope._diagnose.trace import Trace
-from layerscope._diagnose.wording import REPLAY
+from layerscope._diagnose.wording import REPLAY, REPLAY_LOSS
 from layerscope._store.ranks_missing import name_ranks
+from layerscope._text import counted
 
 Row = dict[str, Any]
 
@@ -28,6 +29,8 @@ _SINGULAR = (
     "std",
     "reciprocal",
 )
+
+_IGNORED_LABEL = -100
 
 
 class _Origin(NamedTuple):
@@ -58,6 +61,8 @@ def non_finite(trace: Trace) -> Iterator[Finding]:
         evidence["loss"] = float(loss[0])
     evidence["carriers"] = len({(row["kind"], row["name"]) for row in rows if _is_bad(row)})
     message = origin.message
+    if origin.phase == "weights" and loss_is_finite:
+        message += _when_it_reaches_the_loss(trace, step)
     if trace.reader.merges:
         ranks, sentence = _ranks_at_fault(trace, step, origin)
         evidence |= {"rank": ranks[0] if ranks else None} | ({"ranks": ranks} if ranks[1:] else {})
@@ -71,6 +76,13 @@ def non_finite(trace: Trace) -> Iterator[Finding]:
         evidence=evidence,
         advice=origin.advice,
     )
+
+
+def _when_it_reaches_the_loss(trace: Trace, step: int) -> str:
+    """A bad row of an embedding lies unnoticed until a batch holds its token."""
+    loss = trace.logged["loss"]
+    later = loss.steps[(loss.steps > step) & ~np.isfinite(loss.values)]
+    return f" The loss stays finite until step {later[0]}." if len(later) else ""
 
 
 def _ranks_at_fault(trace: Trace, step: int, origin: _Origin) -> tuple[list[int], str]:
@@ -158,7 +170,7 @@ def _find_origin(
     if loss_is_finite is False:
         message = "The model's output is finite, but the loss computed from it is not."
         advice = "Check the targets, and the loss for log(0) or a division by an empty count. "
-        return _Origin("loss", "", message, advice + REPLAY)
+        return _Origin("loss", "", message, advice + REPLAY_LOSS)
     if forward and forward.row and (forward.row["nans"] or _is_rectified(model, forward.row)):
         return forward  # Masked out of the loss, it still spoils the gradients: 0 times NaN is NaN.
     if origin := _backward_origin(model, rows, first):
@@ -222,7 +234,11 @@ def _blame_forward(model: Model, rows: list[Row], bad: list[Row], output: Row) -
     layer = output["layer"]
     around = [layer, *filter(model.has_run, model.ancestors(layer))]
     maker = next((other for other in around if not was_handed_it(other)), around[-1])
-    if maker == layer:
+    if maker == layer and model.is_root(layer) and not model.is_leaf(layer):
+        if output["count"] == 1 and "loss" in output["name"].removeprefix(layer):
+            return _blame_own_loss(rows, output)
+        message = f"The model's own code, outside its layers, makes an output in which {_values(output)}."
+    elif maker == layer:
         message = f"Its inputs are sound, but in its output {_values(output)}."
     else:
         message = (
@@ -244,6 +260,21 @@ def _blame_forward(model: Model, rows: list[Row], bad: list[Row], output: Row) -
     )
 
 
+def _blame_own_loss(rows: list[Row], loss: Row) -> _Origin:
+    """For a model that is given its labels and returns its loss, as Hugging Face's do."""
+    message = f"The model's layers are finite, but the loss that it returns, {loss['name']}, is not."
+    advice = "Check the labels, and the loss for log(0) or a division by an empty count. "
+    inputs = (row for row in rows if row["kind"] == "input" and row["layer"] == loss["layer"])
+    for row in inputs:
+        if row["call"] == loss["call"] and row["min"] == row["max"] == _IGNORED_LABEL:
+            message += f" Every value of the input {row['name']} is -100, so it averages nothing."
+            advice = (
+                "Drop the samples that have no label left, as when truncation cuts off an answer. "
+            )
+            break
+    return _Origin("forward", loss["layer"], message, advice + REPLAY, loss)
+
+
 def _backward_origin(model: Model, rows: list[Row], first: dict[str, Row]) -> _Origin | None:
     advice = "Look there for sqrt, norm or pow at zero, or torch.where over a branch that is NaN. "
     if row := first.get("activation_grad"):
@@ -251,7 +282,7 @@ def _backward_origin(model: Model, rows: list[Row], first: dict[str, Row]) -> _O
         if all(model.is_root(r["layer"]) for r in sound) and not model.flow(row["name"], "feeds"):
             message = f"The loss is finite, but in its gradient at the output {_values(row)}."
             return _Origin(
-                "loss", "", message, advice.replace("there", "in the loss") + REPLAY, row
+                "loss", "", message, advice.replace("there", "in the loss") + REPLAY_LOSS, row
             )
         message = (
             f"The forward pass is finite. In the gradient that it sends back to {row['name']!r}, "
@@ -268,7 +299,7 @@ def _backward_origin(model: Model, rows: list[Row], first: dict[str, Row]) -> _O
         if everywhere and any(r["kind"] == "activation_grad" for r in rows):
             message = "Every activation's gradient is finite, but no parameter's is."
             advice = "Check penalties on the weights, and clipping, which spreads one NaN to all. "
-            return _Origin("backward", None, message, advice + REPLAY, row)
+            return _Origin("backward", None, message, advice + REPLAY_LOSS, row)
         message = (
             f"The forward pass is finite, but in the gradient of {row['name']!r} {_values(row)}."
         )
@@ -299,6 +330,8 @@ def _optimizer_origin(bad: list[Row]) -> _Origin | None:
         return None
     row = updates[0]
     message = f"The gradients are finite, but in the update of {row['name']!r} {_values(row)}."
+    if others := len({other["name"] for other in updates}) - 1:
+        message += f" It is the same for {counted(others, 'other parameter')}."
     advice = "Check the learning rate and eps, and any optimizer state that was loaded."
     if row["dtype"] == "float16":
         advice = (

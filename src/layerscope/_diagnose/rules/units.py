@@ -9,6 +9,7 @@ from layerscope._diagnose.grid import Floats, Grid
 from layerscope._diagnose.onsets import back_to_start, first_stretch, lasting, typical
 from layerscope._diagnose.progress import has_fallen
 from layerscope._diagnose.trace import Trace
+from layerscope._diagnose.weights import AT_RANDOM, starts_at_zero
 
 _RECTIFIERS = ("relu", "gelu", "threshold", "clampmin", "hardswish", "silu", "mish")
 # A healthy ReLU layer often loses a third of its units, and slowly even more than half.
@@ -94,20 +95,25 @@ def dead_units(trace: Trace) -> Iterator[Finding]:
         step, share, _, layer, before = min(
             found, key=lambda item: (item[0], round(item[1], 1), item[2])
         )
+        why, advice = "", "Check the bias that feeds them and the learning rate, "
+        advice += "or use LeakyReLU or GELU."
+        zero = starts_at_zero(trace)
+        source = layer if layer in zero else trace.model.feeder(layer)
+        if step == trace.steps[0] and zero.get(source):
+            why, advice = f" The weights of {source!r} are all zero from the start.", AT_RANDOM
         yield Finding(
             kind="dead_units",
             severity="warning",
             layer=layer,
             step=step,
             message=f"{-share:.0%} of its units are off for every sample, "
-            "so they pass no gradient.",
+            f"so they pass no gradient.{why}",
             evidence={
                 "dead_share": -share,
                 "share_before": before,
                 "layers": [f[3] for f in found],
             },
-            advice="Check the bias that feeds them and the learning rate, "
-            "or use LeakyReLU or GELU.",
+            advice=advice,
         )
 
 

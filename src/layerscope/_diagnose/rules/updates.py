@@ -7,14 +7,19 @@ import numpy as np
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.grid import Floats
 from layerscope._diagnose.onsets import across, back_to_start, lasting, typical
-from layerscope._diagnose.progress import noise_of, progress
+from layerscope._diagnose.progress import has_fallen, noise_of, progress
 from layerscope._diagnose.trace import Trace
+from layerscope._diagnose.weights import frozen_layers
 from layerscope._summary.layout import UPDATE_SAMPLE
 
 # Shares of a weight's size that one step changes. Alone they prove nothing: the loss must agree.
 _LARGE = 0.05
 _REWRITTEN = 0.5
 _TINY = 1e-4
+_FLOAT16_ADAM = (
+    "The rate is not at fault: in float16, Adam's squared gradients round to zero, and it divides "
+    "by them. Keep the weights in float32 under autocast, or use bfloat16."
+)
 
 
 def _learning_rate(trace: Trace, parameter: str) -> Floats:
@@ -41,6 +46,16 @@ def _ratios(trace: Trace) -> tuple[list[str], Floats]:
 
 def not_updated(trace: Trace) -> Iterator[Finding]:
     """A parameter gets a gradient, yet stays exactly as it is."""
+    if _is_all_frozen(trace):
+        yield Finding(
+            kind="not_updated",
+            severity="error",
+            step=int(trace.loss.steps[0]),
+            message="Every weight is frozen, so training changes nothing.",
+            evidence={"frozen_layers": list(frozen_layers(trace))},
+            advice="Set trainable = True on the layers that should learn, and compile again.",
+        )
+        return
     if trace.meta.get("optimizers") and "time" not in trace.facts:
         yield from _never_stepped(trace)
         return
@@ -97,6 +112,16 @@ def not_updated(trace: Trace) -> Iterator[Finding]:
     )
 
 
+def _is_all_frozen(trace: Trace) -> bool:
+    """Keras fits such a model all the same. One that gradients pass through serves another."""
+    frozen, options = frozen_layers(trace), trace.meta.get("options", {})
+    is_whole = not any(options.get(name) for name in ("include", "exclude", "include_types"))
+    is_fitted = trace.meta.get("framework") == "keras" and bool(trace.meta.get("optimizers"))
+    is_idle = not (len(trace.grid("grad")) or len(trace.grid("activation_grad")))
+    is_stuck = len(trace.loss.steps) >= 15 and not has_fallen(trace.loss, 0.02)
+    return is_whole and is_fitted and is_idle and is_stuck and set(frozen.values()) == {True}
+
+
 def _should_move(trace: Trace, name: str, rates: Floats) -> bool:
     grads, weights = trace.grid("grad"), trace.grid("weight")
     push = rates * np.fmin(grads.rms[grads.index[name]], 1)
@@ -111,7 +136,8 @@ def _never_stepped(trace: Trace) -> Iterator[Finding]:
             kind="not_updated",
             severity="warning",
             step=int(trace.recorded_steps[0]),
-            message="Gradients are computed again and again, but the optimizer has never stepped.",
+            message="Gradients are computed again and again, "
+            "but the watched optimizer has never stepped.",
             evidence={"optimizer_steps": 0},
             advice="Call optimizer.step(), on the optimizer that was passed to watch.",
         )
@@ -194,10 +220,22 @@ def update_too_large(trace: Trace) -> Iterator[Finding]:
                 "loss_before": typical(loss.between(step - 20, step + 1)[-5:]),
                 "loss_peak": float(loss.between(step + 1, step + 21).max()),
             },
-            advice=f"Divide the learning rate by about {max(ratio / 0.01, 3):,.0f}, "
-            "and warm it up.",
+            advice=_FLOAT16_ADAM
+            if _lost_its_divisor(trace, names[row], index, rates)
+            else f"Divide the learning rate by about {max(ratio / 0.01, 3):,.0f}, and warm it up.",
         )
         return
+
+
+def _lost_its_divisor(trace: Trace, parameter: str, index: int, rates: Floats) -> bool:
+    """Sound Adam moves an element by about the rate at most, whatever the gradient's size."""
+    updates = trace.grid("update")
+    row = updates.index[parameter]
+    return (
+        updates.dtypes[row] == "float16"
+        and any("adam" in str(one.get("type")).lower() for one in trace.meta.get("optimizers", ()))
+        and bool(updates.rms[row, index] > 10 * rates[index])
+    )
 
 
 def update_too_small(trace: Trace) -> Iterator[Finding]:

@@ -68,6 +68,13 @@ def nonlinearities() -> list[tuple[Any, str]]:
     return [(home.numpy, "tanh"), *((home.nn, name) for name in names)]
 
 
+def cross_entropies() -> list[tuple[Any, str]]:
+    """Return the backend's functions that take a target, an output and ``from_logits``."""
+    home = getattr(backend, "ops", backend)
+    kinds = "binary", "categorical", "sparse_categorical"
+    return [(home.nn, f"{kind}_crossentropy") for kind in kinds]
+
+
 def trained_by(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 

@@ -27,6 +27,8 @@ class LayerProbes:
         self._after = scene.guard("activations", self._take_outputs)
         for module, name in internals.nonlinearities():
             scene.patches.wrap(module, name, partial(self._around_function, name))
+        for module, name in internals.cross_entropies():
+            scene.patches.wrap(module, name, partial(self._around_loss, name))
 
     def attach(self, layer: Any) -> None:
         for method in ("call", "quantized_call"):
@@ -37,6 +39,18 @@ class LayerProbes:
         result = function(*args, **kwargs)
         if self._scene.is_on() and args and (current := self._scene.position.current) is not None:
             current.survey.add_function(name, args[0], result)
+        return result
+
+    def _around_loss(self, name: str, loss: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Notice whether an output is taken for probabilities or for logits, over its last axis."""
+        result, current = loss(*args, **kwargs), self._scene.position.current
+        if not self._scene.is_on() or current is None or len(args) != 2:
+            return result
+        is_last_axis = kwargs.get("axis", -1) in (-1, (getattr(args[1], "ndim", None) or 0) - 1)
+        # What comes after the update is a metric.
+        if is_last_axis and not current.has_update:
+            suffix = "_with_logits" if kwargs.get("from_logits") else ""
+            current.survey.add_function(name + suffix, args[1], result)
         return result
 
     def _around(self, layer: Any, call: Function, /, *args: Any, **kwargs: Any) -> Any:

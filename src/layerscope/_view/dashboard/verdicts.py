@@ -15,6 +15,7 @@ _VIEWS = {
     "dead_units": ("activation", "zero_share"),
     "input_scale": ("activation", "std"),
     "not_updated": ("update", "ratio"),
+    "output_mismatch": ("activation", "std"),
     "precision_loss": ("grad", "zero_share"),
     "saturated_units": ("activation", "abs_mean"),
     "update_too_large": ("update", "ratio"),

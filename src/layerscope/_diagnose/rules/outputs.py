@@ -1,0 +1,167 @@
+"""A last activation that does not suit the loss."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.grid import Floats
+from layerscope._diagnose.onsets import typical
+from layerscope._diagnose.trace import Trace
+
+_SOFTMAXES = {"Softmax", "LogSoftmax"}
+# The names under which Keras's losses are among the operations that use an output.
+_BINARY, _CATEGORICAL, _ON_LOGITS = "BinaryCrossentropy", "CategoricalCrossentropy", "WithLogits"
+_RAW_SCORES = "Remove the last {}, and give the loss the raw scores."
+
+# A message and its advice.
+_Fault = tuple[str, str]
+
+
+def _outputs(trace: Trace) -> list[int]:
+    grid = trace.grid("activation")
+    return [row for row, layer in enumerate(grid.layers) if trace.model.is_root(layer)]
+
+
+def _losses(trace: Trace, name: str) -> list[str]:
+    return [op for op in trace.model.flow(name, "ops") if _BINARY in op or _CATEGORICAL in op]
+
+
+def _softmax_loss_steps(trace: Trace, name: str) -> Floats:
+    """Return 1 for each step whose gradient is that of a softmax cross-entropy, and else 0.
+
+    That gradient sums to 0, and its sizes to 2 (1 - p), where -log p is the loss.
+    """
+    back = trace.grid("activation_grad")
+    if name not in back.index or not len(trace.loss.steps):
+        return np.zeros(0)
+    row = back.index[name]
+    expected = 2 * (1 - np.exp(-trace.loss.at(trace.steps)))
+    fits = np.abs(back.abs_mean[row] * back.count[row] - expected) < 0.15 * expected
+    balanced = np.abs(back.mean[row]) < 2e-3 * back.abs_mean[row]
+    known = np.isin(trace.steps, trace.loss.steps) & ~np.isnan(back.mean[row])
+    steps: Floats = (fits & balanced)[known].astype(np.float64)
+    return steps
+
+
+def classes(trace: Trace) -> int | None:
+    """Return how many classes the model chooses among, if it is plainly a classifier."""
+    grid, rows = trace.grid("activation"), _outputs(trace)
+    if len(rows) != 1:
+        return None
+    name, units = grid.names[rows[0]], typical(grid.units[rows[0]])
+    losses = "".join(_losses(trace, name))
+    if _BINARY in losses:
+        return 2
+    chooses = _CATEGORICAL in losses or typical(_softmax_loss_steps(trace, name)) == 1
+    is_softmax = "softmax" in trace.model.made_by(name, grid.layers[rows[0]])
+    return int(units) if (chooses or is_softmax) and units > 1 else None
+
+
+def _range(trace: Trace, kind: str, name: str, step: int) -> tuple[float, float, int]:
+    """Return a tensor's least and greatest value, and its size."""
+    for row in trace.rows_at(step):
+        if (row["kind"], row["name"]) == (kind, name) and None not in (row["min"], row["max"]):
+            return row["min"], row["max"], row["count"]
+    return np.nan, np.nan, 0
+
+
+def _has_sigmoid_in_loss(trace: Trace, name: str, step: int) -> bool:
+    """Such a loss's gradient is (sigmoid(output) - label) / count, for labels of 0 and 1."""
+    low, high = 1 / (1 + np.exp(-np.array(_range(trace, "activation", name, step)[:2])))
+    least, most, count = _range(trace, "activation_grad", name, step)
+    return all(low - 0.005 < value < high + 0.005 for value in (least * count + 1, most * count))
+
+
+def _follows_softmax(trace: Trace, row: int) -> bool:
+    model, grid = trace.model, trace.grid("activation")
+    for name, layer in zip(grid.names[:row][::-1], grid.layers[:row][::-1], strict=True):
+        uses = set(model.flow(name, "ops"))
+        if model.made_by(name, layer) == "softmax" and uses and uses <= _SOFTMAXES:
+            return True
+        if model.has_parameters(layer) and not model.is_root(layer):
+            break
+    return False
+
+
+def _one_unit(trace: Trace, row: int, made_by: str) -> _Fault | None:
+    grid = trace.grid("activation")
+    losses = _losses(trace, grid.names[row])
+    advice = "For two classes, use one sigmoid unit with a binary cross-entropy. "
+    advice += "For more, use one unit for each class."
+    # Further outputs may be attention weights, which can rightly be over a single key.
+    is_scored = losses or len(_outputs(trace)) == 1
+    if made_by == "softmax" and is_scored and typical(grid.mean[row]) == 1:
+        return "The softmax is over a single unit, so the output is always 1.", advice
+    if typical(grid.units[row]) == 1 and any(_CATEGORICAL in loss for loss in losses):
+        return "A categorical cross-entropy over a single unit is always 0.", advice
+    return None
+
+
+def _not_probabilities(trace: Trace, row: int, made_by: str) -> _Fault | None:
+    name = trace.grid("activation").names[row]
+    losses = _losses(trace, name)
+    if not losses or _ON_LOGITS in "".join(losses) or made_by in ("softmax", "sigmoid"):
+        return None
+    lowest = np.fmin(*(_range(trace, "activation", name, s)[0] for s in trace.steps[[0, -1]]))
+    if made_by != "relu" and not lowest < -0.01:
+        return None
+    found = "comes from a ReLU" if made_by == "relu" else f"goes down to {lowest:.3g}"
+    return (
+        f"The loss takes probabilities, but the output {found}. What it clips gets no gradient.",
+        "End the model with a softmax or a sigmoid, "
+        "or with no activation and give the loss from_logits=True.",
+    )
+
+
+def _not_logits(trace: Trace, row: int, made_by: str) -> _Fault | None:
+    name = trace.grid("activation").names[row]
+    fits = _softmax_loss_steps(trace, name)
+    # Unbounded outputs fit only at first, while the samples' losses are alike.
+    has_softmax = len(fits) >= 5 and (fits[:5] if made_by == "relu" else fits).mean() > 0.9
+    weak = "so the model can never be confident, and the loss stays high."
+    if made_by in ("softmax", "logsoftmax") and _follows_softmax(trace, row):
+        return f"Softmax is applied twice in a row, {weak}", "Remove one of the two."
+    if made_by in ("softmax", "sigmoid") and has_softmax:
+        message = f"The loss applies its own softmax to the output of a {made_by}, {weak}"
+        return message, _RAW_SCORES.format(made_by)
+    if made_by == "relu" and has_softmax:
+        message = "The scores go through a ReLU, so a class whose score is negative cannot learn."
+        return message, _RAW_SCORES.format("ReLU")
+    steps = trace.steps[[0, len(trace.steps) // 2, -1]]
+    if made_by == "sigmoid" and all(_has_sigmoid_in_loss(trace, name, step) for step in steps):
+        message = f"The loss applies its own sigmoid to the output of a sigmoid, {weak}"
+        return message, _RAW_SCORES.format(made_by)
+    return None
+
+
+def _maker(trace: Trace, row: int) -> str:
+    """Return the innermost layer whose output the model hands on as its own."""
+    grid = trace.grid("activation")
+    same = (grid.mean[:, 0] == grid.mean[row, 0]) & (grid.std[:, 0] == grid.std[row, 0])
+    leaves = (grid.layers[other] for other in np.flatnonzero(same)[::-1])
+    return next(filter(trace.model.is_leaf, leaves), grid.layers[row])
+
+
+def output_mismatch(trace: Trace) -> Iterator[Finding]:
+    grid, model = trace.need("activation"), trace.model
+    # Whatever follows a model that is not trained is no loss of its own.
+    if not (len(trace.grid("grad")) or len(trace.grid("activation_grad"))):
+        return
+    for row in _outputs(trace):
+        made_by = model.made_by(grid.names[row], grid.layers[row])
+        for check in (_one_unit, _not_probabilities, _not_logits):
+            if fault := check(trace, row, made_by):
+                yield Finding(
+                    kind="output_mismatch",
+                    severity="warning",
+                    layer=_maker(trace, row),
+                    step=int(trace.steps[0]),
+                    message=fault[0],
+                    evidence={
+                        "output_mean": typical(grid.mean[row]),
+                        "output_std": typical(grid.std[row]),
+                    },
+                    advice=fault[1],
+                )
+                return
