@@ -46,7 +46,10 @@ class Plain(runner.Model):
         return entropy(labels, model_outputs) + small + sum(self.hidden.losses)
 
     def build_train_ops(self, total_loss):
-        return keras.optimizers.SGD(self.params["optimizer"]["rate"], 0.9, global_clipnorm=0.5)
+        rate, every = self.params["optimizer"]["rate"], self.params["optimizer"].get("every")
+        return keras.optimizers.SGD(
+            rate, 0.9, global_clipnorm=0.5, gradient_accumulation_steps=every
+        )
 
     def build_eval_metric_ops(self, model_outputs, labels, features=None):
         right = tf.argmax(model_outputs, -1) == labels

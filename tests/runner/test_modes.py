@@ -141,14 +141,16 @@ def test_a_warm_start_leaves_out_what_is_excluded(train, trained, tmp_path):
     source = layerscope.load(trained.checkpoint)
     layerscope.save(source, tmp_path / "other.safetensors")
     options = {"checkpoint_path": tmp_path / "other.safetensors", "warm_start_exclude": "head"}
-    options |= {"recording.snapshot_every": 100, "train_input.epochs": 1}
-    with pytest.warns(layerscope.LayerscopeWarning, match="ran out at step 7 of 20"):
+    options |= {"recording.snapshot_every": 100, "train_input.epochs": 1, "optimizer.every": 2}
+    # Seven batches, two to a step.
+    with pytest.warns(layerscope.LayerscopeWarning, match="ran out at step 3 of 20"):
         result = train(tmp_path / "new", **options)
     first = layerscope.load(result.run, step=0)
     np.testing.assert_array_equal(first["dense/kernel"], source["dense/kernel"])
     assert source["head/bias"].any() and not first["head/bias"].any()
     # The same params evaluate what was trained, not what it started from.
-    assert train(tmp_path / "new", mode="eval", **options).step == result.step == 7
+    assert train(tmp_path / "new", mode="eval", **options).step == result.step == 3
+    assert list(layerscope.open_run(result.run).stats("grad", "head/bias")["step"]) == [0, 1, 2]
 
 
 def test_ctrl_c_saves_the_step_and_leaves_no_global_state(train, tmp_path):

@@ -176,11 +176,11 @@ class Experiment:
             folder.warn_of_changes()
             folder.say(f"Resuming from step {start}, after reading the input up to there")
         step, stops, recorder = start, False, None
-        batches = islice(dataset, start, last)
-        batch = next(batches, None)
+        remaining = islice(trainer.steps_in(dataset), start, last)
+        batches = next(remaining, None)
         with held_signals() as held, ExitStack() as stack:
             if self._place.is_chief:
-                options = self._settings.recording | {"resume": True, "start_step": start}
+                options = dict(self._settings.recording, resume=True, start_step=start)
                 recorder = watch(trainer.network.module, trainer.optimizer, **options)
                 stack.enter_context(recorder)
             folder.open()
@@ -188,8 +188,8 @@ class Experiment:
             folder.say(f"Training to step {last}: seed {self._seed}, replicas {replicas}")
             train_on = trainer.compile(dataset.element_spec)
             show = stack.enter_context(folder.bar(start, last))
-            while batch is not None and not stops:
-                loss, stops = train_on(batch, step, bool(held))
+            while batches is not None and not stops:
+                loss, stops = train_on(batches, step, bool(held))
                 if recorder:
                     recorder.log(step=step, loss=loss)
                 step += 1
@@ -201,10 +201,11 @@ class Experiment:
                     self._save(trainer, step, recorder)
                 if inference and _is_due(step, config.eval_frequency):
                     self._validate(trainer.network.variables, inference, step, recorder)
-                batch = next(batches, None)
+                batches = next(remaining, None)
             if step != self._result.step:
                 self._save(trainer, step, recorder)
             if stops:
+                gathered(trainer.network.strategy, 0)  # All stay until the checkpoint is whole.
                 folder.say(f"Stopped at step {step}. The same command goes on from there.")
                 if not held:
                     raise KeyboardInterrupt  # It was another worker's signal.

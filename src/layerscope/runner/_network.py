@@ -47,7 +47,7 @@ class Network:
         with self._making():
             self.model = construct()
         self._outermost = _Outermost(name="model", dtype="float32")
-        self.module = _Module()
+        self.module: Any = _Module()
         vars(self.module)["_layerscope_forward"] = self.forward
 
     def build(self, features: Any, labels: Any, mode: Mode, with_loss: bool = True) -> Any:

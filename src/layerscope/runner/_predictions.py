@@ -59,7 +59,7 @@ def named_arrays(value: Any, name: str = "") -> dict[str, Array]:
     if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
         name, value = name or "outputs", dict(enumerate(value))
     if isinstance(value, Mapping):
-        found = {}
+        found: dict[str, Array] = {}
         for key, member in value.items():
             found |= named_arrays(member, f"{name}.{key}" if name else str(key))
         return found

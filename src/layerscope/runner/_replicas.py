@@ -1,5 +1,6 @@
 """Shares each batch among the local devices and the workers."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ class _Workers(_Hiding, tf.distribute.MultiWorkerMirroredStrategy):  # type: ign
     pass
 
 
+# A second strategy in one process would number its collective operations as the first did.
+@functools.cache
 def choose_strategy(place: Place) -> Any:
     if place.workers > 1:
         try:

@@ -1,11 +1,12 @@
 """One training step, on every replica."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from layerscope._errors import UnsupportedError, UsageError
@@ -45,15 +46,23 @@ class Trainer:
                 found[f"optimizer/{variable.name}" + f"_{repeats}" * (repeats > 0)] = variable.value
         return found
 
-    def compile(self, spec: Any) -> Callable[[Any, int, bool], tuple[float, bool]]:
-        """Return what trains on a batch, and gives the loss and whether any worker is to stop."""
+    def steps_in(self, dataset: Any) -> Iterator[tuple[Any, ...]]:
+        """Yield each step's batches: several where the optimizer accumulates gradients."""
+        worker = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+        return zip(*[iter(dataset)] * (worker.gradient_accumulation_steps or 1), strict=False)
+
+    def compile(self, spec: Any) -> Callable[[Sequence[Any], int, bool], tuple[float, bool]]:
+        """Return what takes a step, and gives its loss and whether any worker is to stop."""
         # One trace serves all batches. Another, made after a resume, might round differently.
         signature = [spec, tf.TensorSpec((), tf.int64), tf.TensorSpec((), tf.float32)]
-        traced = tf.function(self._step, input_signature=signature, autograph=False)
+        traced = tf.function(self._on_batch, input_signature=signature, autograph=False)
 
-        def step(batch: Any, number: int, stopping: bool) -> tuple[float, bool]:
-            given = tf.constant(number, tf.int64), tf.constant(float(stopping))
-            loss, stops = traced(batch, *given).numpy().tolist()
+        def step(batches: Sequence[Any], number: int, stopping: bool) -> tuple[float, bool]:
+            figures = [
+                traced(batch, np.int64(position), np.float32(stopping)).numpy()
+                for position, batch in enumerate(batches, number * len(batches))
+            ]
+            loss, stops = np.mean(figures, axis=0).tolist()
             return loss, stops > 0
 
         return step
@@ -72,8 +81,8 @@ class Trainer:
             optimizer.build(self._trainable)
         return optimizer
 
-    def _step(self, batch: Any, number: Any, stopping: Any) -> Any:
-        self.network.draws.begin(number)
+    def _on_batch(self, batch: Any, position: Any, stopping: Any) -> Any:
+        self.network.draws.begin(position)
         if self._replicas == 1:
             return self._on_replica(batch, tf.constant(1.0), 0, stopping)
 

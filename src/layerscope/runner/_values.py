@@ -64,7 +64,7 @@ def _typed_key(key: Any) -> Any:
 
 def flattened(params: Mapping[Any, Any], place: str = "") -> dict[str, Any]:
     """Map each ``section.key`` to its value."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in params.items():
         if isinstance(value, Mapping):
             found |= flattened(value, f"{place}{key}.")
