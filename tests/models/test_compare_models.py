@@ -359,3 +359,46 @@ def test_a_long_bf16_sum_of_gradients_is_no_fault(narrow_reference):
     models[0][1] = wrong
     if not narrow_reference:
         assert compare_models(*models, ids, **options).first_divergence.name == "1.bias (grad)"
+
+
+def test_rounded_rotary_frequencies_are_named_once_positions_are_long():
+    model, inputs = llama()
+    target = copy.deepcopy(model).bfloat16()
+    far = inputs | {"position_ids": torch.arange(1000, 1012)[None]}
+    near = compare_models(target, model, inputs)
+    assert near.passed and "model.rotary_emb.inv_freq" in near.notes[0]
+    assert "Largest error: " in repr(near)
+    result = compare_models(target, model, far)
+    assert (blamed(result), result.notes) == ("model.rotary_emb", ())
+    assert "casting the buffers 'model.rotary_emb.inv_freq'" in result.first_divergence.reason
+    target.model.rotary_emb = copy.deepcopy(model.model.rotary_emb)
+    result = compare_models(target, model, far)
+    assert result.passed and not result.notes
+
+
+@pytest.mark.parametrize(
+    ("path", "plant", "words"),
+    [
+        ("1", ports.assign("eps", 0.05), "its eps is 0.05, and the reference's 1e-05"),
+        ("3", ports.transpose, "its weight is the reference's, transposed"),
+        ("3", ports.assign("bias", None), "it has no bias"),
+        ("3", lambda m, _: m[3].weight.data[0].add_(1), "not the reference's, at 32 of 1,024"),
+    ],
+)
+def test_a_failure_says_what_the_layer_holds_differently(path, plant, words):
+    model, x = mlp()
+    target = copy.deepcopy(model)
+    plant(target, path)
+    result = compare_models(target.bfloat16(), model, x)
+    assert str(result.first_divergence).startswith(f"in {path!r}")
+    assert words in result.first_divergence.reason and not result.notes
+
+
+def test_a_difference_that_the_inputs_do_not_bring_out_is_noted():
+    model = nn.Sequential(nn.Embedding(9, 16), nn.LayerNorm(16))
+    target = copy.deepcopy(model).bfloat16()
+    target[0].weight.data[8] = torch.nan
+    target[1].eps = 1e-6
+    result = compare_models(target, model, torch.arange(8))
+    assert_passes(result)
+    assert "16 of 144 values" in result.notes[0] and "eps is 1e-06" in result.notes[1]

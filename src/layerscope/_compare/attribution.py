@@ -100,6 +100,23 @@ def explain_integers(evidence: Evidence, precision: Precision) -> Verdict:
     return Verdict(False, f"{wrong} of {evidence.reference.size} values differ")
 
 
+def explain_constants(
+    passed: Verdict, exact: Evidence, precision: Precision, which: str
+) -> Verdict:
+    """Judge a tensor again, by runs that left exact the buffers which the target has rounded.
+
+    Rounding a constant can cost far more than a rounding error: a rotary frequency's error is
+    multiplied by the position.
+    """
+    with np.errstate(all="ignore"):
+        excess = _measure(exact, _noise(exact, precision))
+    if excess <= max(_WIDEST_MARGIN, MARGIN * passed.excess):
+        return passed
+    size = f"{excess:,.1f} times {precision.name} rounding noise"
+    cause = f"it comes from casting {which}, for which the target needs the reference's dtype"
+    return Verdict(False, f"adds an error of {size}: {cause}", excess)
+
+
 def _non_finite(target: Array, reference: Array, precision: Precision) -> Verdict | None:
     odd = ~(np.isfinite(target) & np.isfinite(reference))
     ours, theirs = target[odd], reference[odd]
@@ -114,12 +131,15 @@ def _non_finite(target: Array, reference: Array, precision: Precision) -> Verdic
     return Verdict(False, reason, math.inf)
 
 
-def _weigh(evidence: Evidence, precision: Precision) -> Verdict:
-    reference = evidence.reference
-    noise = _noise(evidence, precision)
+def _measure(evidence: Evidence, noise: Array) -> float:
     # A target may round everything on the way in, or, as under autocast, only some of it.
-    errors = [_difference(evidence.target, centre) for centre in (reference, evidence.rounded)]
-    excess = min(_excess(error / noise) for error in errors)
+    centres = evidence.reference, evidence.rounded
+    return min(_excess(_difference(evidence.target, centre) / noise) for centre in centres)
+
+
+def _weigh(evidence: Evidence, precision: Precision) -> Verdict:
+    noise = _noise(evidence, precision)
+    excess = _measure(evidence, noise)
     size = f"{excess:,.1f} times {precision.name} rounding noise"
     if excess <= MARGIN:
         return Verdict(True, size, excess)

@@ -24,8 +24,13 @@ class Divergence:
     reason: str
 
     def __str__(self) -> str:
-        step = "" if self.step is None else f" at step {self.step}"
-        return f"{layer_name(self.name)}{step}: {self.reason}"
+        if self.step is None:
+            return _told(self.name, self.reason)
+        return f"{layer_name(self.name)} at step {self.step}: {self.reason}"
+
+
+def _told(name: str, reason: str) -> str:
+    return reason if reason.startswith(f"in {name!r} ") else f"{layer_name(name)}: {reason}"
 
 
 class Comparison:
@@ -70,7 +75,13 @@ class Comparison:
             lines.append(f"First divergence: {self.first_divergence}")
         failures = [row for row in self.table.to_dict("records") if not row["passed"]]
         if len(failures) > 1:
-            lines += [f"  {row['name']}: {row['reason']}" for row in failures[:_MOST_LISTED]]
+            for row in failures[:_MOST_LISTED]:
+                # Only in a run does one name stand for tensors of several kinds.
+                kind = f"{row['kind']}: " if "step" in row else ""
+                lines.append(f"  {_told(row['name'], kind + row['reason'])}")
+        if self.passed and "excess" in self.table and self.table["excess"].max() > 0:
+            worst = self.table.iloc[int(self.table["excess"].argmax())]
+            lines.append(f"Largest error: {_told(worst['name'], worst['reason'])}")
         if len(failures) > _MOST_LISTED:
             lines.append(f"  and {len(failures) - _MOST_LISTED:,} more; see .table")
         lines += [f"Note: {note}" for note in self.notes]
@@ -98,9 +109,9 @@ class Comparison:
         tensors = counted(total, "tensor")
         if self.passed:
             identical = int((self.table["status"] == "identical").sum())
-            return (
-                f"PASSED: {tensors}, {'all' if identical == total else f'{identical:,}'} identical"
-            )
+            if identical == total:
+                return f"PASSED: {tensors}, all identical"
+            return f"PASSED: {tensors} ({total - identical:,} close, {identical:,} identical)"
         failures = self.table["status"][~self.table["passed"].astype(bool)]
         kinds = ", ".join(f"{n:,} {status}" for status, n in failures.value_counts().items())
         return f"FAILED: {len(failures):,} of {tensors}" + (f" ({kinds})" if kinds else "")

@@ -18,13 +18,16 @@ from layerscope._compare.tensors import Row
 from layerscope._compare.tolerance import Tolerance
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.arrays import to_array
-from layerscope._frameworks.torch.comparing import noise
+from layerscope._frameworks.torch.comparing import contents, noise
 from layerscope._frameworks.torch.comparing.model_pass import Loss, Sighting, Trial
 from layerscope._frameworks.torch.comparing.pairs import pair
 from layerscope._frameworks.torch.comparing.state import cast, check_loaded
 from layerscope._frameworks.torch.memory import dtype_name
-from layerscope._frameworks.torch.structure import Layer, Structure
+from layerscope._frameworks.torch.structure import Layer, Structure, join
 from layerscope._frameworks.torch.trial_runs import off_the_record
+from layerscope._text import layer_name, listed
+
+_MOST_NOTED = 5
 
 
 def compare_modules(
@@ -63,6 +66,14 @@ class _Bench:
         self._precision = coarsest(str(dtype).removeprefix("torch.") for dtype in dtypes)
         self._dtype: torch.dtype = getattr(torch, self._precision.name)
         self._judge = Judge(tolerance, self._precision, self._explain)
+        by_path = {layer.path: layer for layer in reference.structure.layers.values()}
+        self._differences: dict[str, list[str]] = {}
+        self._constants: dict[str, Tensor] = {}
+        for layer in target.structure.layers.values():
+            if other := by_path.get(target.layers.get(layer.path, "?")):
+                self._differences[layer.path] = contents.differences(layer, other)
+                rounded = contents.rounded_constants(layer.module, other.module)
+                self._constants |= {join(layer.path, name): t for name, t in rounded.items()}
 
     def compare(self, notes: list[str]) -> Comparison:
         rows: list[Row] = []
@@ -81,7 +92,7 @@ class _Bench:
                 shown[row["name"]] = ours, theirs
             rows.append(row)
         target, reference = (t.structure.roots[0] for t in (self._target, self._reference))
-        notes += self._unpaired_notes()
+        notes += self._unpaired_notes() + self._unblamed_notes(rows)
         return places.conclude(rows, notes, (target, reference), _array_source(shown))
 
     def _places(self) -> list[tuple[Key, Sighting]]:
@@ -131,6 +142,10 @@ class _Bench:
         floats = reference.dtype.kind == "f"
         explain = attribution.explain if floats else attribution.explain_integers
         verdict = explain(evidence, self._precision)
+        if verdict.passed and floats and (names := self._constants_behind(key)):
+            rounded, *disturbed = map(sample, self._with_exact_constants)
+            exact = evidence._replace(rounded=rounded, disturbed=disturbed)
+            return attribution.explain_constants(verdict, exact, self._precision, _buffers(names))
         if verdict.passed or key.kind != "grad" or self._dtype.itemsize >= 4:
             return verdict
         # A long sum in a narrow format stalls, once each term is too small to move it.
@@ -142,6 +157,14 @@ class _Bench:
         )
         cause = f"once PyTorch's sum over the batch is done in float32, not {self._precision.name}"
         return again._replace(reason=f"{again.reason}, {cause}") if again.passed else verdict
+
+    def _constants_behind(self, key: Key) -> list[str]:
+        """Name the rounded buffers of the layer that made a value, or else of those inside it."""
+        if key.kind in GRADIENTS:
+            return []
+        path = self._ours.sightings[key].maker.path
+        inside = [name for name in self._constants if not path or name.startswith(f"{path}.")]
+        return [name for name in inside if name.rpartition(".")[0] == path] or inside
 
     def _terms(self, key: Key) -> int:
         layer, values = self._theirs.sightings[key].maker, self._theirs.values
@@ -162,6 +185,13 @@ class _Bench:
     def _disturbed(self) -> list[dict[Key, Tensor]]:
         unit = self._precision.unit
         return [self._replay(noise.Disturbance(unit, n)) for n in range(DISTURBED_RUNS)]
+
+    @cached_property
+    def _with_exact_constants(self) -> list[dict[Key, Tensor]]:
+        """The rounded run, and then the disturbed ones."""
+        disturbances = (noise.Disturbance(self._precision.unit, n) for n in range(DISTURBED_RUNS))
+        alters = noise.rounder(self._dtype), *disturbances
+        return [self._replay(noise.sparing(self._constants.values(), alter)) for alter in alters]
 
     @cached_property
     def _stepwise(self) -> dict[Key, Tensor]:
@@ -190,8 +220,28 @@ class _Bench:
             hint = "; it is in training mode in only one of the models"
         elif other is not None and other.maker.type != sighting.maker.type:
             hint = f"; the reference has {other.maker.type} here"
+        if row["layer"] == sighting.maker.path:
+            hint += "".join(f"; {words}" for words in self._differences.get(row["layer"], ()))
         direction = "the backward pass of " if key.kind in GRADIENTS else ""
         row["reason"] = f"in {direction}{subject}: {row['reason']}{hint}"
+
+    def _unblamed_notes(self, rows: list[Row]) -> list[str]:
+        """Tell of differences that failed no row. Other inputs may yet bring them out."""
+        failed = [row for row in rows if not row["passed"]]
+        blamed = {row["layer"] for row in failed}
+        notes = [
+            f"{layer_name(path)} differs, though no row fails for it: {'; '.join(found)}"
+            for path, found in self._differences.items()
+            if found and path not in blamed
+        ]
+        if len(notes) > _MOST_NOTED:
+            notes[_MOST_NOTED:] = [f"and {len(notes) - _MOST_NOTED:,} more differ in such ways"]
+        if names := [name for name in self._constants if name.rpartition(".")[0] not in blamed]:
+            notes.append(
+                f"the target has rounded {_buffers(names)}; "
+                "the error can grow with the position, so try the longest input too"
+            )
+        return notes
 
     def _unpaired_notes(self) -> list[str]:
         notes = []
@@ -219,6 +269,10 @@ def _only_handed_on(ours: Tensor | None, theirs: Tensor | None) -> bool:
 
 def _has_weights(layer: Layer) -> bool:
     return bool([*layer.module.parameters(), *layer.module.buffers()])
+
+
+def _buffers(names: list[str]) -> str:
+    return f"the buffer{'s' * (len(names) > 1)} {listed(names, 3)}"
 
 
 def _describe(layer: Layer) -> str:

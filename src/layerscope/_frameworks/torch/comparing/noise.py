@@ -1,6 +1,6 @@
 """The disturbances that show how much rounding can move a layer's result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -39,6 +39,13 @@ def longest_sum(module: nn.Module, output: Tensor | None, weight: bool, dtype: t
 
 def rounder(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     return lambda tensor: cast(tensor, dtype).to(tensor.dtype)
+
+
+def sparing(
+    tensors: Iterable[Tensor], alter: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor]:
+    spared = {tensor.data_ptr() for tensor in tensors}
+    return lambda tensor: tensor if tensor.data_ptr() in spared else alter(tensor)
 
 
 class Disturbance:
