@@ -155,6 +155,13 @@ def test_overlap_and_names(train):
         compare(partial, reference, names="haed")
 
 
+def test_a_run_that_never_stepped_fails_despite_its_snapshot(train):
+    empty, trained = train("empty", steps=0, snapshot_every=2), train("full", snapshot_every=2)
+    assert "the target completed no step" in repr(result := compare(empty, trained))
+    assert not result and not compare(trained, empty)
+    assert compare(layerscope.load(empty, step=0), layerscope.load(trained, step=0))
+
+
 def test_command_line_and_two_snapshots_of_one_run(train, tmp_path):
     one, other = train("a", nudge, snapshot_every=3), train("b", snapshot_every=3)
 

@@ -74,6 +74,8 @@ class Side:
         self.steps = range(min(spans)[0], max(last for _, last in spans) + 1) if spans else range(0)
         facts = reader.batches("scalars", columns=["step"], kinds=["recorder"], names=["recorded"])
         self._lists_steps = any(map(len, facts))
+        # A run that died in its first step may have rows of it, or a snapshot.
+        self.has_stepped = self._lists_steps or len(self.steps) > 1
         logged: set[str] = set()
         for batch in reader.batches("scalars", columns=["name"], kinds=["user"]):
             logged.update(batch["name"].unique().to_pylist())

@@ -72,7 +72,12 @@ def compare_runs(
     if failures:
         (kind, name), outcome = failures[0], walk.outcomes[failures[0]]
         first = Divergence(name, layers[kind, name], outcome.step, f"{kind}: {outcome.reason}")
-    if not walk.shared_steps and not verdicts and any(side.files for side in sides) and not first:
+    apart = not walk.shared_steps and not verdicts and any(side.files for side in sides)
+    # Equal starting weights say nothing of a training that never took place.
+    stepless = [side.role for side in sides if not side.has_stepped]
+    if len(stepless) == 1:
+        notes.append(f"the {stepless[0]} completed no step; to compare a snapshot, choose its step")
+    if (apart or len(stepless) == 1) and not first:
         table = table.iloc[:0]
     notes += _notes(sides, walk, bool(verdicts), tolerance, failed_step)
 
