@@ -4,6 +4,8 @@ import math
 import pytest
 from rich.cells import cell_len
 
+import layerscope
+
 
 def output(name):
     return ("activation", name, name)
@@ -123,3 +125,17 @@ def test_damage_is_named_and_the_rest_shown(cli, make_run):
     assert f"Damaged: stats/{segment.name}" in result.stdout
     (warning,) = result.stderr.splitlines()
     assert warning.startswith("warning: ")
+
+
+@pytest.mark.parametrize("stat", ["idle_units", "dead_units"])
+def test_units_are_shown_only_where_they_were_counted(cli, tmp_path, stat):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU())
+    model[0].bias.data.fill_(-99)
+    with layerscope.watch(model, path=tmp_path / "run"):
+        for _ in range(20):
+            model(torch.ones(8, 4)).sum().backward()
+    rows = strict(cli("show", tmp_path / "run", "--stat", stat, "--json").stdout)["tensors"]
+    last = {(row["kind"], row["name"]): row["last"] for row in rows}
+    assert (last["activation", "0"], last["activation", "1"]) == (0, 3)
+    assert ("weight", "0.weight") not in last

@@ -18,7 +18,8 @@ from layerscope._view import rows
 from layerscope._view.trend import Axis, Floats, Integers, Trend, Trends, combine, relative
 
 _MOMENTS = ("mean", "std", "min", "max", "abs_mean", "norm")
-STATS = (*_MOMENTS, "count", "zeros", "nans", "infs", "idle_units", "dead_units")
+_UNIT_STATS = ("idle_units", "dead_units")
+STATS = (*_MOMENTS, "count", "zeros", "nans", "infs", *_UNIT_STATS)
 _KEYS = ["step", "kind", "name", "layer", "order", "nans", "infs"]
 _LAYER_STATS = {"activation": "std", "grad": "norm", "update": "norm", "weight": "norm"}
 
@@ -86,7 +87,8 @@ def gather(
     _, skipped = _step_flags(reader, "skipped")
     axis = Axis.over(steps, recorded)
     wanted = dict.fromkeys(KINDS, stat) if stat else _LAYER_STATS
-    batches = rows.selected(reader, catalog, kind, name, [*{*_KEYS, *wanted.values()}])
+    columns = {*_KEYS, *wanted.values(), *(["units"] if stat in _UNIT_STATS else [])}
+    batches = rows.selected(reader, catalog, kind, name, [*columns])
     trends, onset = _tensor_trends(batches, wanted, axis)
     place = _layer_places(catalog)
     ordered = sorted(
@@ -154,6 +156,8 @@ def _tensor_trends(
                 # These cover only the finite elements, and would make a spoilt tensor look well.
                 values = np.select([nans, infs], [np.nan, np.inf], values)
                 chosen &= nans | infs | ~np.isnan(values)
+            elif stat in _UNIT_STATS:
+                chosen &= batch["units"].to_numpy() > 0
             part = batch.select(["step", *Tensor._fields]).filter(chosen)
             series = _number(part, Tensor._fields, numbers)
             trends.add(series, part["step"].to_numpy(), values[chosen])
