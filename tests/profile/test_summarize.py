@@ -109,3 +109,27 @@ def test_a_tensor_kept_outside_the_model_is_warned_of():
     model.register_forward_hook(lambda _, __, output: kept.append(output))
     with pytest.warns(layerscope.LayerscopeWarning, match="has no values"):
         layerscope.summarize(model)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "roberta"])
+def test_the_guess_fits_the_table_of_positions(kind):
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+    model = AutoModel.from_config(AutoConfig.for_model(kind, max_position_embeddings=8, **sizes))
+    batch, length = layerscope.summarize(model).input_shape
+    model(torch.full((batch, length), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((batch, length + 1), 5))
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_sparse_embedding_has_the_state_of_sparse_adam(given):
+    model = nn.Embedding(500, 4, sparse=True)
+    optimizer = torch.optim.SparseAdam(model.parameters())
+    summary = layerscope.summarize(model, optimizer=optimizer if given else None)
+    model(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    state = [value for value in optimizer.state[model.weight].values() if torch.is_tensor(value)]
+    assert summary.input_shape == (1, 128)
+    assert summary.memory["optimizer_state"] == sum(value.nbytes for value in state)

@@ -124,6 +124,7 @@ def _rehearse(
     task, device = feeding.Task(model, loss_fn, any_loss=True), feeding.device_of(model)
     weights = size_of([*model.parameters(), *model.buffers()])
     trained = [weight for weight in model.parameters() if weight.requires_grad]
+    has_sparse_adam = optimizer is None or isinstance(optimizer, torch.optim.SparseAdam)
     if optimizer is None and trained:
         optimizer = torch.optim.Adam(trained)
     with ExitStack() as stack:
@@ -154,9 +155,11 @@ def _rehearse(
         gradients = size_of(weight.grad for weight in model.parameters() if weight.grad is not None)
         passes, before = ledger.peak, ledger.live
         ledger.peak = before
+        sparse = _take_sparse_gradients(optimizer) if optimizer and has_sparse_adam else []
         if optimizer is not None:
             optimizer.step()
-        state, inputs = ledger.live - before, size_of(tensors_in(batch))
+        moments = 2 * size_of(weight for weight, _ in sparse)
+        state, inputs = ledger.live - before + moments, size_of(tensors_in(batch))
         memory = {
             "weights": weights,
             "gradients": gradients,
@@ -165,11 +168,20 @@ def _rehearse(
             "inputs": None if batch is None else inputs,
             "activations": activations,
             # From the second step on, the state is there during the passes too.
-            "peak": weights + inputs + max(passes + state, ledger.peak),
+            "peak": weights + inputs + max(passes + state, ledger.peak + moments),
         }
     if not real:
         _warn_if_kept(ledger)
     return _Rehearsal(rows, flops, training_flops, memory, task.made_up_loss)
+
+
+def _take_sparse_gradients(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+    """Adam refuses them, and SparseAdam needs values. Its state is two moments of each weight."""
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    taken = [(w, w.grad) for w in weights if w.grad is not None and w.grad.is_sparse]
+    for weight, _ in taken:
+        weight.grad = None
+    return taken
 
 
 def _warn_if_kept(ledger: Ledger) -> None:

@@ -1,6 +1,6 @@
 """Guesses a model's kind and its input from its layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
@@ -36,13 +36,24 @@ def architecture(layers: Sequence[Layer]) -> str:
     return "mlp" if linear else "other"
 
 
+def _positions(model: nn.Module) -> Iterator[int]:
+    """Yield the length of each table of positions. Shapes alone show no index past its end."""
+    for path, module in model.named_modules():
+        name = f"{path.rpartition('.')[2]} {type(module).__name__}".lower()
+        if isinstance(module, nn.Embedding) and ("pos" in name or "wpe" in name):
+            # RoBERTa counts on from its padding index, and BART from an offset.
+            padding = 0 if module.padding_idx is None else module.padding_idx + 1
+            yield max(module.num_embeddings - getattr(module, "offset", padding), 1)
+
+
 def input_shapes(model: nn.Module) -> list[tuple[int, ...]]:
     """List shapes that the model may take, the likeliest first."""
     # Batch normalisation cannot train on one sample.
     batch = 2 if any("BatchNorm" in type(module).__name__ for module in model.modules()) else 1
     layer = first_layer(model)
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-        return [*((batch, length) for length in _LENGTHS), (batch,)]
+        lengths = dict.fromkeys(min([length, *_positions(model)]) for length in _LENGTHS)
+        return [*((batch, length) for length in lengths), (batch,)]
     if isinstance(layer, _CONVOLUTIONS) and layer.in_channels:
         count = len(layer.kernel_size)
         return [(batch, layer.in_channels, *[side] * count) for side in _SIDES[count]]
