@@ -1,5 +1,6 @@
 """The step in which a run first met a harmful NaN or infinity."""
 
+import inspect
 import linecache
 import sys
 from collections.abc import Callable, Mapping
@@ -13,6 +14,8 @@ from layerscope._store.incident import StoredIncident
 
 if TYPE_CHECKING:
     from layerscope._frameworks.torch.incidents.tracing import Source
+
+_LOSS_FN = "as in replay(model, lambda output: criterion(output, targets))"
 
 
 class Call(NamedTuple):
@@ -74,8 +77,8 @@ class Incident:
         torch = sys.modules.get("torch")
         if not (models and torch and all(isinstance(m, torch.nn.Module) for m in models.values())):
             raise UnsupportedError("replay needs the torch.nn.Module, or dict of them, as watched.")
-        if not (loss_fn is None or callable(loss_fn)):
-            raise UnsupportedError("loss_fn must be a function from the model's output to a loss.")
+        if not (loss_fn is None or _takes_one_argument(loss_fn)):
+            raise UnsupportedError(f"loss_fn must be a function of the output alone, {_LOSS_FN}.")
         if self._stored.cause == "update":
             return Replay(
                 "optimizer",
@@ -113,10 +116,20 @@ class Incident:
             return f"the batch itself is bad: there is {value} in {source.tensor}."
         if source.phase == "weights":
             return (
-                f"{source.tensor!r} holds {value} before the replay begins. Load a checkpoint "
-                "from before that step into the model, and replay again."
+                f"the value comes from {source.tensor!r}, which holds {value} before the replay "
+                "begins. If training put it there, load an earlier checkpoint and replay again."
             )
         return (
-            f"the loss is at fault: {source.tensor} is not finite. Pass loss_fn to name the "
-            "operation."
+            f"the loss is at fault: {source.tensor} is not finite. To name the operation, pass "
+            f"loss_fn, {_LOSS_FN}."
         )
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in need not tell its signature.
+        pass
+    return True

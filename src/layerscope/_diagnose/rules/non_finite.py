@@ -237,7 +237,7 @@ def _blame_forward(model: Model, rows: list[Row], bad: list[Row], output: Row) -
     if maker == layer and model.is_root(layer) and not model.is_leaf(layer):
         if output["count"] == 1 and "loss" in output["name"].removeprefix(layer):
             return _blame_own_loss(rows, output)
-        message = f"The model's own code, outside its layers, makes an output in which {_values(output)}."
+        message = f"The model's own code, not a layer, makes an output where {_values(output)}."
     elif maker == layer:
         message = f"Its inputs are sound, but in its output {_values(output)}."
     else:
@@ -262,7 +262,7 @@ def _blame_forward(model: Model, rows: list[Row], bad: list[Row], output: Row) -
 
 def _blame_own_loss(rows: list[Row], loss: Row) -> _Origin:
     """For a model that is given its labels and returns its loss, as Hugging Face's do."""
-    message = f"The model's layers are finite, but the loss that it returns, {loss['name']}, is not."
+    message = f"The model's layers are finite, but its output {loss['name']} is not."
     advice = "Check the labels, and the loss for log(0) or a division by an empty count. "
     inputs = (row for row in rows if row["kind"] == "input" and row["layer"] == loss["layer"])
     for row in inputs:

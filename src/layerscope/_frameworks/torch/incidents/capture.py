@@ -26,6 +26,7 @@ from layerscope._record.session import Session
 from layerscope._record.trees import freeze
 from layerscope._store.incident import write_incident
 from layerscope._summary.formats import NAMES, numpy_dtype
+from layerscope._text import listed
 
 # Larger inputs are only referred to, unless the loop has been seen to change them.
 _MOST_COPIED_BYTES = 1 << 20
@@ -245,8 +246,8 @@ class Capture:
         if size + self._input_bytes + self._gradient_bytes > self._most_bytes:
             self.note(f"The weights ({size:,} bytes) did not fit in incident_bytes.")
             return None
-        if spoiled(weights):
-            self.note("The weights were already spoiled.")
+        if names := list(spoiled(weights)):
+            self.note(f"The weights were not kept, since {listed(names, 3)} had already gone bad.")
             return None
         # Running statistics that this very step has spoiled would mislead a replay.
         bad = spoiled(buffers)

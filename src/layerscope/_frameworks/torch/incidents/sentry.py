@@ -46,6 +46,8 @@ class Sentry:
         # Optimizers whose gradients may be left over from a step that raised.
         self._excused: set[OptimizerProbe] = set()
         self._sentinels: dict[OptimizerProbe, Tensor] = {}
+        # The weights that were bad before each optimizer's first step, and so are not its doing.
+        self._born_bad: dict[OptimizerProbe, set[Tensor]] = {}
         self._backups: list[tuple[Tensor, Tensor]] = []
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self.on_call = guard("the incident", self._on_call)
@@ -73,6 +75,7 @@ class Sentry:
 
     def forget(self, optimizer: OptimizerProbe) -> None:
         self._sentinels.pop(optimizer, None)
+        self._born_bad.pop(optimizer, None)
         self._excused.discard(optimizer)
 
     def unhook(self) -> None:
@@ -104,6 +107,8 @@ class Sentry:
         self._keep_if_forward_was_bad()
         if optimizer.skipped:
             return
+        if optimizer not in self._born_bad and (self._raises or self._capture is not None):
+            self._check_first_weights(optimizer)
         if self._raises:
             self._check_gradients(optimizer)
             self._back_up_doomed_weights(optimizer)
@@ -128,10 +133,22 @@ class Sentry:
     def _is_on_device(self, optimizer: OptimizerProbe) -> bool:
         return any(map(self._session.late.holds, _parameters(optimizer)))
 
+    def _check_first_weights(self, optimizer: OptimizerProbe) -> None:
+        # On a device the check would be a wait.
+        weights = () if self._is_on_device(optimizer) else _parameters(optimizer)
+        bad = spoiled({p: p for p in weights})
+        self._born_bad[optimizer] = set(bad)
+        if bad and self._raises:
+            self._raise(
+                f"{self._name(bad)} was not finite before the first update, which was not made. "
+                "Check the checkpoint or the initialiser."
+            )
+
     def _check_weights(
         self, optimizer: OptimizerProbe, backups: Sequence[tuple[Tensor, Tensor]] = ()
     ) -> None:
-        if bad := spoiled({p: p for p in _parameters(optimizer)}):
+        known = self._born_bad.get(optimizer, ())
+        if bad := spoiled({p: p for p in _parameters(optimizer) if p not in known}):
             for parameter, backup in backups:
                 parameter.detach().copy_(backup)
             self._keep("update")

@@ -62,6 +62,8 @@ class Tracer(internals.DispatchMode):
         self.phase = "forward"
         self._layers = layers
         self._sources = WeakIdKeyDictionary()
+        # How many spoiled weights had been used before each was. The first one used is the source.
+        self._uses: dict[Source, int] = {}
         # Autograd numbers its nodes in order. These are the forward sites of those numbers.
         self._numbers: list[int] = []
         self._sites: list[Site] = []
@@ -89,7 +91,9 @@ class Tracer(internals.DispatchMode):
                     name = "a tensor from outside the model, such as the targets"
                     source = Source("input", found, self._site(), None, name, is_mask)
                 # Weights and buffers may have been spoiled by the very value that is sought.
-                ranked.append(((not source.is_mask, source.phase != "weights", found), source))
+                made = source.phase != "weights"
+                use = 0 if made else self._uses.setdefault(source, len(self._uses))
+                ranked.append(((not source.is_mask, made, -use, found), source))
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
     def __torch_dispatch__(
