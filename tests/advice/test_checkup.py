@@ -47,6 +47,7 @@ def test_a_full_checkup_changes_nothing_and_keeps_names_as_text(training, tmp_pa
     page = Page(report.save(tmp_path / "a.html"))
     assert f"{NAME}.weight" in page.words
     assert report.profile.verdict in page.words
+    assert report.profile.advice[0] in " ".join(repr(report).split())
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
     pictures = {found["alt"]: found["src"] for tag, found in page.tags if tag == "img"}
     assert pictures.keys() == {"Step breakdown", "Gradient norms", "Loss by learning rate"}
@@ -61,6 +62,7 @@ def test_a_nan_in_the_weights_is_traced_by_the_trial(training, tmp_path):
     model, loader, *rest = setup.arguments
     report = layerscope.checkup(model, iter(loader), *rest, steps=2, measure=False)
     assert (report.findings[0].kind, report.findings[0].layer) == ("non_finite", "4")
+    assert f"In '4': {report.findings[0].message}" in " ".join(repr(report).split())
     assert (report.gradients["source"], report.gradients["with_nans"]) == ("trial step", 6)
     assert all(weight.grad is None for weight in model.parameters())
     plain = json.loads(json.dumps(report.to_dict(), allow_nan=False))

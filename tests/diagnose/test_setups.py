@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from typer.testing import CliRunner
 
 import layerscope
+from layerscope._cli import app
 
 
 def network(*last, width=4, hidden=nn.ReLU):
@@ -92,3 +94,7 @@ def test_a_loss_that_falls_only_to_chance_is_a_plateau(tmp_path):
     assert found.evidence["loss_start"] > 1.1 * found.evidence["loss_end"]
     assert "4 classes gives 1.39" in found.message
     assert "Unfreeze '0'" in found.advice
+    assert repr(findings).startswith("No faults found, but the model has learned little")
+    shown = " ".join(CliRunner().invoke(app, ["diagnose", str(tmp_path)]).stdout.split())
+    assert "learned little" in shown
+    assert found.advice in shown

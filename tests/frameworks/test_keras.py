@@ -21,4 +21,4 @@ def test_the_cases(backend):
 
 def test_each_phrase_that_is_reworded_is_still_in_a_rule():
     rules = "".join(path.read_text() for path in Path(_diagnose.__path__[0]).glob("rules/*.py"))
-    assert [row[0] for row in PHRASES[1:] if row[0] not in rules] == []
+    assert [row[0] for row in PHRASES if row[1] and row[0] not in rules] == []

@@ -97,6 +97,13 @@ def test_a_checkpoint_hides_no_layer(reentrant):
     assert list(profile.layers["calls"]) == [1] * 6
 
 
+def test_an_operator_that_outlasts_the_whole_step_is_no_evidence():
+    profile = layerscope.profile(mlp(), (X, Y), cross_entropy, **QUICK)
+    for taken, is_named in ((0.0, True), (1e9, False)):
+        profile.operators["cpu_ms"] = taken
+        assert any("slowest operator" in line for line in profile.evidence) == is_named
+
+
 def test_inference_on_a_shape_with_a_trace_and_every_view(tmp_path):
     profile = layerscope.profile(mlp(), (1000, 8), trace=tmp_path / "trace.json", **QUICK)
     assert not profile.training

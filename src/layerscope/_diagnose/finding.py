@@ -1,5 +1,6 @@
 """One thing that is wrong with a run, or worth knowing about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from layerscope._text import counted, listed, printable_lines
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES = ("error", "warning", "info")
+ALL_CLEAR = "no faults found"
 _MOST_SHOWN = 10
 _MOST_CONSEQUENCES = 5
 # Users make findings too, and a wrong type would fail only later, in ranking or printing.
@@ -85,10 +87,7 @@ class Findings(list[Finding]):
         return f"<div>{_html.note(self._verdict())}{''.join(shown)}</div>"
 
     def _verdict(self) -> str:
-        faults = sum(finding.severity != "info" for finding in self)
-        verdict = f"{counted(faults, 'fault')} found" if faults else "No faults found"
-        if not faults and any(finding.kind == "not_checked" for finding in self):
-            verdict += ", but not everything could be checked"
+        verdict = verdict_on(self).capitalize()
         if len(self) > _MOST_SHOWN:
             verdict += f"; these are the first {_MOST_SHOWN} of {len(self):,} findings"
         return verdict + "."
@@ -96,6 +95,15 @@ class Findings(list[Finding]):
 
 class CannotCheckError(Exception):
     """A rule lacks its data; the message says which."""
+
+
+def verdict_on(findings: Sequence[Finding]) -> str:
+    if faults := sum(finding.severity != "info" for finding in findings):
+        return f"{counted(faults, 'fault')} found"
+    kinds = {finding.kind for finding in findings}
+    if "plateau" in kinds:
+        return f"{ALL_CLEAR}, but the model has learned little"
+    return ALL_CLEAR + (", but not everything could be checked" if "not_checked" in kinds else "")
 
 
 def headline(finding: Finding) -> str:

@@ -23,6 +23,11 @@ PHRASES = (
         "stop_gradient, a cast to integers, .numpy() or",
         "stop_gradient, a cast to integers or",
     ),
+    (
+        "Load in parallel (num_workers, persistent_workers, pin_memory)",
+        "Prefetch with tf.data or a PyDataset's workers, raise steps_per_execution",
+        "Prefetch batches in the background",
+    ),
     ("Call it in forward", "Use it in call", "Use it in the forward pass"),
     (
         "Build the optimizer from model.parameters(), after replacing layers.",

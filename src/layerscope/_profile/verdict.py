@@ -54,8 +54,10 @@ def evidence(found: Measurements) -> Iterator[str]:
             f"{milliseconds(row[f'{phase}_ms'])}, or {share:.0%} of that pass."
         )
     for row in found.operators.head(1).to_dict("records"):
-        taken = milliseconds(row["device_ms"] if row["device_ms"] > 0 else row["cpu_ms"])
-        yield f"The slowest operator is {row['operator']}: {taken} a step."
+        taken = row["device_ms"] if row["device_ms"] > 0 else row["cpu_ms"]
+        # Operators are timed in a single step, so one that outlasts the usual work was held up.
+        if taken <= step["mean_ms"] - _part(found, "fetch")["mean_ms"]:
+            yield f"The slowest operator is {row['operator']}: {milliseconds(taken)} a step."
     peak = scaled(found.memory["peak"], "B")
     yield f"A step does {scaled(found.flops, 'FLOP')}, and its peak memory is {peak}."
 

@@ -41,14 +41,20 @@ def gradient_line(gradients: Report) -> str:
     return f"{line}: {', '.join(odd)}." if odd else f"{line}, all finite."
 
 
+def _told(fault: Report) -> str:
+    where = f"In {fault['layer']!r}: " if fault["layer"] else ""
+    return f"{where}{fault['message']} {fault['advice']}".strip()
+
+
 def lines(report: Report) -> Facts:
     model, found = report["architecture"], report["findings"]
     facts = [("Model", f"{model['architecture']}, {model['parameters']:,} parameters")]
     if report["profile"]:
-        facts.append(("Profile", report["profile"]["verdict"]))
+        profile = report["profile"]
+        facts.append(("Profile", " ".join([profile["verdict"], *profile["advice"][:1]])))
     if report["gradients"]:
         facts.append(("Gradients", gradient_line(report["gradients"])))
-    faults = [(fault["kind"], fault["message"]) for fault in faults_in(report)]
+    faults = [(fault["kind"], _told(fault)) for fault in faults_in(report)]
     if found is not None:
         facts += faults or [("Findings", f"No faults in {report['findings_source']}.")]
     facts += [(p["topic"], f"{p['message']} ({p['basis']})") for p in report["advice"]]

@@ -7,8 +7,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from layerscope._diagnose.finding import Finding, headline, show
-from layerscope._text import counted, printable
+from layerscope._diagnose.finding import ALL_CLEAR, Finding, headline, show, verdict_on
+from layerscope._text import printable
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
 _MOST_CONSEQUENCES = 5
@@ -17,12 +17,8 @@ _MOST_CONSEQUENCES = 5
 def render(path: str, meta: Mapping[str, Any], findings: Sequence[Finding]) -> RenderableType:
     faults = [finding for finding in findings if finding.severity != "info"]
     notes = [_note(finding) for finding in findings if finding.severity == "info"]
-    if faults:
-        verdict = (f"{counted(len(faults), 'fault')} found", "bold")
-    elif any(finding.kind == "not_checked" for finding in findings):
-        verdict = ("no faults found, but not everything could be checked", "bold")
-    else:
-        verdict = ("no faults found", "bold green")
+    words = verdict_on(findings)
+    verdict = words, "bold green" if words == ALL_CLEAR else "bold"
     status = "" if meta["status"] == "finished" else f" ({meta['status']})"
     parts: list[RenderableType] = [Text.assemble(printable(path + status), ": ", verdict)]
     for fault in faults:
@@ -50,7 +46,8 @@ def _details(finding: Finding) -> Table:
 
 def _note(finding: Finding) -> tuple[str, str]:
     about = "" if finding.kind == "not_checked" else f"{headline(finding)}: "
-    return "info:", about + finding.message
+    advice = f" {finding.advice}" if finding.kind == "plateau" else ""
+    return "info:", about + finding.message + advice
 
 
 def _fields(rows: Sequence[tuple[str, str]], style: str = "") -> Table:

@@ -50,7 +50,10 @@ export async function loadPage(state, view, run, other, onLate) {
       ),
   ]);
   const all = findings.value?.findings ?? [];
-  const finding = all[integer(state.finding)] ?? all.find(({ severity }) => severity !== "info");
+  const finding =
+    all[integer(state.finding)] ??
+    all.find(({ severity }) => severity !== "info") ??
+    all.find(({ kind }) => kind === "plateau");
   const ranges = stepRanges(state, [run, other]);
   return {
     state,
