@@ -47,9 +47,11 @@ class Plain(runner.Model):
 
     def build_train_ops(self, total_loss):
         rate, every = self.params["optimizer"]["rate"], self.params["optimizer"].get("every")
-        return keras.optimizers.SGD(
+        sgd = keras.optimizers.SGD(
             rate, 0.9, global_clipnorm=0.5, gradient_accumulation_steps=every
         )
+        scaled = self.params["optimizer"].get("scaled")
+        return keras.optimizers.LossScaleOptimizer(sgd) if scaled else sgd
 
     def build_eval_metric_ops(self, model_outputs, labels, features=None):
         right = tf.argmax(model_outputs, -1) == labels

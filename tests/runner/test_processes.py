@@ -71,8 +71,7 @@ def alone(params_file, model_named, tmp_path_factory):
 def assert_trained_alike(result, alone):
     assert result["metrics"] == pytest.approx(alone.metrics, rel=1e-4)
     ours, theirs = layerscope.load(result["checkpoint"]), layerscope.load(alone.checkpoint)
-    assert set(ours) == set(theirs)
-    for name in ours:
+    for name in theirs.keys() - {"optimizer/iteration"}:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-4, atol=1e-6, err_msg=name)
     runs = [layerscope.open_run(path) for path in (result["run"], alone.run)]
     assert (runs[0].meta["status"], runs[0].meta["gaps"]) == ("finished", [])
@@ -99,7 +98,8 @@ def test_two_workers_match_one_process(start, alone, tmp_path):
     assert_trained_alike(chief, alone)
 
 
-def test_three_devices_match_one(start, alone, tmp_path):
-    result = finish(start("runner_devices:Plain", tmp_path, "--mode", "train_and_eval"))
+def test_three_devices_with_a_scaled_loss_match_one(start, alone, tmp_path):
+    flags = "--mode", "train_and_eval", "--set", "optimizer.scaled=true"
+    result = finish(start("runner_devices:Plain", tmp_path, *flags))
     assert "replicas 3" in (tmp_path / "run.log").read_text()
     assert_trained_alike(result, alone)

@@ -66,7 +66,7 @@ def choose_strategy(place: Place) -> Any:
 
 def gathered(strategy: Any, number: int) -> list[int]:
     """Return each replica's number, the chief's first, once all have given theirs."""
-    if strategy.num_replicas_in_sync == 1:
+    if not isinstance(strategy, _Workers):
         return [number]
     own = strategy.experimental_distribute_values_from_function(
         lambda _: tf.constant([number], tf.int64)

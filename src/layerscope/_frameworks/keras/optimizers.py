@@ -28,6 +28,7 @@ def family(optimizer: Any) -> Iterator[Any]:
 class OptimizerProbe:
     def __init__(self, scene: Scene, optimizer: Any) -> None:
         self._scene, self._optimizer = scene, optimizer
+        # Filled during an update, which under a strategy may go on in other threads.
         self._offered: list[tuple[Any, Any]] = []
         self._prepare = scene.guard("the optimizer's settings", self._begin_update)
         self._send_gradients = scene.guard("gradients", self._send)
@@ -164,18 +165,18 @@ class OptimizerProbe:
             self._signal(scene.host.end_update)
 
     def _around_update_step(self, step: Function, grads: Any, variables: Any, *rest: Any) -> Any:
-        if self._scene.position.in_update:
+        if self._offered:
             self._send_gradients(zip(grads, variables, strict=False))
         return step(grads, variables, *rest)
 
     def _around_all_reduce(self, all_reduce: Function, pairs: Any) -> Any:
         reduced = all_reduce(pairs)
-        if self._scene.position.in_update:
+        if self._offered:
             self._send_gradients(reduced)
         return reduced
 
     def _around_skip(self, skip: Function, *args: Any) -> Any:
-        if self._scene.position.in_update:
+        if self._offered:
             self._signal(self._scene.host.skip_update)
             self._send_gradients(self._offered)
         return skip(*args)
