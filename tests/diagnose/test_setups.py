@@ -94,7 +94,7 @@ def test_a_loss_that_falls_only_to_chance_is_a_plateau(tmp_path):
     assert found.evidence["loss_start"] > 1.1 * found.evidence["loss_end"]
     assert "4 classes gives 1.39" in found.message
     assert "Unfreeze '0'" in found.advice
-    assert repr(findings).startswith("No faults found, but the model has learned little")
+    assert repr(findings).startswith("No faults found, but the loss is on a plateau")
     shown = " ".join(CliRunner().invoke(app, ["diagnose", str(tmp_path)]).stdout.split())
-    assert "learned little" in shown
+    assert "on a plateau" in shown
     assert found.advice in shown

@@ -102,7 +102,7 @@ def verdict_on(findings: Sequence[Finding]) -> str:
         return f"{counted(faults, 'fault')} found"
     kinds = {finding.kind for finding in findings}
     if "plateau" in kinds:
-        return f"{ALL_CLEAR}, but the model has learned little"
+        return f"{ALL_CLEAR}, but the loss is on a plateau"
     return ALL_CLEAR + (", but not everything could be checked" if "not_checked" in kinds else "")
 
 
