@@ -180,7 +180,8 @@ class Experiment:
         batches = next(remaining, None)
         with held_signals() as held, ExitStack() as stack:
             if self._place.is_chief:
-                options = dict(self._settings.recording, resume=True, start_step=start)
+                options = self._settings.recording.copy()
+                options.update(resume=True, start_step=start)
                 recorder = watch(trainer.network.module, trainer.optimizer, **options)
                 stack.enter_context(recorder)
             folder.open()

@@ -48,7 +48,7 @@ class Network:
             self.model = construct()
         self._outermost = _Outermost(name="model", dtype="float32")
         self.module: Any = _Module()
-        vars(self.module)["_layerscope_forward"] = self.forward
+        self.module._layerscope_forward = self.forward
 
     def build(self, features: Any, labels: Any, mode: Mode, with_loss: bool = True) -> Any:
         """Make the variables by a first call, which trains none of them. Return its loss."""
