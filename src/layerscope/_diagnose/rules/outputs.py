@@ -103,7 +103,8 @@ def _not_probabilities(trace: Trace, row: int, made_by: str) -> _Fault | None:
     losses = _losses(trace, name)
     if not losses or _ON_LOGITS in "".join(losses) or made_by in ("softmax", "sigmoid"):
         return None
-    lowest = np.fmin(*(_range(trace, "activation", name, s)[0] for s in trace.steps[[0, -1]]))
+    first, last = (_range(trace, "activation", name, step)[0] for step in trace.steps[[0, -1]])
+    lowest = np.fmin(first, last)
     if made_by != "relu" and not lowest < -0.01:
         return None
     found = "comes from a ReLU" if made_by == "relu" else f"goes down to {lowest:.3g}"
