@@ -10,7 +10,7 @@ EXTRAS = $(shell $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"].keys() - {"tensorflow"}, sep=",")')
 BENCHMARKS := $(filter-out __init__ workloads _%,$(basename $(notdir $(wildcard benchmarks/*.py)))) faults
 
-.PHONY: demo test test-newest lint format bench
+.PHONY: demo test test-newest test-wheel lint format bench
 
 demo: $(VENV)/.installed
 	@$(BIN)/layerscope demo
@@ -22,6 +22,9 @@ test: $(VENV)/.installed-dev
 test-newest: $(VENV)/.installed-dev $(NEWEST)/.installed
 	LAYERSCOPE_OTHER_PYTHON=$(abspath $(BIN))/python $(NEWEST)/bin/pytest -n 2 \
 		$(addprefix tests/,summary store tensors versions cli) $(ARGS)
+
+test-wheel:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/check-install
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
