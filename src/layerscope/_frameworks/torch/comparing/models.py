@@ -19,7 +19,7 @@ from layerscope._compare.tolerance import Tolerance
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.arrays import to_array
 from layerscope._frameworks.torch.comparing import contents, noise
-from layerscope._frameworks.torch.comparing.model_pass import Loss, Sighting, Trial
+from layerscope._frameworks.torch.comparing.model_pass import Alter, Loss, Sighting, Trial
 from layerscope._frameworks.torch.comparing.pairs import pair
 from layerscope._frameworks.torch.comparing.state import cast, check_loaded
 from layerscope._frameworks.torch.memory import dtype_name
@@ -190,7 +190,7 @@ class _Bench:
     def _with_exact_constants(self) -> list[dict[Key, Tensor]]:
         """The rounded run, and then the disturbed ones."""
         disturbances = (noise.Disturbance(self._precision.unit, n) for n in range(DISTURBED_RUNS))
-        alters = noise.rounder(self._dtype), *disturbances
+        alters: list[Alter] = [noise.rounder(self._dtype), *disturbances]
         return [self._replay(noise.sparing(self._constants.values(), alter)) for alter in alters]
 
     @cached_property
