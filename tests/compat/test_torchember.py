@@ -11,7 +11,7 @@ from torch import nn
 
 import layerscope
 from layerscope._record import lifetime
-from layerscope.compat.torchember.core import torchEmber
+from layerscope.compat.torchember import core, torchEmber
 
 pytestmark = pytest.mark.filterwarnings("error::layerscope.LayerscopeWarning")
 
@@ -121,6 +121,29 @@ def test_marks_and_arming(model):
     assert finished(ember).stats("grad", "0.bias")["step"].max() == 5
 
 
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_arming_only_around_log_model_records_what_that_call_finds(model, has_optimizer):
+    ember, optimizer = torchEmber(model), has_optimizer and sgd(model)
+    weight, expected = model[0].weight, []
+    ember.disarm()
+    for step in range(4):
+        model.zero_grad()
+        backward(model)
+        if optimizer:
+            optimizer.step()
+        if step % 2:
+            ember.arm()
+            expected += [weight.norm().item(), weight.grad.norm().item()]
+        ember.log_model()
+        ember.log_model()
+        ember.disarm()
+    run = finished(ember)
+    rows = run.stats(name="0.weight").sort_values(["step", "kind"], ascending=[True, False])
+    assert list(rows["step"]) == [1, 1, 3, 3]
+    np.testing.assert_allclose(rows["norm"], expected, rtol=1e-5)
+    assert list(run.steps()["recorded"]) == [False, True, False, True]
+
+
 def test_metrics_of_each_type(model):
     ember, optimizer = torchEmber(model), sgd(model)
 
@@ -146,6 +169,7 @@ def test_metrics_of_each_type(model):
 
 
 def test_only_pytorch_models_are_taken():
+    assert core.torchEmber is torchEmber
     with pytest.raises(layerscope.LayerscopeError, match="not str"):
         torchEmber("model")
 

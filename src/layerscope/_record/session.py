@@ -198,6 +198,15 @@ class Session:
             self.journal.stride = self.stride
             self._start_watching(self.plan)
 
+    def record_late(self, kinds: set[str]) -> Plan:
+        """Let a step whose work was done during a pause have the kinds that can still be read."""
+        whole = self.plan_for(self.step)
+        taps = {kind: whole.taps[kind] for kind in kinds & whole.taps.keys()}
+        self.plan = self._started = Plan(self.step, whole.recorded, whole.measured & kinds, taps)
+        if self.phase is Phase.COMPLETE and whole.recorded:
+            self.late.after_rows(partial(self.journal.scalar, self.step, "recorded", 1.0))
+        return self.plan
+
     def count_by_hand(self) -> None:
         """Count one step, and from now on no call of the model."""
         self.counts_calls = False

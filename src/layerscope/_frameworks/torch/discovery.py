@@ -11,13 +11,12 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from layerscope._frameworks.host import Host
 from layerscope._frameworks.identify import framework_of
-from layerscope._frameworks.patches import precede
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.compiled.support import admit_global_hooks
+from layerscope._frameworks.torch.every_optimizer import Created, listen_to_optimizers
 from layerscope._frameworks.torch.growing import GrowingWatcher
 from layerscope._frameworks.torch.optimizers import parameters_of
 from layerscope._frameworks.torch.ranks.tables import true_parameters
@@ -32,30 +31,22 @@ _MOST_MODELS = 100
 
 def discover(host: Host, undo: ExitStack) -> None:
     finder = _Finder(host)
-    on_call, on_step = host.guard(finder.on_call), host.guard(finder.on_step)
+    on_call = host.guard(finder.on_call)
 
     def before_call(module: nn.Module, args: tuple[Any, ...]) -> None:
         if not is_dynamo_compiling() and (id(module) not in finder.settled or finder.created):
             on_call(module, args)
 
-    def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not is_dynamo_compiling():
-            on_step(optimizer, any(map(callable, (*args[1:2], kwargs.get("closure")))))
-
-    def on_creation(optimizer: Optimizer, /, *_: Any, **__: Any) -> None:
-        finder.created[id(optimizer)] = optimizer
-
-    admit_global_hooks([before_call, before_step], undo)
+    admit_global_hooks([before_call], undo)
     undo.enter_context(register_module_forward_pre_hook(before_call))
-    undo.enter_context(register_optimizer_step_pre_hook(before_step))
-    undo.callback(precede(Optimizer, "__init__", host.guard(on_creation)))
+    listen_to_optimizers(host.guard(finder.created.note), host.guard(finder.on_step), undo)
 
 
 class _Finder:
     def __init__(self, host: Host) -> None:
         # Modules that need no further thought, and optimizers that have not had any.
         self.settled: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
-        self.created: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
+        self.created = Created()
         self._host = host
         self._models_found = 0
         self._session: Session | None = None
@@ -139,18 +130,18 @@ class _Finder:
             around = Surroundings(self._host.frame)
             if parameters and (model := around.model_around(parameters[0])) is not None:
                 self._take_on(model, around, True)
-        self._admit(optimizer)
+        if self._watcher:
+            self._watcher.admit(optimizer)
 
     def _admit_created(self) -> None:
-        created = [x for x in self.created.values() if vars(x).get("param_groups")]
-        self.created.clear()
+        created = self.created.take()
         self._idle.clear()
         watcher, session = self._watcher, self._session
         if not (watcher and session and created):
             return
         if session.has_optimizer or watcher.has_seen_backward:
             for optimizer in created:
-                self._admit(innermost(optimizer))
+                watcher.admit(optimizer)
             return
         # What looked like training by hand was only a trial call.
         self._session = None
@@ -158,11 +149,6 @@ class _Finder:
         self._names.clear()
         self._owners.clear()
         self._host.abandon(session)
-
-    def _admit(self, optimizer: Optimizer) -> None:
-        watcher, parameters = self._watcher, parameters_of(optimizer).values()
-        if watcher and not watcher.follows(optimizer) and any(map(watcher.holds, parameters)):
-            watcher.admit(optimizer)
 
     def _take_on(self, found: nn.Module, around: Surroundings, learns: bool) -> None:
         watcher, session = self._watcher, self._session
@@ -194,7 +180,7 @@ class _Finder:
         watcher.change_models(named, finished)
         lifetime.register(session, watcher.models.values())
         for optimizer in optimizers:
-            self._admit(optimizer)
+            watcher.admit(optimizer)
 
     def _is_ours(self, model: nn.Module) -> bool:
         return framework_of(model) == "torch" and not self._host.is_taken(model.modules())

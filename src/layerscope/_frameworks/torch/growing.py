@@ -71,6 +71,9 @@ class GrowingWatcher(UnattendedWatcher):
             self._hook_gradients()
 
     def admit(self, optimizer: Optimizer) -> None:
+        """Follow it from now on, if it trains any of the models."""
+        if self.follows(optimizer) or not any(map(self.holds, parameters_of(optimizer).values())):
+            return
         session = self._session
         if not self._optimizers:
             self._unhook_gradients()

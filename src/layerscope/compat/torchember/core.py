@@ -47,7 +47,7 @@ class torchEmber:
         return self._recorder.path
 
     def log_model(self) -> None:
-        """End the step, unless an optimizer does. Every step has its weights and gradients."""
+        """End the step, unless an optimizer does. Every armed step has weights and gradients."""
         self._count_step()
 
     def mark(self, /, **kwargs: Any) -> None:
