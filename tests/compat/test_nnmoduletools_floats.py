@@ -35,6 +35,8 @@ def test_single_numbers():
     assert repr(bf16(np.pi)) == "bfloat16[3.140625000(0x4049)]"
     assert repr(f32(memory=0x40490FDB).to(f16)) == "float16[3.140625000(0x4248)]"
     assert repr(-f16([0.5, 1e6])) == "float16[-0.5000000000(0xb800), -inf(0xfc00)]"
+    assert f"{f16(1.1):.4f} {f16(1)}" == "1.0996 float16[1.000000000(0x3c00)]"
+    np.testing.assert_array_equal(bf16([1, 257]), np.float32([1, 256]), strict=True)
     assert f16(2048) + 1 == 2048
     assert float(f16(2048) + f32(1)) == float(f16(2048) + bf16(1)) == 2049
     assert f16(memory=0x7E01).memory == 0x7E01

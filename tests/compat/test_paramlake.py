@@ -14,6 +14,7 @@ from s3 import BUCKET, KEYS
 
 import layerscope
 from layerscope.compat.paramlake import IcechunkModelAnalyzer, ZarrModelAnalyzer, paramlake
+from layerscope.compat.paramlake._config import parse_config
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(8, 4)).astype("f4"), RANDOM.normal(size=(8, 1)).astype("f4")
@@ -244,11 +245,11 @@ def test_icechunk_on_s3(s3, monkeypatch, named):
     )
     paramlake(
         storage_backend="icechunk",
-        storage_type="s3",
         region="us-east-1",
         create_repo=True,
         icechunk={"commit_frequency": 2, "tag_snapshots": named},
         **place,
+        **({"storage_type": "s3"} if named else {}),
     )(fit)(model, 3, callbacks=[oracle])
 
     analyzer = IcechunkModelAnalyzer({"type": "s3", **place})
@@ -265,6 +266,13 @@ def test_icechunk_on_s3(s3, monkeypatch, named):
     assert drawn(figure) == {latest["id"]: points, first["id"]: points[:2]}
     with pytest.raises(KeyError, match="get_training_history"):
         IcechunkModelAnalyzer(place, snapshot_id="H5CC")
+
+
+def test_a_url_as_output_path_takes_the_endpoint_too(s3, monkeypatch):
+    for name, value in (KEYS | {"ec2_metadata_disabled": "true"}).items():
+        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    options = {"output_path": s3.url(), "endpoint_url": s3.endpoint}
+    assert parse_config(None, options).store().storage_options["endpoint"] == s3.endpoint
 
 
 @pytest.mark.parametrize(

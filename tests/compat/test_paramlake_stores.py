@@ -117,6 +117,18 @@ def test_skipped_epochs_stay_out_of_runs_and_plots(sparse, tmp_path):
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[0, 3], [2, 1.5]]
 
 
+def test_a_weight_that_is_not_trained_answers_to_its_name(tmp_path):
+    frozen = {"dense/non_trainable/kernel": KERNEL, "bn/weights/gamma": ARRAYS["bn/weights/gamma"]}
+    frozen["bn/non_trainable/moving_mean"] = means = ARRAYS["bn/non_trainable/moving_mean"]
+    analyzer = ZarrModelAnalyzer(write(tmp_path / "old.zarr", arrays=frozen))
+    assert list(analyzer.get_layer_stats("dense/kernel")["max"]) == list(KERNEL.max((1, 2)))
+    assert list(analyzer.get_layer_stats("bn/moving_mean")["max"]) == list(means.max(1))
+    assert [list(analyzer.get_layer_stats(name)) for name in ("dense", "bn")] == [
+        ["kernel"],
+        ["gamma"],
+    ]
+
+
 def test_zeros_that_zarr_3_left_unwritten_were_recorded(tmp_path):
     arrays = {"dense/weights/kernel": KERNEL, "dense/weights/bias": np.zeros((3, 8), "f4")}
     analyzer = ZarrModelAnalyzer(write(tmp_path / "old.zarr", 3, arrays=arrays, epochs=(0, 2)))

@@ -28,6 +28,7 @@ def test_the_package_is_light_and_the_callback_says_what_it_needs():
     script = """
 import sys
 from layerscope.compat import trainsense
+assert trainsense.utils.print_section is trainsense.print_section
 assert not {"torch", "transformers", "pandas", "matplotlib"} & set(sys.modules)
 from layerscope.compat.trainsense import DeepAnalyzer, TrainStepMonitorHook
 assert "transformers" not in sys.modules

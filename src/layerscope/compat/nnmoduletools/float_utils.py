@@ -129,6 +129,12 @@ class _Floating:
     def __bool__(self) -> bool:
         return bool(self.value)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.value, dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else repr(self)
+
     def __repr__(self) -> str:
         digits = self.bits // 4
         shown = (f"{item.value:#.10g}(0x{item.bits:0{digits}x})" for item in self._numbers.flat)

@@ -47,7 +47,9 @@ class Analyzer:
         self, layer_name: str, tensor_type: str, tensor_name: str, step: int | slice | None = None
     ) -> Array:
         """Return a tensor at one epoch, or with a row for each."""
-        key, *_ = self._find(layer_name, tensor_type, tensor_name).values()
+        key, *_ = _lookup.find_tensors(
+            self._contents, layer_name, tensor_type, tensor_name
+        ).values()
         track = self._contents.tensors[key]
         rows = _rows(track.epochs[-1] + 1, step)
         values = {epoch: track.read(epoch) for epoch in track.epochs if epoch in rows}
@@ -156,13 +158,10 @@ class Analyzer:
     def close(self) -> None:
         """Does nothing, since no file is held open."""
 
-    def _find(self, layer_name: str, tensor_type: str, tensor_name: str | None) -> dict[str, Key]:
-        return _lookup.find_tensors(self._contents, layer_name, tensor_type, tensor_name)
-
     def _stats(
         self, layer_name: str, tensor_type: str, tensor_name: str | None
     ) -> dict[str, dict[str, Array]]:
-        found = self._find(layer_name, tensor_type, tensor_name)
+        found = _lookup.find_tensors(self._contents, layer_name, tensor_type, tensor_name)
         return {name: _figures.epoch_stats(self._contents.tensors[found[name]]) for name in found}
 
     def _keys(self, layers: Iterable[str] | None) -> list[Key]:

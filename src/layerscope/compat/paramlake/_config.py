@@ -63,11 +63,6 @@ class _Chunking(_Section):
     gradient_chunk_size: Bytes = 1 << 19
 
 
-class _Activations(_Section):
-    sample_batch: Any = None
-    sample_batch_size: Any = None
-
-
 class _Icechunk(_Section):
     commit_frequency: Whole = 10
     tag_snapshots: bool = False
@@ -85,7 +80,7 @@ class Config(_Section):
     capture_gradients: bool = True
     capture_activations: bool = False
     gradients: _Gradients = _Gradients()
-    activations: _Activations = _Activations()
+    activations: Any = None
     include_layers: Patterns | None = None
     exclude_layers: Patterns | None = None
     include_types: Types | None = None
@@ -98,7 +93,7 @@ class Config(_Section):
 
     # ParamLake's manual and its code give these two each other's values, so both take both.
     storage_backend: Annotated[str, one_of("backend", ["zarr", "icechunk", *_PLACES])] = "zarr"
-    storage_type: Annotated[str, one_of("type", [*_PLACES, "zarr", "icechunk"])] = "local"
+    storage_type: Annotated[str, one_of("type", [*_PLACES, "zarr", "icechunk"])] = "zarr"
     bucket: str | None = None
     prefix: str | None = None
     region: str | None = None
@@ -127,18 +122,20 @@ class Config(_Section):
     def store(self) -> Folder:
         """Open the place that holds the runs."""
         chosen = [word for word in (self.storage_type, self.storage_backend) if word in _SCHEMES]
-        if not chosen and self.storage_type == self.storage_backend == "icechunk" and self.bucket:
+        if not chosen and self.bucket and self.is_versioned and self.storage_type != "local":
             chosen = ["s3"]
-        if not chosen:
-            return open_folder(self.output_path or "paramlake_data.zarr")
-        scheme = _SCHEMES[chosen[0]]
-        needed = "container" if scheme == "az" else "bucket"
-        if not (bucket := getattr(self, needed)):
-            raise UsageError(f"Storage on {chosen[0]} needs the option {needed}.")
         settings = {
             "s3": {"region": self.region, "endpoint": self.endpoint_url},
             "az": {"account_name": self.account, "endpoint": self.endpoint_url},
         }
+        if not chosen:
+            path = self.output_path or "paramlake_data.zarr"
+            scheme, is_url, _ = path.partition("://")
+            return open_folder(path, settings.get(scheme) if is_url else None)
+        scheme = _SCHEMES[chosen[0]]
+        needed = "container" if scheme == "az" else "bucket"
+        if not (bucket := getattr(self, needed)):
+            raise UsageError(f"Storage on {chosen[0]} needs the option {needed}.")
         return open_folder(f"{scheme}://{bucket}/{self.prefix or ''}", settings.get(scheme))
 
     def options(self) -> Options:

@@ -31,6 +31,10 @@ def find_tensors(
         layer_name, _, tensor_name = layer_name.rpartition("/")
     layer = find_layer(contents, layer_name)
     found = within(contents.tensors, layer, tensor_type)
+    if tensor_type == "weights" and (tensor_name is not None or not found):
+        # It is the default type, and a frozen kernel or a moving mean is a weight to its user.
+        others = within(contents.tensors, layer, "non_trainable")
+        found = found if _endings(str(tensor_name), found) else found | others
     for label, key in within(contents.left_out, layer, tensor_type).items():
         if label == tensor_name or not found:
             raise NotRecordedError(

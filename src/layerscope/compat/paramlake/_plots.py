@@ -1,16 +1,15 @@
 """Draws figures by epoch with the curves of ``run.plot``, and shows them through pyplot."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.figure import Figure
 
 from layerscope._view.plots import curves
 from layerscope._view.plots.canvas import Canvas
 from layerscope._view.plots.grid import Grid
+from layerscope.compat._pyplot import show
 from layerscope.compat.paramlake._figures import Array
 
 
@@ -56,9 +55,5 @@ def _show(figure: Figure) -> Figure:
     for axes in figure.axes:
         if axes.get_xlabel() == "step":
             axes.set_xlabel("epoch")
-    adopt: Any = lambda *_, **__: figure  # noqa: E731
-    plt.figure(FigureClass=adopt)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*non-interactive")
-        plt.show()
+    show(figure, keep=True)
     return figure

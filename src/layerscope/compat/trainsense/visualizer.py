@@ -1,7 +1,7 @@
 """A checkup's plots, drawn from TrainSense's dicts. Each returns whether it succeeded."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from layerscope._api.profile import check_counts
 from layerscope.compat.trainsense._results import PARTS, Result, log
@@ -72,12 +72,7 @@ def _deliver(figure: "Figure", title: str, save_path: str | None, show: bool) ->
             log.warning("The plot cannot be saved to %s: %s", save_path, error)
             return False
     if show:
-        from matplotlib import pyplot
+        from layerscope.compat import _pyplot
 
-        # Pyplot shows only figures that it has asked a class for.
-        adopt: Any = lambda *_, **__: figure  # noqa: E731
-        pyplot.figure(FigureClass=adopt)
-        pyplot.show()
-        if not pyplot.isinteractive():
-            pyplot.close(figure)
+        _pyplot.show(figure)
     return True

@@ -77,10 +77,8 @@ def plot(
     save_dir: str | os.PathLike[str] | None,
 ) -> None:
     """Show the heatmaps, or with ``save_dir`` save them and print a link."""
-    from matplotlib import pyplot
-
     from layerscope._view import comparison_report_pictures as pictures
-    from layerscope._view.plots.canvas import LITERAL, shorten
+    from layerscope._view.plots.canvas import LITERAL, Plot, shorten
 
     places = layout.places(pair[0].shape)
     if not places.size:
@@ -93,21 +91,19 @@ def plot(
         end if at is None else at for at, end in zip(bounds, (-np.inf, np.inf), strict=True)
     )
     maps.cells[:2] = np.where(np.isfinite(sides), sides.clip(low, high), sides)
-    figure: Any = pyplot.figure(None, (2 * figsize, 0.65 * figsize), dpi or None)
-    try:
-        figure.set_layout_engine("constrained")
-        pictures.compose(figure, maps, ("target", "ref", "difference past the tolerance"))
-        figure.suptitle(f"{shorten(name, 80)} {pair[0].shape}", **LITERAL)
-        if save_dir is None:
-            pyplot.show()
-            return
-        link = Path(save_dir, re.sub(r"[^\w().-]", "_", printable(name)) + "_diff.png")
-        path = report_folder.get() / link
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path)
-        print(f"![Heatmaps]({quote(link.as_posix())})")
-    finally:
-        pyplot.close(figure)
+    figure = Plot((2 * figsize, 0.65 * figsize), dpi or None, layout="constrained")
+    pictures.compose(figure, maps, ("target", "ref", "difference past the tolerance"))
+    figure.suptitle(f"{shorten(name, 80)} {pair[0].shape}", **LITERAL)
+    if save_dir is None:
+        from layerscope.compat._pyplot import show
+
+        show(figure)
+        return
+    link = Path(save_dir, re.sub(r"[^\w().-]", "_", printable(name)) + "_diff.png")
+    path = report_folder.get() / link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"![Heatmaps]({quote(link.as_posix())})")
 
 
 def _wide(pair: Pair) -> Pair:
