@@ -39,9 +39,9 @@ def start(params_file):
     """Start `layerscope train` in a process of its own."""
     processes = []
 
-    def start(model, folder, *flags, params=params_file, **environment):
-        command = [sys.executable, "-P", "-m", "layerscope", "train", "--params", params, "--json"]
-        command += ["--model", model, "--model_dir", folder, *flags]
+    def start(model, folder, *flags, **environment):
+        command = [sys.executable, "-P", "-m", "layerscope", "train", "--params", params_file]
+        command += ["--json", "--model", model, "--model_dir", folder, *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         processes.append(subprocess.Popen(command, cwd=HERE, env=os.environ | environment, **pipes))
         return processes[-1]

@@ -17,7 +17,8 @@ Y = (X[:, 0] + X[:, 1] > 0).astype("int64")
 def train_input_fn(params):
     # Each epoch ends with a batch of one example.
     data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(ROWS).batch(7)
-    return data.repeat(params["train_input"].get("epochs"))
+    epochs = params["train_input"].get("epochs")
+    return data if epochs is None else data.repeat(epochs).prefetch(1)
 
 
 def eval_input_fn(params):
@@ -59,7 +60,8 @@ class Plain(runner.Model):
         fresh.update_state(tf.cast(right, tf.float32))
         self.accuracy.update_state(labels, model_outputs)
         mean = tf.reduce_mean(tf.cast(right, tf.float32))
-        return {"each": right, "mean": mean, "kept": self.accuracy, "fresh": fresh}
+        kept = {"kept": self.accuracy, "result": self.accuracy.result() * 1}
+        return {"each": right, "mean": mean, "fresh": fresh} | kept
 
 
 class Noisy(Plain):
@@ -122,6 +124,40 @@ class Interrupted(Plain):
 
         tf.py_function(count, [], [])
         return super().build_total_loss(model_outputs, features, labels, mode)
+
+
+class Ported(Plain):
+    """Has a nested layer, a schedule on the old global step, and no use for features."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.head = keras.Sequential([self.head])
+
+    def build_train_ops(self, total_loss):
+        step = tf.compat.v1.train.get_global_step()
+        return keras.optimizers.SGD(tf.compat.v1.train.exponential_decay(0.1, step, 1, 0.5))
+
+    @staticmethod
+    def train_input_fn(config, input_context):
+        return train_input_fn(config)
+
+    def build_eval_metric_ops(self, model_outputs, labels):
+        return {"step": tf.compat.v1.train.get_or_create_global_step()}
+
+
+class Estimating(Plain):
+    def build_model(self, features, mode):
+        return self.head(features, training=mode == tf.estimator.ModeKeys.TRAIN)
+
+
+class Minimising(Plain):
+    def build_train_ops(self, total_loss):
+        return tf.compat.v1.train.AdamOptimizer().minimize(total_loss)
+
+
+class Streaming(Plain):
+    def build_eval_metric_ops(self, model_outputs, labels, features=None):
+        return {"accuracy": tf.compat.v1.metrics.accuracy(labels, tf.argmax(model_outputs, -1))}
 
 
 class Homeless(Plain):

@@ -50,7 +50,8 @@ def by_numpy(checkpoint):
     entropy = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(Y)), Y]
     loss = entropy.mean() + 0.1 * (logits**2).mean() + 0.01 * (read("dense/kernel") ** 2).sum()
     accuracy = (logits.argmax(1) == Y).mean()
-    return logits, {"loss": loss} | dict.fromkeys(["each", "mean", "kept", "fresh"], accuracy)
+    names = ["each", "mean", "kept", "result", "fresh"]
+    return logits, {"loss": loss} | dict.fromkeys(names, accuracy)
 
 
 def test_a_training_leaves_checkpoints_params_a_log_and_a_run(trained):
@@ -115,6 +116,9 @@ def test_a_resume_passes_over_damage_and_takes_a_new_rate(train, folder):
         ("Plain", {"model.width": 7}, r"its dense/kernel is \(5, 6\), not \(5, 7\)"),
         ("Plain", {"optimizer.rate": 1, "train_input.epochs": 0}, "train input is empty"),
         ("Homeless", {}, "Create layers in __init__"),
+        ("Estimating", {}, r"runner_models.py:\d+ uses tf.estimator"),
+        ("Minimising", {}, r"runner_models.py:\d+ differentiates the loss"),
+        ("Streaming", {"mode": "eval"}, r"runner_models.py:\d+ uses tf.compat.v1.metrics"),
         ("Plian", {}, "Did you mean 'Plain'"),
         ("X", {}, "must be a subclass"),
     ],
@@ -151,6 +155,29 @@ def test_a_warm_start_leaves_out_what_is_excluded(train, trained, tmp_path):
     # The same params evaluate what was trained, not what it started from.
     assert train(tmp_path / "new", mode="eval", **options).step == result.step == 3
     assert list(layerscope.open_run(result.run).stats("grad", "head/bias")["step"]) == [0, 1, 2]
+
+
+def test_a_ported_model_has_its_global_step_and_excludes_by_part_of_a_name(train, tmp_path):
+    source = {"dense/kernel": np.ones((5, 6)), "dense/bias": np.ones(6)}
+    source["sequential/head/kernel"] = np.ones((6, 1000))
+    layerscope.save(source, tmp_path / "old.npz")
+    options = {"checkpoint_path": tmp_path / "old.npz", "warm_start_exclude": "head"}
+    result = train(tmp_path, "Ported", mode="train_and_eval", max_steps=3, **options)
+    assert "2 loaded, 2 excluded" in (tmp_path / "run.log").read_text()
+    assert result.metrics["step"] == 3
+    rows = layerscope.open_run(result.run).stats(name="dense/kernel").groupby("kind")["norm"]
+    rates = rows.get_group("update").to_numpy() / rows.get_group("grad").to_numpy()
+    assert rates == pytest.approx([0.1, 0.05, 0.025], rel=1e-2)
+    assert tf.compat.v1.train.get_global_step() is None
+
+
+@pytest.mark.filterwarnings("ignore::layerscope.LayerscopeWarning")
+def test_nan_weights_end_the_training_and_push_out_no_checkpoint(train, folder):
+    before = sorted(folder.glob("model.ckpt-*"))
+    with pytest.raises(layerscope.NonFiniteError, match="holds NaN after step 25"):
+        train(folder, max_steps=40, **{"optimizer.rate": 1e38})
+    assert sorted(folder.glob("model.ckpt-*")) == before
+    assert layerscope.diagnose(folder / "run")[0].kind == "non_finite"
 
 
 def test_ctrl_c_saves_the_step_and_leaves_no_global_state(train, tmp_path):

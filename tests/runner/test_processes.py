@@ -23,8 +23,16 @@ def finish(process):
     return json.loads(out)
 
 
-def test_the_example_classifies_digits(start, tmp_path):
-    result = finish(start(f"{DIGITS / 'model.py'}:Digits", tmp_path, params=DIGITS / "params.yaml"))
+def run_here(model, params, folder, *flags):
+    """The same command in this process, which spares a start of TensorFlow."""
+    command = ["train", "--json", "--model", model, "--params", params, "--model_dir", folder]
+    done = CliRunner().invoke(app, [*map(str, command), *flags])
+    assert done.exit_code == 0 and "warning:" not in done.stderr, done.output
+    return json.loads(done.stdout)
+
+
+def test_the_example_classifies_digits(tmp_path):
+    result = run_here(f"{DIGITS / 'model.py'}:Digits", DIGITS / "params.yaml", tmp_path)
     assert result["metrics"]["accuracy"] >= 0.95
     run = layerscope.open_run(result["run"])
     assert (run.meta["status"], run.meta["gaps"]) == ("finished", [])
@@ -35,13 +43,11 @@ def test_a_killed_training_ends_as_an_uninterrupted_one(start, params_file, mode
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     mixed = "--set", "model.mixed_precision=true"
     killed = start("runner_models:Killed", cut, *mixed)
-    runner.train(
-        model_named("Noisy"), params_file, model_dir=whole, **{"model.mixed_precision": True}
-    )
+    run_here(model_named("Noisy"), params_file, whole, *mixed)
     _, err = killed.communicate(timeout=900)
     assert killed.returncode == -signal.SIGKILL, err
     assert [file.suffix for file in cut.glob("model.ckpt-15.*")] == [".data-00000-of-00001"]
-    assert finish(start("runner_models:Noisy", cut, *mixed))["step"] == 20
+    assert run_here(model_named("Noisy"), params_file, cut, *mixed)["step"] == 20
     assert "Resuming from step 10" in (cut / "run.log").read_text()
 
     ours, theirs = layerscope.load(cut), layerscope.load(whole)

@@ -5,6 +5,7 @@ from typing import Any
 from layerscope._files.tensorflow_files import import_tensorflow
 from layerscope.runner._cluster import Place, find_place
 from layerscope.runner._model import Model
+from layerscope.runner._old_calls import explaining_old_calls
 from layerscope.runner._params import Settings, Source, resolve
 from layerscope.runner._program import Program, located
 from layerscope.runner._result import Result
@@ -17,7 +18,7 @@ def train(model: type[Model] | str, params: Source, **overrides: Any) -> Result:
     Each override is a runconfig key, or ``**{"section.key": value}``.
     """
     settings, place = resolve(params, overrides), find_place()
-    with located(model) as program:
+    with explaining_old_calls(), located(model) as program:
         return execute(program, settings, place)
 
 
@@ -25,4 +26,5 @@ def execute(program: Program, settings: Settings, place: Place) -> Result:
     import_tensorflow()
     from layerscope.runner._experiment import Experiment
 
-    return Experiment(program, settings, place).run()
+    with explaining_old_calls():
+        return Experiment(program, settings, place).run()

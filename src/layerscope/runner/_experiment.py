@@ -8,12 +8,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from layerscope._api.files import load
 from layerscope._api.warm_start import warm_start
 from layerscope._api.watch import watch
-from layerscope._errors import NotFoundError, UsageError
+from layerscope._errors import NonFiniteError, NotFoundError, UsageError
+from layerscope._patterns import is_pattern
 from layerscope._record.recorder import Recorder
 from layerscope._text import listed
 from layerscope.runner import _checkpoints as checkpoints
@@ -21,7 +23,9 @@ from layerscope.runner import _predictions as predictions
 from layerscope.runner._checkpoints import SEED, STEP, Checkpoint
 from layerscope.runner._cluster import Place
 from layerscope.runner._folder import Folder
+from layerscope.runner._global_step import own_global_step, set_global_step
 from layerscope.runner._inference import Inference, first_batch
+from layerscope.runner._internals import has_repeat
 from layerscope.runner._model import EVAL, PREDICT, TRAIN, Mode
 from layerscope.runner._network import Network
 from layerscope.runner._params import Settings
@@ -45,14 +49,14 @@ class Experiment:
         self._program, self._settings, self._place = program, settings, place
         self._config = settings.config
         self._folder = Folder(settings, place.is_chief)
-        self._result = Result(self._config.model_dir)
+        self._result = Result(model_dir=self._config.model_dir)
         self._seed = 0
 
     def run(self) -> Result:
         config = self._config
         # Workers can be joined only before TensorFlow has done anything else.
         strategy = choose_strategy(self._place) if config.trains else None
-        with isolated(deterministic=config.tf_random_seed is not None):
+        with isolated(deterministic=config.tf_random_seed is not None), own_global_step():
             if config.trains:
                 self._train(strategy)
                 gathered(strategy, 0)  # A worker that left early would bring the chief down.
@@ -98,6 +102,7 @@ class Experiment:
             else:
                 self._load_foreign(inference.network, checkpoint)
             step = checkpoint.number(STEP)
+            set_global_step(step or 0)
             self._result = replace(self._result, step=step, checkpoint=checkpoint.path)
             self._folder.say(f"Restored {checkpoint.path}")
             if mode == EVAL:
@@ -150,6 +155,7 @@ class Experiment:
             del checkpoint
         elif config.checkpoint_path:
             self._warm_start(network, config.checkpoint_path)
+        set_global_step(step)
         self._result = replace(self._result, run=str(self._settings.recording["path"]))
         if step < (config.max_steps or 0):
             self._loop(trainer, inference, step)
@@ -161,7 +167,8 @@ class Experiment:
             self._validate(network.variables, inference, step, None)
 
     def _warm_start(self, network: Network, path: str) -> None:
-        exclude, rename = self._config.warm_start_exclude, self._config.warm_start_rename
+        patterns, rename = self._config.warm_start_exclude or (), self._config.warm_start_rename
+        exclude = [_exclusion(pattern, list(network.variables)) for pattern in patterns]
         report = warm_start(network.module, path, exclude=exclude, rename=rename)
         loaded, skipped = len(report.loaded), len(report.skipped)
         self._folder.say(f"Warm start from {path}: {loaded} loaded, {skipped} excluded")
@@ -172,6 +179,8 @@ class Experiment:
         config, folder, last = self._config, self._folder, self._config.max_steps or 0
         # Made anew, after all else that draws random numbers, so that each start sees the same.
         dataset = self._dataset(trainer.network, TRAIN)
+        # With a repeat of its own, the input has the number of epochs that its author wants.
+        dataset = dataset if has_repeat(dataset) else dataset.repeat()
         if start:
             folder.warn_of_changes()
             folder.say(f"Resuming from step {start}, after reading the input up to there")
@@ -194,6 +203,7 @@ class Experiment:
                 if recorder:
                     recorder.log(step=step, loss=loss)
                 step += 1
+                set_global_step(step)
                 show(step, loss)
                 self._result = replace(self._result, loss=loss)
                 if _is_due(step, config.log_step_count_steps):
@@ -213,8 +223,8 @@ class Experiment:
                 return
             if step < last:
                 folder.warn(
-                    f"The training input ran out at step {step} of {last}. For more epochs, end "
-                    "train_input_fn's dataset with .repeat()."
+                    f"The training input ran out at step {step} of {last}. For more epochs, "
+                    "raise or leave out the count in train_input_fn's .repeat()."
                 )
             if inference and step not in self._result.evaluations:
                 self._validate(trainer.network.variables, inference, step, recorder)
@@ -222,6 +232,7 @@ class Experiment:
     def _save(self, trainer: Trainer, step: int, recorder: Recorder | None) -> None:
         # Reading a variable can take all the workers.
         tensors = {name: variable.numpy() for name, variable in trainer.state.items()}
+        self._refuse_nan(trainer.network, tensors, step)
         folder, keep = self._folder, self._config.keep_checkpoint_max
         path = checkpoints.prefix(folder.path, step)
         if recorder:
@@ -229,6 +240,18 @@ class Experiment:
             checkpoints.write(folder.path, step, self._seed, tensors, keep)
             folder.say(f"Saved {path}")
         self._result = replace(self._result, step=step, checkpoint=path)
+
+    def _refuse_nan(self, network: Network, tensors: dict[str, Any], step: int) -> None:
+        """Such checkpoints would push out the last ones that are worth resuming."""
+        for name, variable in network.variables.items():
+            if variable.trainable and np.isnan(tensors[name]).any():
+                message = (
+                    f"{name} holds NaN after step {step}, so the training ends without that "
+                    f"checkpoint. Find the cause with: layerscope diagnose {self._result.run}"
+                )
+                self._folder.note(message)
+                gathered(network.strategy, 0)
+                raise NonFiniteError(message)
 
     def _validate(
         self, variables: dict[str, Any], inference: Inference, step: int, recorder: Recorder | None
@@ -239,6 +262,12 @@ class Experiment:
         if recorder:
             figures = {f"val_{name}": value for name, value in self._result.metrics.items()}
             recorder.log(step=step - 1, **figures)
+
+
+def _exclusion(text: str, names: list[str]) -> str:
+    """Text that is no variable's or layer's path stands for all the names that hold it."""
+    is_path = any(f"{name}/".startswith(f"{text.rstrip('/')}/") for name in names)
+    return text if is_path or is_pattern(text) else f"*{text}*"
 
 
 def _is_due(step: int, every: int | None) -> bool:

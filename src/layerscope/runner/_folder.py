@@ -44,7 +44,7 @@ class Folder:
         if self._is_chief and not self._is_open:
             write_params(self._params, self._params_file(self._settings.config.trains))
             self._is_open = True
-            self._note(f"Mode {self._settings.config.mode}, in process {os.getpid()}.")
+            self.note(f"Mode {self._settings.config.mode}, in process {os.getpid()}.")
 
     def trained_with(self) -> dict[str, Any]:
         """Return the params of the latest training here, by ``section.key``."""
@@ -66,14 +66,22 @@ class Folder:
         if before and changes:
             self.warn(f"The training goes on with changed params: {'; '.join(changes)}.")
 
+    def note(self, message: str) -> None:
+        """Add a line to the log only."""
+        self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
+        if self._is_open:
+            with (self.path / "run.log").open("a", encoding="utf-8", errors="replace") as log:
+                log.writelines(self._unwritten)
+            self._unwritten.clear()
+
     def say(self, message: str) -> None:
         if self._is_chief:
-            self._note(message)
+            self.note(message)
             print(printable(message), file=sys.stderr)
 
     def warn(self, message: str) -> None:
         if self._is_chief:
-            self._note(f"warning: {message}")
+            self.note(f"warning: {message}")
             warnings.warn(message, LayerscopeWarning, stacklevel=2)
 
     def report(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -104,10 +112,3 @@ class Folder:
         if training and not is_source:
             return usual
         return self.path / f"params_{'train' if training else self._settings.config.mode}.yaml"
-
-    def _note(self, message: str) -> None:
-        self._unwritten.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}\n")
-        if self._is_open:
-            with (self.path / "run.log").open("a", encoding="utf-8", errors="replace") as log:
-                log.writelines(self._unwritten)
-            self._unwritten.clear()

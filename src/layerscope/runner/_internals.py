@@ -7,6 +7,7 @@ from typing import Any
 from keras.src.backend.common import global_state
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.data.ops import repeat_op
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, op_callbacks
 from tensorflow.python.ops import stateful_random_ops
@@ -63,6 +64,11 @@ def with_autograph(function: Callable[..., Any]) -> Any:
     """Let it branch on tensors, without AutoGraph rewriting the runner too."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     return autograph.convert(recursive=True, conversion_ctx=enabled)(function)
+
+
+def has_repeat(dataset: Any) -> bool:
+    """Tell whether ``repeat`` is among the steps that make a dataset."""
+    return isinstance(dataset, repeat_op._RepeatDataset) or any(map(has_repeat, dataset._inputs()))
 
 
 def seed_generators(layer: Any) -> list[Any]:

@@ -83,4 +83,4 @@ class Model(metaclass=_KeepsPolicy):
 
     @abstractmethod
     def build_eval_metric_ops(self, model_outputs: Any, labels: Any, features: Any = None) -> Any:
-        """Return a dict whose values are tensors to average, or updated Keras metrics."""
+        """Return a dict whose values are tensors to average, or Keras metrics or results."""

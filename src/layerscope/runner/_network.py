@@ -84,12 +84,15 @@ class Network:
         return loss
 
     def forward(self, features: Any, mode: Mode) -> Any:
-        outputs = []
+        outputs, filtering = [], keras.config.is_traceback_filtering_enabled()
 
         def action() -> None:
-            outputs.append(_traceable(self.model.build_model)(features, mode))
+            with internals.keras_globals(traceback_filtering=filtering):
+                outputs.append(_traceable(self.model.build_model)(features, mode))
 
-        self._outermost(action=action, training=mode == TRAIN)
+        # Keras would add this layer's name and arguments to each error in the user's code.
+        with internals.keras_globals(traceback_filtering=False):
+            self._outermost(action=action, training=mode == TRAIN)
         return outputs[-1]
 
     def loss(self, outputs: Any, features: Any, labels: Any, mode: Mode) -> Any:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -45,7 +46,7 @@ class Program:
                     return dataset
         raise UsageError(
             f"There is no {names[0]}(params). Define it as a method of {type(model).__name__}, "
-            "or as a function of its module."
+            "or define or import it in that class's module."
         )
 
 
@@ -114,6 +115,9 @@ def _call(function: Any, params: dict[str, Any]) -> Any:
     is_class = isinstance(function, type)
     signature = inspect.signature(function.__init__ if is_class else function)
     arguments = list(signature.parameters.values())[is_class:]
+    if "input_context" in signature.parameters:  # Each worker reads all of the input.
+        function = partial(function, input_context=None)
+        arguments.remove(signature.parameters["input_context"])
     if any(each.name == "params" and each.kind is not each.POSITIONAL_ONLY for each in arguments):
         return function(params=params)
     if not arguments or arguments[0].kind is arguments[0].VAR_KEYWORD:
