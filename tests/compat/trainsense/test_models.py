@@ -1,20 +1,17 @@
 """TrainSense's classes that look at a model: architecture, gradients, profiles and the report."""
 
 import copy
-import itertools
 import json
 import math
-import time
-from types import SimpleNamespace
 
 import pytest
+import torch
+from compat.trainsense.delays import Slow
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-torch = pytest.importorskip("torch")
-from torch import nn  # noqa: E402
-from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
-
-from layerscope import LayerscopeError, LayerscopeWarning  # noqa: E402
-from layerscope.compat import trainsense as ts  # noqa: E402
+from layerscope import LayerscopeError, LayerscopeWarning
+from layerscope.compat import trainsense as ts
 
 PARTS = ("data_fetch", "data_prep", "forward", "loss", "backward", "optimizer")
 COMMON = {
@@ -26,50 +23,6 @@ COMMON = {
         for form in ("b", "formatted")
     ),
 }
-
-
-@pytest.fixture
-def job():
-    """A model after its backward pass and in evaluation mode, with a loader of one batch."""
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
-    x, y = torch.randn(16, 6), torch.randint(3, (16,))
-    shuffler = torch.Generator().manual_seed(1)
-    loader = DataLoader(TensorDataset(x, y), 16, shuffle=True, generator=shuffler)
-    loss, optimizer = nn.CrossEntropyLoss(), torch.optim.Adam(model.parameters())
-    loss(model(x), y).backward()
-    optimizer.step()
-    return SimpleNamespace(
-        model=model.eval(), x=x, y=y, loader=loader, loss=loss, optimizer=optimizer
-    )
-
-
-@pytest.fixture
-def wait(monkeypatch):
-    """Plant a delay on a clock that otherwise moves by only a microsecond for each look."""
-    looks, waited = itertools.count(), [0.0]
-
-    def now():
-        return next(looks) * 1e-6 + waited[0]
-
-    monkeypatch.setattr(time, "perf_counter", now)
-    monkeypatch.setattr("layerscope._frameworks.torch.profiling.passes.perf_counter", now)
-    return lambda seconds: waited.__setitem__(0, waited[0] + seconds)
-
-
-class Slow(nn.Linear):
-    """Takes 20 ms forward and 50 ms backward."""
-
-    def __init__(self, wait):
-        super().__init__(6, 3)
-        self.wait = wait
-
-    def forward(self, x):
-        self.wait(0.02)
-        inner = super().forward(x)
-        if inner.requires_grad:
-            inner.register_hook(lambda _: self.wait(0.05))
-        return inner * 2
 
 
 def state_of(job):
@@ -380,85 +333,3 @@ def test_plots_show_the_values(job, tmp_path, monkeypatch):
     assert [bar.get_height() for bar in histogram.patches] == norms.histc(7).tolist()
     assert not any(pyplot.fignum_exists(figure.number) for figure in shown)
     assert not analyzer.plot_gradient_norm_histogram(save_path=path / "a.png", show_plot=False)
-
-
-def test_the_hook_times_a_loop_and_counts_its_errors(job, wait):
-    model = Slow(wait)
-    hook = ts.TrainStepMonitorHook(model)
-    assert hook.get_summary()["avg_backward_time_ms"] is None
-    with hook:
-        for x in (job.x, job.x[:, :2], job.x, job.x):
-            hook.record_batch_start()
-            try:
-                output = model(x)
-            except RuntimeError:
-                hook.record_batch_error()
-                continue
-            loss = job.loss(output, job.y)
-            wait(1)
-            hook.record_loss(loss)
-            loss.register_hook(lambda _: wait(0.005))
-            loss.backward()
-            wait(1)
-    model(job.x).sum().backward()
-    assert hook.get_summary() == pytest.approx(
-        {
-            "total_batches_processed": 4,
-            "batch_error_count": 1,
-            "batch_error_rate": 25,
-            "avg_forward_time_ms": 20,
-            "avg_backward_time_ms": 55,
-            "last_recorded_loss": loss.item(),
-            "num_forward_timings": 3,
-            "num_backward_timings": 3,
-        },
-        rel=0.01,
-    )
-
-
-def test_the_hook_counts_neither_inner_calls_nor_recomputation(job):
-    from torch.utils.checkpoint import checkpoint
-
-    hook = ts.TrainStepMonitorHook(job.model)
-    hook.attach_hooks([job.model, job.model[0]])
-    checkpoint(job.model, job.x, use_reentrant=False).sum().backward()
-    hook.detach_hooks()
-    summary = hook.get_summary()
-    assert (summary["num_forward_timings"], summary["num_backward_timings"]) == (1, 1)
-
-
-def test_the_callback_logs_the_gradients_of_a_real_trainer(tmp_path, caplog):
-    transformers = pytest.importorskip("transformers")
-
-    class Model(nn.Linear):
-        def forward(self, x, labels):
-            return {"loss": nn.functional.cross_entropy(super().forward(x), labels)}
-
-    torch.manual_seed(0)
-    model, monitor = Model(4, 2), ts.RealTimeMonitor(interval_sec=0.05)
-    callback = ts.TrainSenseTRLCallback(ts.GradientAnalyzer(model), monitor, 2)
-    args = transformers.TrainingArguments(
-        str(tmp_path),
-        max_steps=4,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        max_grad_norm=1e3,
-        logging_steps=1,
-        use_cpu=True,
-        disable_tqdm=True,
-        report_to=[],
-    )
-    rows = [{"x": torch.randn(4), "labels": row % 2} for row in range(16)]
-    trainer = transformers.Trainer(model, args, train_dataset=rows, callbacks=[callback])
-    with caplog.at_level("INFO", "TrainSense"):
-        trainer.train()
-    logged = [entry for entry in trainer.state.log_history if "grad_norm_L2" in entry]
-    assert [entry["step"] for entry in logged] == [2, 4]
-    for entry in logged:
-        assert entry["grad_norm_L2"] == pytest.approx(entry["grad_norm"], rel=1e-4)
-        assert entry["grads_nan"] == entry["grads_inf"] == 0
-    assert all(words in caplog.text for words in ("Gradients of step 4", "Step 2 took"))
-    assert isinstance(callback, transformers.TrainerCallback)
-    assert len(callback.step_times) == 4
-    assert callback.monitor_history_on_end
-    assert not monitor.monitoring_active
