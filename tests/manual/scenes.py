@@ -12,6 +12,7 @@ from torch import nn
 import layerscope
 
 STEPS = 600
+JOB = Path(__file__).parents[1] / "fixtures/format-1/job"
 SCRIPT = """
 import torch
 
@@ -121,9 +122,16 @@ def format(text):
 
 
 def incidents(text):
-    if "replay" in text:
+    if "callback" not in text:
         record_again(steps=5, spoilt_at=3)
-    return {}
+        return {}
+    from layerscope.callbacks import TransformersCallback
+
+    names, callback = trainers(text), TransformersCallback()
+    unlabelled = [row | {"labels": [-100] * 3} for row in names["data"]]
+    trainer = names["transformers"].Trainer
+    trainer(names["model"], names["args"], train_dataset=unlabelled, callbacks=[callback]).train()
+    return names | {"callback": callback, "tokenizer": names["transformers"].ByT5Tokenizer()}
 
 
 def jax(text):
@@ -149,8 +157,7 @@ def keras(text):
 
 def models(text):
     if "model_bf16" in text:
-        good, odd = Model(), Model()
-        odd.head = good.head
+        good, odd = Model(), Model()  # Their weights differ.
         return {"model_bf16": odd.bfloat16(), "model_fp32": good, "inputs": torch.randn(4, 3, 2, 2)}
     if "keras_model" not in text:
         return {}
@@ -163,6 +170,14 @@ def models(text):
     original = nn.Sequential()
     original.features, original.classifier = features, nn.Linear(2, 2)
     return {"keras_model": port, "torch_model": original, "images": torch.randn(2, 3, 4, 4)}
+
+
+def reading(text):
+    if not Path("single").exists():
+        shutil.copytree("runs/a", "single")
+    shutil.rmtree("runs/a")
+    shutil.copytree(JOB if "rank=" in text else "single", "runs/a")
+    return {"run": layerscope.open_run("runs/a")}
 
 
 def recording(text):

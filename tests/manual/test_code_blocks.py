@@ -12,6 +12,7 @@ import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
+import duckdb
 import pytest
 import torch
 from manual import scenes
@@ -83,7 +84,7 @@ def test_a_pages_examples_run(page, prepared, stand_ins, recorders, tmp_path, mo
     shutil.copytree(prepared, tmp_path, dirs_exist_ok=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
     names, uploaded = {}, set()
     for block in blocks(page):
         text = block.text
@@ -140,6 +141,10 @@ def run_yaml(block, names):
     assert len(layerscope.open_run(rec.path).stats())
 
 
+def run_sql(block, names):
+    assert duckdb.sql(block.text).fetchall()
+
+
 def run_shell(block, names):
     for line in block.text.replace("\\\n", " ").splitlines():
         program, *words = shlex.split(line, comments=True)
@@ -178,4 +183,4 @@ def check_serving(command):
             server.terminate()
 
 
-RUNNERS = {"python": run_python, "sh": run_shell, "yaml": run_yaml}
+RUNNERS = {"python": run_python, "sh": run_shell, "sql": run_sql, "yaml": run_yaml}

@@ -17,6 +17,7 @@ from layerscope._store.reader import RunReader
 from layerscope._store.reduction import digests
 from layerscope._store.reduction.buckets import Buckets
 from layerscope._store.reduction.scanning import Subject
+from layerscope.compat.paramlake import ZarrModelAnalyzer
 
 pytestmark = pytest.mark.filterwarnings("error::layerscope.LayerscopeWarning")
 
@@ -161,6 +162,12 @@ def test_todays_writer_resumes_them(tmp_path, store, branch):
     assert run.tensor("matrix", step=5).tobytes() == values("matrix", 5, 2).tobytes()
     indexes = sorted((path / "snapshots").iterdir())
     assert pq.read_schema(indexes[0]) == pq.read_schema(indexes[-1])
+
+
+def test_paramlakes_analyzer_reads_the_epochs(runs):
+    analyzer = ZarrModelAnalyzer(runs, run_id="paramlake")
+    weights = analyzer.get_tensor_data("dense", "weights", "kernel")
+    assert weights[:, 0, 0].tolist() == [-2, None, -6]
 
 
 def test_the_manual_and_the_stored_runs_hold_the_same_parts(pytestconfig):
