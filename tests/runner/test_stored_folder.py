@@ -24,3 +24,4 @@ def test_it_ends_as_an_uninterrupted_training_does(model_named, tmp_path, monkey
     for name in ours:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-5, err_msg=name)
     assert layerscope.open_run(resumed.run).scalars()["step"].unique().tolist() == [*range(6)]
+    assert layerscope.open_run(whole.run).meta["models"] == {"": "Noisy"}

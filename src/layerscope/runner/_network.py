@@ -47,7 +47,8 @@ class Network:
         with self._making():
             self.model = construct()
         self._outermost = _Outermost(name="model", dtype="float32")
-        self.module: Any = _Module()
+        # A run calls its model by the name of this class.
+        self.module: Any = type(type(self.model).__name__, (_Module,), {})()
         self.module._layerscope_forward = self.forward
 
     def build(self, features: Any, labels: Any, mode: Mode, with_loss: bool = True) -> Any:
