@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.compiled.internals import has_effects
 from layerscope._frameworks.torch.layers import LAYER_KINDS, LayerProbe, Pass
 from layerscope._frameworks.torch.optimizers import OptimizerProbe
 from layerscope._frameworks.torch.parameters import BufferProbe, ParameterProbe
@@ -97,6 +98,8 @@ class Inventory:
             reason = "the layer was never called in a recorded step"
             if self._pass.is_compiled:
                 reason += ", or only in a compiled branch, loop or transform"
+            elif not has_effects():
+                reason += ", or only in compiled code, which needs a newer PyTorch"
             for path in (probe.layer.path for probe in layers if not probe.has_run):
                 what = f"the activations of {path!r}"
                 self._journal.unobserved(max(self._session.step - 1, 0), what, reason)

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals, scalers
 from layerscope._frameworks.torch.arrays import to_array, to_array_later
+from layerscope._frameworks.torch.compiled.internals import has_effects
 from layerscope._frameworks.torch.compiled.support import Compilers
 from layerscope._frameworks.torch.dataflow import Survey
 from layerscope._frameworks.torch.incidents.sentry import Sentry
@@ -263,6 +264,7 @@ class TorchWatcher:
                 probe.take_gradient(plan, 0, self._pass.gradients.unscale)
         if self._first_entry is None and not LAYER_KINDS.isdisjoint(plan.wanted):
             reason = "no layer was seen to run in them, as in a scripted or traced model"
+            reason += "" if has_effects() else ", or one compiled by a PyTorch this old"
             session.journal.unobserved(session.step, "the activations of some steps", reason)
 
     def _before_update(self, optimizer: OptimizerProbe) -> None:

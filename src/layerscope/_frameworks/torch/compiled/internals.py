@@ -39,6 +39,12 @@ def _skip_frames(function: Callable[..., Any], callees: str) -> None:
         frames.set_code_exec_strategy(function.__code__, strategy)
 
 
+def has_effects() -> bool:
+    """Tell whether this PyTorch can keep our operations in a graph."""
+    can_order = hasattr(torch.library.Library, "_register_effectful_op")
+    return can_order and hasattr(torch.Tag, "cudagraph_unsafe")
+
+
 def keep_in_order(library: torch.library.Library, name: str) -> None:
     """Keep an operation that looks useless, in its place among the others, and run it once."""
     from torch._library.effects import EffectType

@@ -55,6 +55,9 @@ class Compilers:
             internals.forget_compiled_code()
 
     def _prepare(self) -> None:
+        # Every optimizer loads the compiler, so one that is too old is no reason yet to warn.
+        if not internals.has_effects():
+            return
         ops.define()
         internals.adjust_settings(Compilers._shared)
         self._pass.wants.can_trace = True
