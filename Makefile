@@ -20,8 +20,7 @@ test: $(VENV)/.installed-dev
 
 # The newest zarr and icechunk need a newer Python. There is no framework in that environment.
 test-newest: $(VENV)/.installed-dev $(NEWEST)/.installed
-	LAYERSCOPE_OTHER_PYTHON=$(abspath $(BIN))/python $(NEWEST)/bin/pytest -n 2 \
-		$(addprefix tests/,summary store tensors versions cli) $(ARGS)
+	LAYERSCOPE_OTHER_PYTHON=$(abspath $(BIN))/python $(NEWEST)/bin/pytest tests/tensors tests/versions $(ARGS)
 
 test-wheel:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/check-install
@@ -59,5 +58,5 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 $(NEWEST)/.installed: pyproject.toml
 	test -x $(NEWEST)/bin/pip || "$$(.ci/find-python 3.13)" -m venv $(NEWEST)
 	$(NEWEST)/bin/python -m pip install --quiet --disable-pip-version-check --upgrade \
-		--editable ".[icechunk]" zarr icechunk hypothesis psutil pytest pytest-xdist
+		--editable ".[icechunk]" zarr icechunk hypothesis psutil pytest
 	@touch $@

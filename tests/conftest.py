@@ -1,5 +1,6 @@
 """Settings for every test, made before any framework is imported."""
 
+import gc
 import os
 
 from hypothesis import HealthCheck, settings
@@ -24,3 +25,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    """The frameworks' millions of objects would be walked again by each full collection."""
+    gc.freeze()
