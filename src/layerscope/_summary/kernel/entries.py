@@ -14,7 +14,7 @@ from layerscope._summary.kernel.elements import (
     item_size,
     scattered,
 )
-from layerscope._summary.kernel.machine import Pointer, on_stack, pointer
+from layerscope._summary.kernel.machine import Pointer, on_stack, pointer, prefetch
 from layerscope._summary.kernel.moments import Moments, merged, tensor_moments, work
 from layerscope._summary.kernel.sampled import (
     count_pinned,
@@ -28,6 +28,8 @@ from layerscope._summary.schema import MOST_UNITS, WHOLE
 
 # The column has 32 bits, and implied zeros can be more.
 _MOST_PINNED = 2**31 - 1
+_CACHE_LINE = 64
+_RUNS_AHEAD = 16
 
 
 @compiled
@@ -140,10 +142,14 @@ def _copy_update_sample(address: int, code: int, count: int, target: int) -> Non
     if count <= at.UPDATE_SAMPLE:
         copy_bytes(address, target, count * size)
         return
-    runs = at.UPDATE_SAMPLE // at.UPDATE_RUN
+    runs, length = at.UPDATE_SAMPLE // at.UPDATE_RUN, at.UPDATE_RUN * size
+    stretch = count // at.UPDATE_RUN / runs
     for run in range(runs):
-        source = address + scattered(run, count // at.UPDATE_RUN / runs) * at.UPDATE_RUN * size
-        copy_bytes(source, target + run * at.UPDATE_RUN * size, at.UPDATE_RUN * size)
+        # The processor cannot guess where the next run lies, and would wait for each in turn.
+        coming = address + scattered(min(run + _RUNS_AHEAD, runs - 1), stretch) * length
+        for offset in range(0, length, _CACHE_LINE):
+            prefetch(coming + offset)
+        copy_bytes(address + scattered(run, stretch) * length, target + run * length, length)
 
 
 def _remember(address: int, code: int, count: int, memory: int) -> None:

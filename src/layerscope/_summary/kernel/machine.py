@@ -71,6 +71,21 @@ def _take_ticket(_: Any, counter: Any) -> Any:
     return types.int64(counter), generate
 
 
+def _prefetch(_: Any, address: Any) -> Any:
+    """Start loading the memory at an address into the cache."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        byte_pointer, half = cgutils.voidptr_t, ir.IntType(32)
+        function_type = ir.FunctionType(ir.VoidType(), [byte_pointer, half, half, half])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [byte_pointer], function_type)
+        to_read, to_keep, data = half(0), half(3), half(1)
+        builder.call(
+            function, [builder.inttoptr(arguments[0], byte_pointer), to_read, to_keep, data]
+        )
+
+    return types.void(types.int64), generate
+
+
 def _run_alone(_: Any, worker: Any, job: Any) -> Any:
     """Call ``worker(job)`` on this thread."""
 
@@ -98,5 +113,6 @@ address_of: Callable[[Pointer], int] = intrinsic(_address_of)
 on_stack: Callable[[int, type], Pointer] = intrinsic(prefer_literal=True)(_on_stack)
 byte_table: Callable[[], Pointer] = intrinsic(_byte_table)
 take_ticket: Callable[[Pointer], int] = intrinsic(_take_ticket)
+prefetch: Callable[[int], None] = intrinsic(_prefetch)
 run_alone: Callable[[int, int], None] = intrinsic(_run_alone)
 run_team: Callable[[int, int, int, int], None] = intrinsic(_run_team)
