@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from layerscope._record.census import Census
 from layerscope._record.plan import Plan
 from layerscope._record.session import Session
-from layerscope._summary.formats import CODES
+from layerscope._summary.formats import code_of
 from layerscope._summary.packing import Packed
 from layerscope._summary.rows import Series
 from layerscope._summary.sheet import Baseline, Biased, UnitHistories, UnitHistory, readable
@@ -140,7 +140,7 @@ class Receiver:
         if isinstance(value, Packed):
             return sheet.add_packed(plan.step, series, call, value, unscale, port.histories[call])
         array, axis = readable(value), port.unit_axis
-        where = plan.step, series, call, array.ctypes.data, CODES[array.dtype.name], array.size
+        where = plan.step, series, call, array.ctypes.data, code_of(array.dtype), array.size
         if shape is not None:
             return sheet.add(*where, unscale, implied_zeros=prod(shape) - array.size)
         if axis is None or array.ndim < 2 or array.dtype.kind in "biu":
@@ -158,7 +158,7 @@ class Receiver:
             update.earlier = weight.copy()
             return
         array, baseline = readable(weight), update.earlier
-        form = CODES[array.dtype.name], array.size
+        form = code_of(array.dtype), array.size
         if not isinstance(baseline, Baseline) or (baseline.code, baseline.count) != form:
             baseline = update.earlier = Baseline(*form, array.itemsize)
         baseline.remember(array.ctypes.data)
@@ -174,7 +174,7 @@ class Receiver:
             with np.errstate(all="ignore"):
                 return self.take(update, weight.astype(wide) - earlier.astype(wide))
         array = readable(weight)
-        if (CODES[array.dtype.name], array.size) != (earlier.code, earlier.count):
+        if (code_of(array.dtype), array.size) != (earlier.code, earlier.count):
             return True
         self._announce(update.source or update, weight)
         call = self._count_call(update, plan.step)

@@ -1,5 +1,7 @@
 """The element types that the kernel reads, by their NumPy or ml_dtypes name."""
 
+from functools import lru_cache
+
 import numpy as np
 
 # Ordered by width, so that the kernel can tell a format's size from its code.
@@ -20,10 +22,17 @@ NAMES = (
     *("float64", "int64", "uint64"),
 )
 CODES = {name: code for code, name in enumerate(NAMES)}
+UNKNOWN = -1
 
 (FLOAT16, BFLOAT16, INT16, UINT16, FLOAT32, INT32, UINT32, FLOAT64, INT64, UINT64) = range(
     len(ONE_BYTE), len(NAMES)
 )
+
+
+@lru_cache  # NumPy works a dtype's name out in Python, each time it is asked.
+def code_of(dtype: np.dtype[np.generic]) -> int:
+    """Return the format's code, or UNKNOWN."""
+    return CODES.get(dtype.name, UNKNOWN)
 
 
 def numpy_dtype(name: str) -> np.dtype[np.generic]:

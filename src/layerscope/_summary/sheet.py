@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._summary import layout as at
-from layerscope._summary.formats import CODES
+from layerscope._summary.formats import CODES, UNKNOWN, code_of
 from layerscope._summary.kernel import entries
 from layerscope._summary.kernel.sampled import MOST_HISTOGRAM_BYTES
 from layerscope._summary.packing import Packed
@@ -160,7 +160,7 @@ class Sheet:
 
     def add_array(self, step: int, series: Series, call: int, array: NDArray[np.generic]) -> bool:
         array = readable(array)
-        return self.add(step, series, call, array.ctypes.data, CODES[array.dtype.name], array.size)
+        return self.add(step, series, call, array.ctypes.data, code_of(array.dtype), array.size)
 
     def add_biased(
         self, step: int, series: Series, call: int, biased: Biased, seen: UnitHistory
@@ -257,7 +257,7 @@ class Sheet:
 def readable(array: NDArray[Any]) -> NDArray[Any]:
     """Return the elements as the kernel needs them. Complex ones count as their magnitudes."""
     array = np.asarray(np.abs(array)) if array.dtype.kind == "c" else array
-    if array.dtype.name not in CODES:
+    if code_of(array.dtype) == UNKNOWN:
         array = array.astype(np.float64)
     if array.dtype.isnative and array.flags.c_contiguous and array.flags.aligned:
         return array
