@@ -97,6 +97,40 @@ def test_all_kinds(backend, path):
     assert_run(run, expected_rows(stack(), kinds=kinds))
 
 
+def test_an_inner_leaf_leaves_one_operation_in_the_forward_graph(path):
+    counts = []
+
+    def count(graph, _):
+        counts.append(sum("_report" in str(node.target) for node in graph.graph.nodes))
+        return graph
+
+    run = record(compiled(stack(), backend=count), path)
+    assert_run(run, expected_rows(stack()))
+    containers, leaves = 3, 5
+    assert counts == [2 * containers + leaves]
+
+
+def test_a_leaf_is_recorded_when_only_another_recorder_watches_its_caller(path, tmp_path):
+    class Chain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList([nn.Linear(4, 4), nn.Tanh()])
+
+        def forward(self, x):
+            return self.parts[1](self.parts[0](x))
+
+    model, batch = Chain(), torch.randn(3, 4)
+    expected = model(batch).detach()
+    compile_calls(model)
+    with (
+        layerscope.watch(model, path=tmp_path / "outer"),
+        layerscope.watch(model.parts, path=path),
+    ):
+        model(batch).sum().backward()
+    rows = layerscope.open_run(path).stats("activation", "1")
+    assert rows["mean"].tolist() == pytest.approx([expected.mean().item()])
+
+
 def test_nested_outputs_across_graph_breaks(path):
     job = jobs.recurrent()
     job.model.compile(backend="aot_eager")

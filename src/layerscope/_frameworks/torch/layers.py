@@ -46,17 +46,18 @@ _call_guarded = Guarded.__call__
 
 
 class ModuleHook(Guarded):
-    __slots__ = ("_is_root", "_key", "_wants")
+    __slots__ = ("_is_leaf", "_is_root", "_key", "_wants")
 
     def __init__(
-        self, shared: "Pass", what: str, function: Callable[..., None], key: Tensor, is_root: bool
+        self, shared: "Pass", what: str, function: Callable[..., None], key: Tensor, layer: Layer
     ) -> None:
         super().__init__(shared.observer.session.boundary, what, function)
-        self._key, self._wants, self._is_root = key, shared.wants, is_root
+        self._key, self._wants = key, shared.wants
+        self._is_root, self._is_leaf = layer.module is layer.root, layer.leaf
 
     def __call__(self, *arguments: Any) -> None:
         if is_dynamo_compiling():
-            trace_hook(self._key, self._wants, self._is_root, arguments)
+            trace_hook(self._key, self._wants, self._is_root, self._is_leaf, arguments)
         else:
             _call_guarded(self, *arguments)
 
@@ -137,13 +138,13 @@ class LayerProbe:
     def _install(self, before: bool, after: bool) -> None:
         module, key = self.layer.module, self._relay.key
         if before and self._before_hook is None:
-            hook = ModuleHook(self._pass, "inputs", self.before, key, self.is_root)
+            hook = ModuleHook(self._pass, "inputs", self.before, key, self.layer)
             self._before_hook = renumber(module.register_forward_pre_hook(hook, with_kwargs=True))
         elif not before and self._before_hook is not None:
             self._before_hook.remove()
             self._before_hook = None
         if after and self._after_hook is None:
-            hook = ModuleHook(self._pass, "activations", self.after, key, self.is_root)
+            hook = ModuleHook(self._pass, "activations", self.after, key, self.layer)
             self._after_hook = renumber(
                 module.register_forward_hook(hook, with_kwargs=True, always_call=True)
             )
@@ -175,7 +176,11 @@ class LayerProbe:
 
     def after(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         shared = self._pass
-        if shared.outermost is None and self._before_hook is None and len(rest) == 2:
+        if (
+            shared.outermost is None
+            and (self._before_hook is None or shared.in_graph)
+            and len(rest) == 2
+        ):
             self.before(module, args, rest[0])  # An inner leaf, called by itself after all.
         plan = shared.plan
         if shared.outermost is self:

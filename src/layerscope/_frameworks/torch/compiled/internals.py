@@ -92,6 +92,15 @@ def next_site() -> str:
     return str(next(vars(graph).setdefault("_layerscope_sites", count())))
 
 
+def calls_open(change: int) -> int:
+    """Count the calls that have begun, and not ended, in the graph that is being traced."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    notes = vars(InstructionTranslator.current_tx().output)
+    notes["_layerscope_calls"] = depth = max(notes.get("_layerscope_calls", 0) + change, 0)
+    return int(depth)
+
+
 def is_real(tensor: Tensor) -> bool:
     """Tell a plain tensor from the stand-ins that tracing uses."""
     return type(tensor) is Tensor and not torch._is_functional_tensor(tensor)

@@ -56,10 +56,12 @@ class Wants:
 
     def __init__(self) -> None:
         self.can_trace = False
-        self.tensors = self.input_gradients = self.output_gradients = False
+        self.tensors = self.inputs = self.input_gradients = self.output_gradients = False
 
 
-def trace_hook(key: Tensor, wants: Wants, is_root: bool, arguments: tuple[Any, ...]) -> None:
+def trace_hook(
+    key: Tensor, wants: Wants, is_root: bool, is_leaf: bool, arguments: tuple[Any, ...]
+) -> None:
     """Dynamo traces this in place of a hook, so it must never break the graph."""
     if not wants.can_trace:
         return
@@ -67,6 +69,10 @@ def trace_hook(key: Tensor, wants: Wants, is_root: bool, arguments: tuple[Any, .
     if not place:
         return
     is_after = len(arguments) == 4
+    if is_root or not is_leaf:
+        internals.calls_open(-1 if is_after else 1)
+    elif not (is_after or wants.inputs) and internals.calls_open(0):
+        return  # As in eager code, an inner leaf can do with its second hook.
     inputs, outputs = [], []
     if wants.tensors or is_root:
         inputs = list(tensor_leaves({**dict(enumerate(arguments[1])), **arguments[2]}))
@@ -180,5 +186,6 @@ def define() -> torch.library.Library:
         internals.keep_in_order(library, name)
     torch.compiler.allow_in_graph(torch.fx.node.has_side_effect(_report))
     torch.compiler.assume_constant_result(internals.next_site)
+    torch.compiler.assume_constant_result(internals.calls_open)
     torch.compiler.assume_constant_result(field_names)
     return library

@@ -42,6 +42,7 @@ class Compilers:
         session, wants = self._session, self._pass.wants
         kinds = {k for k in LAYER_KINDS if session.may_want(k) or k in session.options.snapshot}
         wants.tensors = bool(kinds)
+        wants.inputs = "input" in kinds or "input_grad" in kinds
         wants.input_gradients = "input_grad" in kinds
         wants.output_gradients = "activation_grad" in kinds
 
