@@ -1,5 +1,7 @@
 """A batch gives the rows that single calls give, also across a page's end."""
 
+from array import array
+
 import numpy as np
 
 from layerscope._summary.formats import FLOAT32
@@ -15,10 +17,10 @@ def test_a_batch_of_weights_and_then_of_their_updates():
     for index, (weight, baseline) in enumerate(zip(weights, baselines, strict=True)):
         jobs += index, weight.ctypes.data, FLOAT32, 7, baseline.address
     sheet, before = Sheet(), weights.copy()
-    assert sheet.add_batch(0, 0, jobs, scale=0.5)
+    assert sheet.add_batch(0, 0, array("q", jobs), scale=0.5)
     weights *= 3
     weights[-1, 0] = np.nan
-    assert not sheet.add_batch(1, 0, jobs, updates=True)
+    assert not sheet.add_batch(1, 0, array("q", jobs), updates=True)
 
     table = Tabulator(series).table(sheet.collect(sheet.length))
     expected = np.concatenate([0.5 * before, weights - before])

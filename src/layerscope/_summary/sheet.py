@@ -124,7 +124,7 @@ class Sheet:
         with self._lock:
             finite: bool = entries.summarize(
                 self._address,
-                self._next_row(),
+                self.length % _PAGE_ROWS or self._next_row(),
                 step,
                 series.index,
                 call,
@@ -142,11 +142,10 @@ class Sheet:
         return finite
 
     def add_batch(
-        self, step: int, call: int, jobs: list[int], scale: float = 1.0, updates: bool = False
+        self, step: int, call: int, jobs: "array[int]", scale: float = 1.0, updates: bool = False
     ) -> bool:
         """Do many of `add` or of `add_update` in one call. ``jobs`` holds each one's fields."""
-        packed = array("q", jobs)
-        address, left, finite = packed.buffer_info()[0], len(jobs) // at.JOB_FIELDS, True
+        address, left, finite = jobs.buffer_info()[0], len(jobs) // at.JOB_FIELDS, True
         with self._lock:
             while left:
                 index = self._next_row()

@@ -66,7 +66,7 @@ class GrowingWatcher(UnattendedWatcher):
         self._survey()
         if session.phase is Phase.OPEN:
             fresh = [probe for probe in inventory.parameters.values() if probe not in known]
-            ParameterProbe.take_values(fresh, session.plan, session.sheet)
+            inventory.batches.take_values(fresh, session.plan)
         if not self._optimizers:
             self._hook_gradients()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from operator import attrgetter
 from traceback import walk_stack
 from typing import Any
 
@@ -18,6 +19,8 @@ def _private(name: str, fallback: object) -> Callable[[], Any]:
 _graph_task = _private("_current_graph_task_id", -1)
 _forward_gradients_enabled = _private("_is_fwd_grad_enabled", True)
 in_function_transform: Callable[[], bool] = _private("_are_functorch_transforms_active", False)
+
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 NATIVE_LIBRARY: str | None = getattr(torch._C, "__file__", None)
 
@@ -42,10 +45,6 @@ def in_custom_function() -> bool:
 def version(tensor: Tensor) -> int:
     """Return the count of in-place changes to a tensor's memory."""
     return tensor._version
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.batches import Batches
 from layerscope._frameworks.torch.compiled.internals import has_effects
 from layerscope._frameworks.torch.layers import LAYER_KINDS, LayerProbe, Pass
 from layerscope._frameworks.torch.optimizers import OptimizerProbe
@@ -35,6 +36,7 @@ class Inventory:
         self._held_by: dict[int, tuple[int, int]] = {}
         self._thawed: set[int] = set()
         self._trained: dict[int, bool | None] = {}
+        self.batches = Batches(shared.observer)
         self._census = Census(self._journal)
         self._state_fingerprint: object = None
         self._mode_fingerprint: object = None
@@ -73,7 +75,7 @@ class Inventory:
         return any(root.training for root in self.structure.roots if self.is_trained(root))
 
     def take_state(self, plan: Plan) -> None:
-        ParameterProbe.take_values(self.parameters.values(), plan, self._session.sheet)
+        self.batches.take_values(self.parameters.values(), plan)
         if "buffer" in plan.wanted:
             for buffer in self.buffers:
                 buffer.take_value(plan)

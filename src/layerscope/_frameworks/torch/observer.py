@@ -112,10 +112,13 @@ class Observer:
         if axis is None or len(shape) < 2:
             return self._sheet.add(plan.step, series, call, address, code, count, scale)
         stride = 1 if axis == -1 else prod(shape[2:])
-        elements = address, code, count, scale, track.histories[call], shape[axis], stride
+        seen, units = track.histories[call], shape[axis]
         if count >= _WORTH_REMEMBERING and (track.chances or self._latest):
+            elements = address, code, count, scale, seen, units, stride
             return self._observe_once(plan, track, call, tensor, elements)
-        return self._sheet.add(plan.step, series, call, *elements)
+        return self._sheet.add(
+            plan.step, series, call, address, code, count, scale, seen, units, stride
+        )
 
     def tap(self, plan: Plan, series: Series, call: int, tensor: Tensor, scale: Scale = 1) -> None:
         if taps := plan.taps.get(series.kind):

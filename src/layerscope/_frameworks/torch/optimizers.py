@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from layerscope._frameworks.torch.batches import Batches
 from layerscope._frameworks.torch.clearing import ClearingCheck
 from layerscope._frameworks.torch.observer import Observer
 from layerscope._frameworks.torch.parameters import ParameterProbe
@@ -53,6 +54,7 @@ class OptimizerProbe:
         self._in_closure = False
         self._gradients_due = False
         self._stepped_under_scaler = False
+        self._batches = Batches(observer)
         self._clearing = ClearingCheck(session)
         guard = session.boundary.guard
         self._try_gradients = guard("gradients", self._take_gradients)
@@ -186,8 +188,8 @@ class OptimizerProbe:
             # A fused optimizer receives gradients that are still scaled.
             scale = getattr(self.optimizer, "grad_scale", None)
             unscale = 1.0 if scale is None else self._observer.inverse(scale)
-            self.gradients_finite &= ParameterProbe.take_gradients(
-                self.parameters, plan, self._session.sheet, self.call, unscale
+            self.gradients_finite &= self._batches.take_gradients(
+                self.parameters, plan, self.call, unscale
             )
 
     def _finish(self) -> None:
@@ -196,8 +198,6 @@ class OptimizerProbe:
             self._take_gradients()
             plan = self._session.plan
             if "update" in plan.wanted:
-                self.updates_finite &= ParameterProbe.take_updates(
-                    self.parameters, plan, self._session.sheet, self.call
-                )
+                self.updates_finite &= self._batches.take_updates(self.parameters, plan, self.call)
         finally:
             self._on_stepped(self)
