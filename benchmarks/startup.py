@@ -70,6 +70,8 @@ def read_only_copy(folder):
 
 
 def main():
+    # As pip does, except for an editable install.
+    compileall.compile_dir(Path(layerscope.__file__).parent, quiet=1)
     verdicts = [report("import layerscope", 0.3, IMPORT), report("first watch", 2, WATCH)]
     with tempfile.TemporaryDirectory() as folder:
         site = Path(folder, "site")
