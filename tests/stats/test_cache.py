@@ -100,6 +100,13 @@ def test_racing_processes_fill_the_user_cache_and_the_next_loads_nothing_slow(in
     assert {path: path.stat().st_mtime_ns for path in install.user_cache.rglob("*.nb?")} == written
 
 
+def test_a_second_process_compiles_half_of_the_kernel(install):
+    two_cores = "import os; os.sched_getaffinity = lambda _: {0, 1}"
+    # Without this function, the first process cannot compile that half itself.
+    refuse = "import layerscope._stats.kernel.moments as m; del m._scan"
+    assert install.run("\n".join([two_cores, refuse, WHOLE_KERNEL]))[0] == "7.5"
+
+
 def test_no_writable_folder_at_all(install):
     install.user_cache.touch()
     assert install.run(ASK) == ["1"]

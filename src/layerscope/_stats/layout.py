@@ -37,10 +37,11 @@ summary.
     SCRATCH,
     LAUNCHER,
     WORKER,
+    FILLER,
     THREADS,
     THREADED_FROM,
     HEADER_FIELDS,
-) = range(8)
+) = range(9)
 
 # A job of a batch is this many int64 fields. JOB_MEMORY is a baseline's address, or 0.
 JOB_SERIES, JOB_ADDRESS, JOB_CODE, JOB_COUNT, JOB_MEMORY, JOB_FIELDS = range(6)

@@ -18,6 +18,7 @@ from layerscope._stats import layout as at
 from layerscope._stats.dtypes import CODES, UNKNOWN, code_of
 from layerscope._stats.kernel import entries
 from layerscope._stats.kernel.sampled import MOST_HISTOGRAM_BYTES
+from layerscope._stats.kernel.second_process import second_half
 from layerscope._stats.packing import Packed
 from layerscope._stats.rows import RawRows, Series
 from layerscope._stats.schema import LAST_CALL, MOST_UNITS
@@ -109,7 +110,10 @@ class RowBuffer:
         self._scratch = np.empty(2 * at.UPDATE_SAMPLE)
         self._header = np.zeros(at.HEADER_FIELDS, np.int64)
         self._header[at.SCRATCH] = self._scratch.ctypes.data
-        self._header[at.WORKER] = entries.worker.address
+        filling = second_half()
+        self._unpack = filling.unpack
+        self._header[at.WORKER] = filling.worker.address
+        self._header[at.FILLER] = filling.filler.address
         self._address: int = self._header.ctypes.data
         _BUFFERS.add(self)
 
@@ -225,7 +229,7 @@ class RowBuffer:
         """Add the row for a tensor that `packing.pack` has already summarised."""
         vector = np.ascontiguousarray(packed.vector, np.float64)
         with self._lock:
-            finite: bool = entries.unpack(
+            finite: bool = self._unpack(
                 self._address,
                 self._next_row(),
                 step,

@@ -4,13 +4,11 @@
 ``index`` of the current page.
 """
 
-import math
-
 import numpy as np
 
 from layerscope._stats import layout as at
 from layerscope._stats.dtypes import FLOAT32, FLOAT64
-from layerscope._stats.kernel.compiler import c_function, compiled, entry_point
+from layerscope._stats.kernel.compiler import compiled, entry_point
 from layerscope._stats.kernel.elements import (
     as_doubles,
     as_singles,
@@ -18,89 +16,15 @@ from layerscope._stats.kernel.elements import (
     item_size,
     scattered,
 )
-from layerscope._stats.kernel.intrinsics import Pointer, on_stack, pointer, prefetch
-from layerscope._stats.kernel.moments import Moments, merged, tensor_moments, work
+from layerscope._stats.kernel.intrinsics import pointer, prefetch
+from layerscope._stats.kernel.row_fields import fill_row, new_row, scale_up
 from layerscope._stats.kernel.sampled import (
-    count_pinned,
-    extend_streak,
-    sample_length,
-    sample_values,
     track_units,
-    write_histogram,
 )
-from layerscope._stats.schema import MOST_UNITS, WHOLE
+from layerscope._stats.schema import MOST_UNITS
 
-# The column has 32 bits, and implied zeros can be more.
-_MOST_PINNED = 2**31 - 1
 _CACHE_LINE = 64
 _RUNS_AHEAD = 16
-
-
-@compiled
-def _new_row(header: Pointer, index: int, step: int, series: int, call: int) -> Pointer:
-    """Return a pointer to row ``index``, with its step, series and call filled in."""
-    row = pointer(header[at.ROWS] + 8 * at.ROW_FIELDS * index, np.float64)
-    row[at.HISTOGRAM_END] = row[at.HISTOGRAM_END - at.ROW_FIELDS] if index else 0
-    row[at.STEP], row[at.SERIES], row[at.CALL] = step, series, call
-    return row
-
-
-@compiled
-def _fill(
-    header: Pointer,
-    row: Pointer,
-    address: int,
-    code: int,
-    stored: int,
-    count: int,
-    scale: float,
-    with_pinned: bool | np.bool_,
-) -> None:
-    """Fill a row with the statistics and histogram of ``stored`` elements, padded with zeros to
-    ``count``.
-    """
-    threads = header[at.THREADS] if stored >= header[at.THREADED_FROM] else 1
-    found = tensor_moments(address, code, stored, header[at.LAUNCHER], header[at.WORKER], threads)
-    if count > stored:
-        implied = float(count - stored)
-        found = merged(found, Moments(implied, 0.0, 0.0, 0.0, 0.0, 0.0, implied, 0.0, 0.0))
-    _write_moments(row, found, code, count, scale)
-    picks = sample_length(stored)
-    more_zeros = count - stored if picks == stored else int((count - stored) * (picks / stored))
-    values = sample_values(address, code, stored, scale, on_stack(WHOLE, np.float32))
-    _write_sample(header, row, values, picks, more_zeros, with_pinned)
-
-
-@compiled
-def _write_moments(row: Pointer, found: Moments, code: int, count: int, scale: float) -> None:
-    """Write a tensor's exact statistics into its row, multiplied by ``scale``."""
-    factor = scale if found.finite else math.nan
-    row[at.CODE], row[at.COUNT] = code, count
-    row[at.MEAN], row[at.STD] = found.mean * factor, found.std * factor
-    row[at.MIN], row[at.MAX] = found.low * factor, found.high * factor
-    row[at.ABS_MEAN] = found.abs_mean * factor
-    row[at.NORM] = math.hypot(found.mean, found.std) * scale * math.sqrt(found.finite)
-    row[at.ZEROS], row[at.NANS], row[at.INFS] = found.zeros, found.nans, found.infs
-    row[at.ESTIMATED] = row[at.UNITS] = row[at.IDLE_UNITS] = row[at.DEAD_UNITS] = 0
-
-
-@compiled
-def _write_sample(
-    header: Pointer,
-    row: Pointer,
-    values: Pointer,
-    picks: int,
-    more_zeros: int,
-    with_pinned: bool | np.bool_,
-) -> None:
-    """Write the histogram of the sampled ``values``, and how many of them lie at the extremes."""
-    target = pointer(header[at.HISTOGRAMS] + int(row[at.HISTOGRAM_END]), np.uint8)
-    row[at.HISTOGRAM_END] += write_histogram(values, picks, more_zeros, target)
-    row[at.SAMPLE] = picks + more_zeros
-    row[at.PINNED] = 0
-    if with_pinned:
-        pinned = count_pinned(values, picks, more_zeros, row[at.MIN], row[at.MAX])
-        row[at.PINNED] = min(pinned, _MOST_PINNED)
 
 
 def _summarize(
@@ -121,8 +45,8 @@ def _summarize(
 ) -> bool:
     """Summarise ``stored`` elements and ``count - stored`` zeros. Return whether all are finite."""
     header = pointer(page, np.int64)
-    row = _new_row(header, index, step, series, call)
-    _fill(header, row, address, code, stored, count, scale, with_pinned)
+    row = new_row(header, index, step, series, call)
+    fill_row(header, row, address, code, stored, count, scale, with_pinned)
     # An empty call says nothing about its units, and a layout that does not fit cannot be read.
     if min(units, unit_stride) > 0 and 0 < stored == count and count % (units * unit_stride) == 0:
         row[at.UNITS] = min(units, MOST_UNITS)
@@ -136,7 +60,7 @@ def _repeat(page: int, index: int, step: int, series: int, call: int, original: 
     """Copy the page's row number ``original`` into a new row with another step, series and call."""
     header = pointer(page, np.int64)
     source = pointer(header[at.ROWS] + 8 * at.ROW_FIELDS * original, np.float64)
-    row = _new_row(header, index, step, series, call)
+    row = new_row(header, index, step, series, call)
     for field in range(at.CODE, at.HISTOGRAM_END):
         row[field] = source[field]
     start = int(source[at.HISTOGRAM_END - at.ROW_FIELDS]) if original else 0
@@ -202,73 +126,15 @@ def _summarize_update(
         for i in range(picks):
             wide_change[i] = wide_after[i] - wide_change[i]
 
-    row = _new_row(header, index, step, series, call)
+    row = new_row(header, index, step, series, call)
     change_code = FLOAT32 if code <= FLOAT32 else FLOAT64
-    # A plain False would make Numba compile `_fill` a second time, for that constant.
-    _fill(header, row, scratch, change_code, picks, picks, 1.0, np.bool_(False))
+    fill_row(header, row, scratch, change_code, picks, picks, 1.0, False)
     row[at.CODE] = code
-    _scale_up(row, picks, count)
+    scale_up(row, picks, count)
     return bool(row[at.NANS] + row[at.INFS] == 0)
 
 
-@compiled
-def _scale_up(row: Pointer, picks: int, count: int) -> None:
-    """Turn the row of a sample of ``picks`` elements into an estimate for ``count`` elements."""
-    if picks < count:
-        row[at.COUNT], row[at.ESTIMATED] = count, 1
-        row[at.NORM] *= math.sqrt(count / picks)
-        for field in (at.ZEROS, at.NANS, at.INFS):
-            row[field] = math.floor(row[field] * count / picks)
-
-
-@compiled
-def _packed_count(packed: Pointer, number: int) -> float:
-    first = at.PACKED_COUNTS + 2 * number
-    return float(packed[first] * at.COUNT_BASE + packed[first + 1])
-
-
-def _unpack(
-    page: int,
-    index: int,
-    step: int,
-    series: int,
-    call: int,
-    address: int,
-    code: int,
-    stands_for: int,
-    scale: float,
-    units: int,
-    streaks: int,
-    with_pinned: bool,
-) -> bool:
-    """Fill a row from a packed summary in float64 (see `packing`)."""
-    header, packed = pointer(page, np.int64), pointer(address, np.float64)
-    row = _new_row(header, index, step, series, call)
-    finite, zeros = _packed_count(packed, 0), _packed_count(packed, 1)
-    nans, infs = _packed_count(packed, 2), _packed_count(packed, 3)
-    unit, offset = packed[at.PACKED_UNIT], packed[at.PACKED_MEAN_OFFSET]
-    mean = packed[at.PACKED_CENTRE] + 2 * offset * unit if finite else 0.0
-    std = 2 * math.sqrt(max(packed[at.PACKED_SQUARED_OFFSET] - offset * offset, 0.0)) * unit
-    size = packed[at.PACKED_ABS_MEAN] * unit
-    low, high = packed[at.PACKED_MIN], packed[at.PACKED_MAX]
-    count = int(finite + nans + infs)
-    found = Moments(finite, mean, std, size, low, high, zeros, nans, infs)
-    _write_moments(row, found, code, count, scale)
-
-    picks, sample = sample_length(count), address + 8 * (at.PACKED_FIELDS + units)
-    # As plain constants, these would make Numba compile the two functions a second time.
-    wide, none = int(np.int64(FLOAT64)), int(np.int64(0))
-    values = sample_values(sample, wide, picks, scale, on_stack(WHOLE, np.float32))
-    _write_sample(header, row, values, picks, none, with_pinned)
-    for i in range(units if count else 0):
-        active = packed[at.PACKED_FIELDS + i] != 0
-        row[at.UNITS], row[at.IDLE_UNITS] = units, row[at.IDLE_UNITS] + (not active)
-        row[at.DEAD_UNITS] += extend_streak(pointer(streaks, np.uint8), i, active)
-    _scale_up(row, count, stands_for)
-    return bool(nans + infs == 0)
-
-
-_one_summary, _one_update = compiled(_summarize), compiled(_summarize_update)
+_one_update = compiled(_summarize_update)
 
 
 def _summarize_batch(
@@ -278,7 +144,7 @@ def _summarize_batch(
 
     A job that is not an update, and names a baseline, also refreshes that baseline.
     """
-    finite = True
+    header, finite = pointer(page, np.int64), True
     for number in range(length):
         job = pointer(jobs + 8 * at.JOB_FIELDS * number, np.int64)
         series, address, code = job[at.JOB_SERIES], job[at.JOB_ADDRESS], job[at.JOB_CODE]
@@ -286,9 +152,9 @@ def _summarize_batch(
         if updates:
             finite &= _one_update(page, row, step, series, call, address, code, count, memory)
             continue
-        finite &= _one_summary(
-            page, row, step, series, call, address, code, count, count, scale, 0, 0, 0, False
-        )
+        fields = new_row(header, row, step, series, call)
+        fill_row(header, fields, address, code, count, count, scale, False)
+        finite &= fields[at.NANS] + fields[at.INFS] == 0
         if memory:
             _copy_update_sample(address, code, count, memory)
     return finite
@@ -296,8 +162,6 @@ def _summarize_batch(
 
 summarize_batch = entry_point(_summarize_batch, "b1(i8, i8, i8, i8, i8, i8, f8, b1)")
 summarize = entry_point(_summarize, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8, f8, i8, i8, i8, b1)")
-unpack = entry_point(_unpack, "b1(i8, i8, i8, i8, i8, i8, i8, i8, f8, i8, i8, b1)")
 repeat = entry_point(_repeat, "void(i8, i8, i8, i8, i8, i8)")
 remember = entry_point(_remember, "void(i8, i8, i8, i8)")
 summarize_update = entry_point(_summarize_update, "b1(i8, i8, i8, i8, i8, i8, i8, i8, i8)")
-worker = c_function(work, "void(intp)")

@@ -17,6 +17,7 @@ from typing import Any
 import numba
 
 from layerscope._errors import LayerscopeWarning
+from layerscope._stats.kernel.second_process import notice_compilation
 
 # What a name that has gone raises, or a function whose arguments have changed.
 _CHANGED = (ImportError, AttributeError, TypeError)
@@ -72,11 +73,17 @@ def _cache_type() -> Any:
     class Cache(FunctionCache):  # type: ignore[misc]
         """Numba's cache, but quicker to load, and a file that fails costs only a compilation."""
 
+        def __init__(self, function: Callable[..., Any]) -> None:
+            super().__init__(function)
+            self.module = function.__module__
+
         def load_overload(self, signature: Any, context: Any) -> Any:
             try:
                 # Numba would first import its whole compiler and SciPy, which loading can spare.
                 rtsys.initialize(context)
-                return self._load_overload(signature, context)
+                if (found := self._load_overload(signature, context)) is None:
+                    notice_compilation(self.module)
+                return found
             except _UNUSABLE_FILE:
                 with suppress(OSError, *_CHANGED):
                     self.flush()
