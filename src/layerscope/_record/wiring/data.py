@@ -6,6 +6,8 @@ Samples are only kept until their window closes, and the hashes that find repeat
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from operator import call
 from time import perf_counter
 from typing import NamedTuple
 
@@ -93,13 +95,21 @@ class _Memory:
 class DataRecord:
     """Collects samples of each step's inputs and targets, and writes ``data`` events of counts.
 
+    Args:
+        journal: Where the events go.
+        once_arrived: Runs a function once the samples so far have come from their device, which
+            may be later and on another thread.
+
     Attributes:
         seconds: The time that examining steps has taken. A caller adds that of its sampling.
     """
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(
+        self, journal: Journal, once_arrived: Callable[[Callable[[], None]], None] = call
+    ) -> None:
         self.seconds = 0.0
-        self._journal = journal
+        self._journal, self._once_arrived = journal, once_arrived
+        self._counted = 0
         self._window: dict[int, _Batch] = {}
         self._validation: dict[str, list[Pending]] = defaultdict(list)
         self._memories: dict[str, _Memory] = defaultdict(_Memory)
@@ -150,18 +160,26 @@ class DataRecord:
 
     def close_window(self, step: int = 0) -> None:
         """Write the counts of the batches so far. ``step`` dates a window with only validation."""
-        began = perf_counter()
         window, self._window, self._used = self._window, {}, 0
         validation, self._validation = self._validation, defaultdict(list)
         if not (window or validation):
             return
+        self._examined, self._windows = self._examined + len(window), self._windows + 1
+        self._once_arrived(partial(self._count_window, window, validation, step))
+        if self._counted < self._windows:
+            self._block = np.empty(_BLOCK_BYTES, np.uint8)  # The old one is still to be read.
+
+    def _count_window(
+        self, window: dict[int, _Batch], validation: dict[str, list[Pending]], step: int
+    ) -> None:
+        began = perf_counter()
         with np.errstate(all="ignore"):
             figures = self._count(window)
             figures["validation"] = {
                 name: self._count_validation(name, [_arrived(sample) for sample in samples])
                 for name, samples in validation.items()
             }
-        self._examined, self._windows = self._examined + len(window), self._windows + 1
+        self._counted += 1
         self._write(min(window, default=step), max(window, default=step), rounded(figures))
         self.seconds += perf_counter() - began
         if self._examined >= _ALWAYS_EXAMINED:
@@ -227,7 +245,7 @@ class DataRecord:
             related: Figures = figures["inputs"].setdefault(name, {})
             if pairs[0][0].values.dtype.kind in "iu":
                 related |= relations.shift(pairs, ignored) if kind == "classes" else {}
-            elif self._windows < _NEIGHBOUR_WINDOWS:
+            elif self._counted < _NEIGHBOUR_WINDOWS:
                 related |= relations.dependence(pairs, kind == "classes")
                 related |= relations.series_shift(pairs) if kind == "values" else {}
             if number == rank == 0 and "classes" in figures:

@@ -3,6 +3,7 @@
 An operation is a dict. The manual's page on the format lists its keys.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,15 +25,28 @@ def next_traced(number: int) -> int:
     return max(number * _GROWTH, 2)
 
 
-def result_figures(values: Array) -> Figures:
-    """Return the figures of a sample of an operation's result, which has kept its axes."""
-    with np.errstate(all="ignore"):
-        figures = value_figures(values)
-        if values.dtype.kind == "f" and values.ndim > 1 and len(values) > 1:
-            figures["spread"] = values.std(0, dtype=np.float64).mean()
-        elif values.dtype.kind in "iu" and values.size >= 16:
-            figures["top_share"] = np.unique(values, return_counts=True)[1].max() / values.size
-    return dict(rounded(figures))
+def result_figures(samples: Sequence[Array]) -> list[Figures]:
+    """Return the figures of samples of operations' results, which have kept their axes.
+
+    A step has a thousand results but few shapes, so those of one shape are measured together.
+    """
+    alike = defaultdict(list)
+    for place, values in enumerate(samples):
+        alike[values.shape, values.dtype].append(place)
+    found: dict[int, Figures] = {}
+    for (shape, dtype), places in alike.items():
+        stack = np.stack([samples[place] for place in places])
+        with np.errstate(all="ignore"):
+            figures = value_figures(stack.reshape(len(stack), -1))
+            if dtype.kind == "f" and len(shape) > 1 and shape[0] > 1:
+                spreads = stack.std(1, dtype=np.float64).reshape(len(stack), -1).mean(1)
+                for each, spread in zip(figures, spreads.tolist(), strict=True):
+                    each["spread"] = spread
+            elif dtype.kind in "iu" and stack[0].size >= 16:
+                for each, values in zip(figures, stack, strict=True):
+                    each["top_share"] = np.unique(values, return_counts=True)[1].max() / values.size
+        found.update(zip(places, rounded(figures), strict=True))
+    return [found[place] for place in range(len(samples))]
 
 
 def write_operations(journal: Journal, step: int, operations: Sequence[Operation]) -> None:

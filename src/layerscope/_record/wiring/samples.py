@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import ceil, prod
+from math import ceil, isfinite, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ _MOST_EXAMPLES = 64
 _MOST_FEATURES = 128
 # Token ids are kept in whole rows, since their order shows how the targets are shifted.
 _MOST_TOKENS = 8192
+_MOMENTS = ("min", "max", "mean", "std")
 _HASH_WEIGHTS = np.random.default_rng(0).integers(2**63, size=_MOST_TOKENS, dtype=np.uint64) * 2 + 1
 
 
@@ -59,16 +60,19 @@ def row_hashes(sample: Sample) -> NDArray[np.uint64]:
     return hashes
 
 
-def value_figures(values: Array) -> Figures:
-    """Return the range and moments of the finite values, and the shares of the others."""
-    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
-    figures: Figures = {}
-    if finite.size < values.size:
-        figures = {"nans": np.isnan(values).mean(), "infs": np.isinf(values).mean()}
-    if finite.size:
-        wide = finite.astype(np.float64)
-        figures |= {"min": wide.min(), "max": wide.max(), "mean": wide.mean(), "std": wide.std()}
-    return figures
+def value_figures(rows: Array) -> list[Figures]:
+    """Return, for each row, the range and moments of its finite values and the others' shares."""
+    wide, finite = rows.astype(np.float64), np.isfinite(rows)
+    if not rows.size:
+        return [{} for _ in rows]
+    if finite.all():
+        columns = np.stack([wide.min(1), wide.max(1), wide.mean(1), wide.std(1)], 1)
+        return [dict(zip(_MOMENTS, each, strict=True)) for each in columns.tolist()]
+    return [
+        ({} if kept.all() else {"nans": np.isnan(row).mean(), "infs": np.isinf(row).mean()})
+        | value_figures(row[kept][None])[0]
+        for row, kept in zip(wide, finite, strict=True)
+    ]
 
 
 def describe(samples: Sequence[Sample], ignored: float | None = None) -> Figures:
@@ -80,7 +84,7 @@ def describe(samples: Sequence[Sample], ignored: float | None = None) -> Figures
     if ignored is not None:
         figures["ignored"] = np.mean(values == ignored)
         values = values[values != ignored]
-    figures |= value_figures(values)
+    figures |= value_figures(values[None])[0]
     alike = np.concatenate([s.rows for s in samples if s.rows.shape[1] == last.rows.shape[1]])
     if alike.shape[1] > 1:
         figures["blank"] = np.mean((alike == alike[:, :1]).all(1))
@@ -136,12 +140,12 @@ def _end_figures(samples: Sequence[Sample], ignored: float) -> Figures:
 
 def rounded(value: Any) -> Any:
     """Return nested figures as plain data with five digits, and None for what is not finite."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float):
+        return float(f"{value:.5g}") if isfinite(value) else None
     if isinstance(value, dict):
         return {key: rounded(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [rounded(item) for item in value]
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float):
-        return float(f"{value:.5g}") if np.isfinite(value) else None
     return value

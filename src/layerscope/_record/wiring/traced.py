@@ -158,7 +158,7 @@ class TracedRecords:
 def _figures(sample: Sample) -> Figures:
     """Return the figures of a result, with those that tell what kind of target it would be."""
     values = sample.values
-    figures = result_figures(values) | {"whole": float((values == np.round(values)).all())}
+    figures = result_figures([values])[0] | {"whole": float((values == np.round(values)).all())}
     if values.ndim > 1 and values.shape[-1] == sample.shape[-1]:
         figures["row_sum"] = rounded(values.sum(-1, dtype=np.float64).mean())
     return figures

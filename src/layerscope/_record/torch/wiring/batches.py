@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.device_streams import DeviceStream
-from layerscope._frameworks.torch.memory import dtype_name, is_dense
+from layerscope._frameworks.torch.memory import dtype_name, is_dense, locate_plain
 from layerscope._record.wiring.data import Pending, Target
 from layerscope._record.wiring.operations import Operation
 from layerscope._record.wiring.samples import Array, Sample, sample_index
@@ -32,16 +32,19 @@ _LOSSES = {
     "HuberLossBackward0": ("huber_loss", "values"),
 }
 _KEPT_TYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
+_WHOLE_TYPES = (*_KEPT_TYPES[1:], torch.int16, torch.int8)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Tell whether a tensor has real values of its own, which can be sliced and copied."""
+    if (plain := locate_plain(tensor)) and not DeviceStream.of(tensor.device).is_capturing():
+        return plain[2] > 0 and (tensor.is_floating_point() or tensor.dtype in _WHOLE_TYPES)
     return (
         not (nn.parameter.is_lazy(tensor) or internals.has_own_dispatch(tensor))
         and is_dense(tensor)
         and not (tensor.is_meta or tensor.is_complex())
         and tensor.numel() > 0
-        and (tensor.is_floating_point() or tensor.dtype in (*_KEPT_TYPES, torch.int16, torch.int8))
+        and (tensor.is_floating_point() or tensor.dtype in _WHOLE_TYPES)
         and not DeviceStream.of(tensor.device).is_capturing()
         and tensor.untyped_storage().size() > 0
     )

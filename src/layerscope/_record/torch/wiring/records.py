@@ -15,6 +15,7 @@ from layerscope._frameworks.patches import call_before
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.trees import map_tensors, tensor_leaves, tensors_in
 from layerscope._record.adapters import check_features
+from layerscope._record.journal import Journal
 from layerscope._record.session import Session
 from layerscope._record.steps import OPEN
 from layerscope._record.torch.function_mode import MODES, ReportingMode, would_fuse
@@ -29,6 +30,7 @@ from layerscope._record.torch.wiring.tracer import Tracer
 from layerscope._record.wiring.data import DataRecord
 from layerscope._record.wiring.operations import (
     SAMPLED_ELEMENTS,
+    Operation,
     next_traced,
     result_figures,
     write_operations,
@@ -80,7 +82,9 @@ class WiringRecords:
         self._session = session = state.observer.session
         self._state, self._registry, self._optimizers = state, registry, optimizers
         wanted = session.options.records
-        self._data = DataRecord(session.journal) if "data" in wanted else None
+        self._data = None
+        if "data" in wanted:
+            self._data = DataRecord(session.journal, session.device_rows.after_rows)
         self._loop = None
         if "loop" in wanted:
             self._loop = LoopRecord(session, optimizers, registry, state.passes, undo)
@@ -244,12 +248,8 @@ class WiringRecords:
             journal.unobserved(trace.step, "most operations of the loss", reason)
         if "loss" in self._session.options.records:
             is_whole = MODES.works and not trace.mode.met_compiled
-            for place, sample in tracer.samples.items() if is_whole else ():
-                tracer.operations[place]["values"] = result_figures(
-                    sample() if callable(sample) else sample
-                )
-            if operations := tracer.operations if is_whole else trace.from_autograd:
-                write_operations(journal, trace.step, operations)
+            found = (tracer.operations, tracer.samples) if is_whole else (trace.from_autograd, {})
+            self._session.device_rows.after_rows(partial(_write_trace, journal, trace.step, *found))
         if trace.has_probes and runs_probes:
             self._run_probes(trace)
 
@@ -271,6 +271,17 @@ class WiringRecords:
             self._loop.write()
         if self._data:
             self._data.close_window(max(self._session.step - 1, 0))
+
+
+def _write_trace(
+    journal: Journal, step: int, operations: list[Operation], samples: dict[int, Any]
+) -> None:
+    """Write a trace with the figures of its samples, which may wait for a device."""
+    arrived = [sample() if callable(sample) else sample for sample in samples.values()]
+    for place, figures in zip(samples, result_figures(arrived), strict=True):
+        operations[place]["values"] = figures
+    if operations:
+        write_operations(journal, step, operations)
 
 
 def _sample(tensor: Tensor) -> Any:
