@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from torch import Tensor, no_grad
+
 
 class Baseline:
     """Hands each weight, buffer, gradient, update, activation and input to ``observe``."""
@@ -63,3 +65,38 @@ class Reductions(Baseline):
 
     def log(self, loss):
         self.rows.append(("loss", loss))
+
+
+class OneRead:
+    """The least that a recorder made of hooks must do: one sum over each distinct tensor.
+
+    It measures no update, keeps no record of the loss, the data or the loop, and stores nothing.
+    """
+
+    def __init__(self, model, optimizer, path):
+        self.weights, self.latest = list(model.parameters()), None
+        for module in model.modules():
+            module.register_forward_hook(self.after_layer)
+        optimizer.register_step_pre_hook(self.before_update)
+        self.flush = self.close = lambda: None
+
+    def after_layer(self, module, inputs, output):
+        if isinstance(output, Tensor) and (mark := output.grad_fn) is not self.latest:
+            self.latest = mark
+            output.detach().sum()
+            if mark is not None:
+                mark.register_prehook(self.before_node)
+
+    def before_node(self, gradients):
+        if gradients[0] is not None:
+            gradients[0].sum()
+
+    def before_update(self, *_):
+        self.latest = None
+        with no_grad():
+            for weight in self.weights:
+                weight.sum()
+                weight.grad.sum()
+
+    def log(self, loss):
+        pass

@@ -30,8 +30,8 @@ import torch
 import layerscope
 from benchmarks import _baselines, workloads
 
-TARGETS = {"gpt": 1.06, "tiny_layers": 1.9}
-ROUNDS = {"gpt": 300, "tiny_layers": 900, "llama": 300}
+TARGETS = {"gpt": 1.05, "llama": 1.07, "resnet": 1.08, "tiny_layers": 1.5}
+ROUNDS = {"gpt": 300, "tiny_layers": 900, "llama": 300, "resnet": 300}
 # What the signals may add to the ratio on llama.
 SIGNALS_TARGET = 0.02
 CONTROL_TOLERANCE = 0.01
@@ -47,6 +47,7 @@ RECORDERS = {
     "no_records": lambda model, optimizer, path: layerscope.watch(
         model, optimizer, path=path, flush_seconds=3600, records=()
     ),
+    "one_read": _baselines.OneRead,
     "tensorboard": _baselines.TensorBoard,
     "reductions": _baselines.Reductions,
 }
@@ -217,14 +218,16 @@ def benchmark(workload, options):
     if "control" in ratios:
         verdict = "met" if steady else "MISSED: use more rounds or a quieter machine"
         print(f"  control {ratios['control']:.3f}x, target 1.00 +- {CONTROL_TOLERANCE}: {verdict}")
+    is_cheap = True
     if workload == "llama" and {"layerscope", "no_signals"} <= ratios.keys():
         added = ratios["layerscope"] - ratios["no_signals"]
-        met = added <= SIGNALS_TARGET
-        print(f"  signals {added:+.3f}, target {SIGNALS_TARGET}: {'met' if met else 'MISSED'}")
+        is_cheap = added <= SIGNALS_TARGET
+        verdict = "met" if is_cheap else "MISSED"
+        print(f"  signals {added:+.3f}, target {SIGNALS_TARGET}: {verdict}")
     if "layerscope" in ratios and workload in TARGETS:
         verdict = ("met" if met else "MISSED") + ("" if steady else ", but the control is off")
         print(f"  layerscope {ratios['layerscope']:.3f}x, target {TARGETS[workload]}x: {verdict}")
-    return steady and met
+    return steady and met and is_cheap
 
 
 def fix_heap():

@@ -71,15 +71,30 @@ def llama():
     model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, num_hidden_layers=8))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     ids = torch.randint(4096, (4, 128))
+    return model, optimizer, _step_on(model, optimizer, ids, ids)
 
+
+def resnet():
+    """ResNet-18: much memory for its arithmetic, and outputs handed up through nested modules."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    torch.manual_seed(0)
+    sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
+    model = ResNetForImageClassification(ResNetConfig(layer_type="basic", num_labels=10, **sizes))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    x, y = torch.randn(16, 3, 96, 96), torch.randint(10, (16,))
+    return model, optimizer, _step_on(model, optimizer, x, y)
+
+
+def _step_on(model, optimizer, x, y):
     def step():
         optimizer.zero_grad()
-        loss = model(ids, labels=ids).loss
+        loss = model(x, labels=y).loss
         loss.backward()
         optimizer.step()
         return loss.item()
 
-    return model, optimizer, step
+    return step
 
 
 def tiny_layers(depth=50, width=32):

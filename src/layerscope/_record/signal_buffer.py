@@ -53,6 +53,16 @@ class SignalBuffer:
                 known.values = _combine(name, np.array(known.values), np.array(new), share).tolist()
                 known.weight += weight
 
+    def add_layers(self, step: int, name: str, values: dict[str, tuple[float, float]]) -> None:
+        """Do `add` for many layers, given each one's single value and its weight."""
+        new = {(name, layer): _Measured([v], weight, 0) for layer, (v, weight) in values.items()}
+        with self._lock:
+            if (own := self._steps.setdefault(step, {})).keys().isdisjoint(new):
+                own.update(new)
+                return
+        for layer, (value, weight) in values.items():
+            self.add(step, name, layer, value, weight)
+
     def release(self, step: int) -> None:
         """Let the steps up to this one be written, since nothing more will be added to them."""
         self._released = max(self._released, step)

@@ -3,7 +3,10 @@
 An ordinary CPU tensor is read where it is. Any other is first copied into such a block.
 """
 
+from collections.abc import Sequence
 from math import prod
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +23,7 @@ _CODES = {getattr(torch, name): code for name, code in CODES.items() if hasattr(
 _PLAIN = (Tensor, nn.Parameter)
 # An address this high cannot be a mere offset, which saves asking for the offset.
 _BEYOND_ANY_OFFSET = 1 << 40
+_dtype_of, _is_on_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
 
 class UnreadableError(Exception):
@@ -46,6 +50,28 @@ def locate_plain(tensor: Tensor) -> tuple[int, int, int, torch.Size] | None:
     if not tensor.is_contiguous() or (count == 1 and tensor.is_neg()):
         return None
     return address, code, count, shape
+
+
+def locate_all_plain(tensors: Sequence[Any]) -> list[tuple[int, int, int]] | None:
+    """Return the address, dtype code and element count of each tensor, if all are plain.
+
+    It is `locate_plain` for a list, at a third of the cost. None means that they have to be located
+    one by one, as when one of them is None or is not a contiguous CPU tensor.
+    """
+    if not (tensors and set(map(type, tensors)).issubset(_PLAIN) and all(map(_is_on_cpu, tensors))):
+        return None
+    try:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        codes = list(map(_CODES.__getitem__, map(_dtype_of, tensors)))
+        is_usual = all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
+    except (KeyError, RuntimeError):
+        return None
+    if min(addresses) < _BEYOND_ANY_OFFSET:
+        offsets = map(Tensor.storage_offset, tensors)
+        is_usual &= all(at > 8 * offset for at, offset in zip(addresses, offsets, strict=True))
+    return (
+        list(zip(addresses, codes, map(Tensor.numel, tensors), strict=True)) if is_usual else None
+    )
 
 
 def locate(tensor: Tensor) -> Elements:

@@ -5,16 +5,16 @@ or that a tap wants, goes through its `ParameterProbe` instead.
 """
 
 from array import array
-from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import count
-from operator import attrgetter, eq
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import compress, count
+from operator import attrgetter, eq, not_
 from typing import Any
 
 from torch import Tensor
 
 from layerscope._record.plan import StepPlan
 from layerscope._record.torch.observer import Observer
-from layerscope._record.torch.parameters import ParameterProbe
+from layerscope._record.torch.parameters import BufferProbe, ParameterProbe
 from layerscope._stats.layout import JOB_ADDRESS, JOB_FIELDS, JOB_MEMORY
 from layerscope._stats.updates.stratified import DenseMemory
 
@@ -27,6 +27,7 @@ _PROPERTIES: tuple[Callable[[Tensor], object], ...] = (
     attrgetter("dtype"),
     attrgetter("requires_grad"),
 )
+_gradient_of = attrgetter("parameter.grad")
 
 
 class _KernelJobs:
@@ -82,6 +83,8 @@ class ParameterBatcher:
         self._updates: _KernelJobs | None = None
         self._listed: list[ParameterProbe] = []
         self._large: list[ParameterProbe] = []
+        # Whether the gradients that were just recorded were all dense, and on the host.
+        self._were_plain = False
 
     def take_values(self, probes: Collection[ParameterProbe], plan: StepPlan) -> None:
         """Record the weights, and remember them for their updates."""
@@ -110,28 +113,43 @@ class ParameterBatcher:
             if update.check is not None:
                 update.check.begin(weight)
 
+    def take_buffers(self, probes: Sequence[BufferProbe], plan: StepPlan) -> None:
+        """Record the buffers."""
+        is_usual = not plan.taps and all(probe.target.announced for probe in probes)
+        tensors = [probe.slot.tensor if is_usual else None for probe in probes]
+        jobs: list[int] = []
+        for probe, place in zip(probes, self._observer.locate_each(tensors), strict=True):
+            if place:
+                jobs += probe.target.series.index, *place, 0
+            else:
+                probe.take_value(plan)
+        self._buffer.add_batch(plan.step, 0, array("q", jobs))
+
     def take_gradients(
         self, probes: Collection[ParameterProbe], plan: StepPlan, call: int, scale: Any
     ) -> bool:
         """Record the gradients times ``scale``."""
-        jobs: list[int] = []
-        others, sampled, finite, locate_plain = [], [], True, self._observer.locate_plain
-        for probe in probes:
-            grad = probe.parameter.grad
-            if plain := plan.is_usual and grad is not None and locate_plain(grad):
-                if probe.update.check is not None:
-                    sampled.append((probe.update.check, len(jobs)))
-                jobs += probe.gradient.series.index, plain[0], plain[1], plain[2], 0
-            else:
-                others.append(probe)
-        if others:
-            with self._observer.device.batch():
-                for probe in others:
+        observer, finite = self._observer, True
+        due = [probe for probe in probes if probe.parameter.grad is not None]
+        places = (
+            observer.locate_each(list(map(_gradient_of, due)))
+            if plan.is_usual
+            else [None] * len(due)
+        )
+        self._were_plain = all(places)
+        if not self._were_plain:
+            with observer.device.batch():
+                for probe in compress(due, map(not_, places)):
                     finite &= probe.observe_gradient(plan, call, scale)
+            due = list(compress(due, places))
+        jobs: list[int] = []
+        for probe, (address, code, size) in zip(due, filter(None, places), strict=True):
+            jobs += probe.gradient.series.index, address, code, size, 0
         with self._buffer.lock:
             finite &= self._buffer.add_batch(plan.step, call, array("q", jobs), scale)
-            for check, first in sampled:
-                check.evenness.note_gradient(self._buffer.latest((len(jobs) - first) // JOB_FIELDS))
+            for back, probe in enumerate(reversed(due), 1):
+                if probe.update.check is not None:
+                    probe.update.check.evenness.note_gradient(self._buffer.latest(back))
         return finite
 
     def prepare_updates(
@@ -143,8 +161,11 @@ class ParameterBatcher:
         """
         if probes is not self._listed:
             self._listed, self._large = probes, [probe for probe in probes if probe.is_large]
+        were_plain, self._were_plain = self._were_plain, False
         for probe in self._large:
-            probe.prepare_update(plan, states)
+            check = probe.update.check
+            if not were_plain or check is None or check.evenness.is_uneven or probe.table:
+                probe.prepare_update(plan, states)
 
     def take_updates(self, probes: Collection[ParameterProbe], plan: StepPlan, call: int) -> bool:
         """Record the change of each weight that was remembered in this step."""

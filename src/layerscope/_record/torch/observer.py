@@ -5,11 +5,11 @@ tensor on an accelerator is summarised there. Any other is first copied into a p
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -26,26 +26,16 @@ from layerscope._record.session import Session
 from layerscope._record.sink import TensorSink
 from layerscope._record.snapshots import DeviceCopy
 from layerscope._record.torch.device.summariser import DeviceSummariser, Scale
-from layerscope._stats.row_buffer import UnitHistory
+from layerscope._stats.rows import Series
 from layerscope._stats.strides import is_inflated
 from layerscope._stats.threads import threads_of
 
 # Below this many elements, reading a tensor twice is cheaper than looking for a repeat.
 _WORTH_REMEMBERING = 1 << 16
 
-# Address, format code, count, scale, unit history, units and their stride.
-_Elements = tuple[int, int, int, float, UnitHistory, int, int]
-
-
-class _LatestRow(NamedTuple):
-    """The row that was added last and the tensor that it came from, to recognise a repeat."""
-
-    key: tuple[object, ...]
-    row: int
-    target: TensorSeries
-    tensor: weakref.ref[Tensor]
-    version: int
-    finite: bool
+# The row that was added last, to recognise a repeat: what it was made from, its number, its series,
+# its tensor with that one's version, and whether it was finite. A named tuple would cost a call.
+_LatestRow = tuple[object, int, TensorSeries, weakref.ref[Tensor], int, bool]
 
 
 class Observer(TensorSink):
@@ -59,6 +49,12 @@ class Observer(TensorSink):
         self.device = DeviceSummariser(session)
         # Picks the tensors for the fast path. It is replaced where none may take that path.
         self.locate_plain = _locate_none if self.device.forced else memory.locate_plain
+
+    def locate_each(self, tensors: Sequence[Any]) -> Sequence[tuple[int, int, int] | None]:
+        """Return the address, dtype code and count of each plain tensor, and None for any other."""
+        if self.locate_plain is not _locate_none and (places := memory.locate_all_plain(tensors)):
+            return places
+        return [(plain := self.locate_plain(tensor)) and plain[:3] for tensor in tensors]
 
     def inverse(self, loss_scale: float | Tensor) -> Scale:
         """Return the factor that undoes a loss scale, or 1 if the scale has fallen to zero."""
@@ -122,12 +118,31 @@ class Observer(TensorSink):
             return self._buffer.add(plan.step, series, call, address, code, count, scale)
         stride = 1 if axis == -1 else prod(shape[2:])
         history, units = target.histories[call], shape[axis]
-        if count >= _WORTH_REMEMBERING and (target.reuse_tries or self._latest):
-            elements = address, code, count, scale, history, units, stride
-            return self._add_or_repeat(plan, target, call, tensor, elements)
-        return self._buffer.add(
-            plan.step, series, call, address, code, count, scale, history, units, stride
-        )
+        buffer, step, latest = self._buffer, plan.step, self._latest
+        if count < _WORTH_REMEMBERING or not (target.reuse_tries or latest):
+            return buffer.add(
+                step, series, call, address, code, count, scale, history, units, stride
+            )
+
+        # A child's output is often its parent's too, and then has the same gradient. Only the very
+        # next row is a repeat: over longer spans, memory also changes behind PyTorch's back.
+        key = address, code, count, scale, units, stride, series.kind, series.is_validation
+        row, self._latest = buffer.length, None
+        if (
+            latest
+            and latest[0] == key
+            and latest[1] == row - 1
+            and self._repeat(step, series, call, latest)
+        ):
+            finite = latest[-1]
+        else:
+            finite = buffer.add(
+                step, series, call, address, code, count, scale, history, units, stride
+            )
+        if target.reuse_tries and buffer.length == row + 1 and not tensor.is_inference():
+            target.reuse_tries -= 1
+            self._latest = key, row, target, weakref.ref(tensor), internals.version(tensor), finite
+        return finite
 
     @contextmanager
     def _unscaled(self, tensor: Tensor, scale: Scale) -> Iterator[Tensor]:
@@ -170,33 +185,13 @@ class Observer(TensorSink):
         elements = address, code, count, scale, history, units, stride, implied
         return self._buffer.add(plan.step, target.series, call, *elements)
 
-    def _add_or_repeat(
-        self, plan: StepPlan, target: TensorSeries, call: int, tensor: Tensor, elements: _Elements
-    ) -> bool:
-        """Add a large tensor's row, or copy the previous row if that was of the same memory.
-
-        A child's output is often its parent's too, and then has the same gradient.
-        """
-        buffer, series = self._buffer, target.series
-        key = (*elements[:4], *elements[5:], series.kind, series.is_validation)
-        latest, self._latest = self._latest, None
-        row = buffer.length
-        # Only the very next row: over longer spans, memory also changes behind PyTorch's back.
-        if (
-            latest is not None
-            and (latest.key, latest.row) == (key, row - 1)
-            and (earlier := latest.tensor()) is not None
-            and internals.version(earlier) == latest.version
-            and buffer.repeat(plan.step, series, call, latest.row)
-        ):
-            finite, latest.target.reuse_tries = latest.finite, REUSE_TRIES
-        else:
-            finite = buffer.add(plan.step, series, call, *elements)
-        if target.reuse_tries and buffer.length == row + 1 and not tensor.is_inference():
-            target.reuse_tries -= 1
-            version = internals.version(tensor)
-            self._latest = _LatestRow(key, row, target, weakref.ref(tensor), version, finite)
-        return finite
+    def _repeat(self, step: int, series: Series, call: int, latest: _LatestRow) -> bool:
+        """Copy the latest row if its tensor is alive and unchanged, and tell whether it was."""
+        _, row, target, reference, version, _ = latest
+        if (earlier := reference()) is None or internals.version(earlier) != version:
+            return False
+        target.reuse_tries = REUSE_TRIES
+        return self._buffer.repeat(step, series, call, row)
 
 
 def _start_download(tensor: Tensor) -> Callable[[], NDArray[Any]]:

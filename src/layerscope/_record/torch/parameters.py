@@ -31,18 +31,18 @@ class BufferProbe:
     """Records the value of one buffer."""
 
     def __init__(self, slot: Slot, observer: Observer) -> None:
-        self._slot, self._observer = slot, observer
-        self._target = observer.new_series(
+        self.slot, self._observer = slot, observer
+        self.target = observer.new_series(
             "buffer", slot.names[0], slot.layers[0].path, aliases=slot.names[1:]
         )
 
     def take_value(self, plan: StepPlan) -> None:
-        tensor = self._slot.tensor
+        tensor = self.slot.tensor
         if tensor is None or is_lazy(tensor):
             return
-        if not self._target.announced:
-            self._observer.announce_tensor(plan.step, self._target, tensor)
-        self._observer.observe(plan, self._target, 0, tensor)
+        if not self.target.announced:
+            self._observer.announce_tensor(plan.step, self.target, tensor)
+        self._observer.observe(plan, self.target, 0, tensor)
 
 
 class ParameterProbe:

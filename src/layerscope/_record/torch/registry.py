@@ -97,8 +97,7 @@ class HookRegistry:
         """Record the weights, buffers and optimizer state that the plan wants."""
         self.batches.take_values(self.parameters.values(), plan)
         if "buffer" in plan.wanted:
-            for buffer in self.buffers:
-                buffer.take_value(plan)
+            self.batches.take_buffers(self.buffers, plan)
         if "optimizer_state" in plan.wanted:
             for optimizer in self._optimizers:
                 states = (sharded_inner(optimizer.optimizer) or optimizer.optimizer).state

@@ -35,40 +35,36 @@ _Moment = tuple[str, Any, float, float, int]
 
 def record_adam(probe: OptimizerProbe, observer: Observer) -> None:
     """Record ``adam_rms`` just after an update, if the optimizer keeps Adam's second moment."""
-    optimizer, locate_plain = (
-        sharded_inner(probe.optimizer) or probe.optimizer,
-        observer.locate_plain,
-    )
+    optimizer = sharded_inner(probe.optimizer) or probe.optimizer
     groups = [group for group in optimizer.param_groups if _is_adam(group)]
     if not groups:
         return
     layers = {id(each.parameter): each.layer for each in probe.parameters}
     # Hashing a tensor is a call of Python.
     states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
-    jobs: list[int] = []
-    plain: list[_Moment] = []
-    others: dict[torch.device, list[tuple[_Moment, Tensor, Tensor]]] = {}
+    found: list[tuple[Tensor, Tensor, str, Any, float, float]] = []
     for group in groups:
         beta, eps, shared_count = float(group["betas"][1]), group["eps"], group.get("step")
         for parameter in group["params"]:
-            layer, state = layers.get(id(parameter)), states.get(id(parameter))
+            layer, state = layers.get(key := id(parameter)), states.get(key)
             if layer is None or not state or (gradient := parameter.grad) is None:
                 continue
             squares, updates = state.get("exp_avg_sq"), state.get("step", shared_count)
-            if squares is None or updates is None:
-                continue
-            one, other = locate_plain(gradient), locate_plain(squares)
-            if (
-                one
-                and other
-                and 0 < one[2] == other[2]
-                and max(one[1], other[1]) <= kernel.WIDEST_CODE
-            ):
-                jobs += one[0], one[1], other[0], other[1], one[2]
-                plain.append((layer, updates, beta, eps, one[2]))
-            elif pair := _readable(gradient, squares):
-                moment = layer, updates, beta, eps, pair[0].numel()
-                others.setdefault(gradient.device, []).append((moment, *pair))
+            if squares is not None and updates is not None:
+                found.append((gradient, squares, layer, updates, beta, eps))
+    jobs: list[int] = []
+    plain: list[_Moment] = []
+    others: dict[torch.device, list[tuple[_Moment, Tensor, Tensor]]] = {}
+    places = (observer.locate_each([each[at] for each in found]) for at in (0, 1))
+    for (gradient, squares, layer, updates, beta, eps), one, other in zip(
+        found, *places, strict=True
+    ):
+        if one and other and 0 < one[2] == other[2] and one[1] <= kernel.WIDEST_CODE >= other[1]:
+            jobs += one[0], one[1], other[0], other[1], one[2]
+            plain.append((layer, updates, beta, eps, one[2]))
+        elif pair := _readable(gradient, squares):
+            moment = layer, updates, beta, eps, pair[0].numel()
+            others.setdefault(gradient.device, []).append((moment, *pair))
     write = partial(_write, observer.session.journal.signals, observer.session.step)
     if plain:
         _measure_plain(plain, jobs, write)
@@ -154,5 +150,5 @@ def _write(
     for (layer, _, _, _, size), mean, factor in zip(moments, means, factors, strict=True):
         total, count = totals.get(layer, (0.0, 0))
         totals[layer] = total + mean * factor * size, count + size
-    for layer, (total, count) in totals.items():
-        signals.add(step, ADAM_RMS, layer, (total / count) ** 0.5, count)
+    values = {layer: ((total / count) ** 0.5, count) for layer, (total, count) in totals.items()}
+    signals.add_layers(step, ADAM_RMS, values)
