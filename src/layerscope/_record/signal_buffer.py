@@ -1,6 +1,7 @@
 """`SignalBuffer`, which combines a step's signals and holds them until they are written."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +54,7 @@ class SignalBuffer:
                 known.values = _combine(name, np.array(known.values), np.array(new), share).tolist()
                 known.weight += weight
 
-    def add_layers(self, step: int, name: str, values: dict[str, tuple[float, float]]) -> None:
+    def add_layers(self, step: int, name: str, values: Mapping[str, tuple[float, float]]) -> None:
         """Do `add` for many layers, given each one's single value and its weight."""
         new = {(name, layer): _Measured([v], weight, 0) for layer, (v, weight) in values.items()}
         with self._lock:
