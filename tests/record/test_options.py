@@ -10,7 +10,6 @@ from torch import nn
 import layerscope
 from layerscope import LayerscopeError
 from layerscope._errors import UsageError
-from layerscope._record.plan import OverheadBudget
 from tests.record import jobs
 from tests.record.oracle import (
     DEFAULT_KINDS,
@@ -42,42 +41,6 @@ def test_a_skip_between_recorded_steps_still_counts(path):
 def test_one_kind_alone(kind, path):
     run = record(jobs.convolution(), path, kinds=[kind])
     assert_run(run, expected_rows(jobs.convolution(), kinds=[kind]))
-
-
-@pytest.fixture
-def recorder_adds_a_third(monkeypatch):
-    """Give the budget fixed times in place of measured ones, so that its stride can be foretold."""
-    account = OverheadBudget.account
-    # With the allowance for unseen costs, the recorder takes 0.25 s and the bare step 0.75 s.
-    monkeypatch.setattr(OverheadBudget, "account", lambda self, *_: account(self, 1.0, 0.2, 0.0))
-
-
-# A third of the step, over the budget, asks for strides of 0.7, 1.7, 2.8, 5.6 and 16.7.
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("budget", "stride"), [(0.5, 1), (0.2, 2), (0.12, 4), (0.06, 8), (0.02, 32)]
-)
-@pytest.mark.usefixtures("recorder_adds_a_third")
-def test_a_budget_records_at_the_next_power_of_two_stride(budget, stride, path):
-    run = record(jobs.plain(), path, steps=70, budget=budget)
-    # The first three steps are those that the budget measures.
-    expected = sorted({0, 1, 2, *range(0, 70, stride)})
-    assert steps_of(run, "grad", "fc.weight") == expected
-    assert run.steps().query("recorded")["step"].tolist() == expected
-    assert run.scalars()["step"].tolist() == list(range(70))
-
-
-def test_a_budget_that_no_measured_time_can_meet_records_only_the_first_steps(path):
-    run = record(jobs.plain(), path, steps=300, budget=1e-6)
-    assert steps_of(run, "grad", "fc.weight") == [0, 1, 2]
-    assert run.steps().query("recorded")["step"].tolist() == [0, 1, 2]
-    assert run.scalars()["step"].tolist() == list(range(300))
-
-
-@pytest.mark.usefixtures("recorder_adds_a_third")
-def test_a_budget_only_thins_what_every_allows(path):
-    run = record(jobs.plain(), path, steps=50, budget=0.04, every=3)
-    assert sorted(set(steps_of(run))) == [0, 3, 6, 12, 24, 36, 48]
 
 
 @pytest.mark.parametrize(

@@ -57,8 +57,8 @@ def watch(
         exclude: Patterns for the paths of layers to leave out. Default: ``None``.
         include_types: The classes of the layers to record, or their names. Default: ``None``, for
             all classes.
-        budget: The share of the step time that recording may take, such as 0.05. ``every`` is
-            raised to meet it. Default: ``None``, for 0.05 with PyTorch on an accelerator and no
+        budget: The share of the step time that recording may take, such as 0.05. Fewer steps are
+            then recorded in full. Default: ``None``, for 0.05 with PyTorch on an accelerator and no
             limit elsewhere.
         flush_seconds: The longest time for which a finished step waits to be written. Default:
             ``None``, for 2 seconds, or 60 with a URL.

@@ -199,10 +199,18 @@ def diagnose_run(
         findings = _with_causes(history, findings)
 
     findings += _blind_spots(history, reader)
-    stride = (
-        int(np.median(np.diff(history.recorded_steps))) if len(history.recorded_steps) > 1 else 1
-    )
-    return rank([*findings, *others], stride)
+    return rank([*findings, *others], _usual_stride(history))
+
+
+def _usual_stride(history: RunHistory) -> int:
+    """Return the usual distance between recorded steps in the latter half of the run.
+
+    Under a budget the first steps are all recorded, and may outnumber the rest.
+    """
+    steps = history.recorded_steps
+    if len(steps) < 2:
+        return 1
+    return int(np.median(np.diff(steps)[2 * steps[1:] >= steps[0] + steps[-1]]))
 
 
 def _apply_rules(history: RunHistory) -> list[Finding]:
@@ -268,6 +276,8 @@ def _blind_spots(history: RunHistory, reader: RunReader) -> list[Finding]:
     recorded = history.facts.get("recorded")
     if (np.diff(history.recorded_steps) > 1).any() or (recorded and not recorded.values.all()):
         message = "Could not check the tensors between recorded steps, so an onset may be late."
+        if len(history.gradient_norm.steps):
+            message += " Those steps have the gradients' norms, and were checked for NaN."
         findings.append(not_checked(message, []))
     return findings
 

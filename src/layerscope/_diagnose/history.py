@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from layerscope._diagnose.finding import CannotCheckError
 from layerscope._diagnose.grid import COLUMNS, Floats, GridBuilder, StatsGrid, Steps
+from layerscope._diagnose.light_steps import total_norms
 from layerscope._diagnose.phrases import Phrase, term
 from layerscope._diagnose.structure import RecordedModel
 from layerscope._diagnose.wiring import Wiring
@@ -151,6 +152,11 @@ class RunHistory:
         steps, values = self.logged.get("loss") or ScalarCurve(np.zeros(0, np.int64), np.zeros(0))
         kept = np.isfinite(values) & (steps <= self.end) & ~np.isin(steps, list(self.catalog.skips))
         return ScalarCurve(steps[kept], values[kept])
+
+    @cached_property
+    def gradient_norm(self) -> ScalarCurve:
+        """The whole gradient's norm at every step, for as long as a budget left steps out."""
+        return ScalarCurve(*total_norms(self.reader))
 
     @cached_property
     def kept_spikes(self) -> set[int]:

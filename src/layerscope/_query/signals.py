@@ -50,6 +50,7 @@ _LOOKS = {
     signals.ROUTER_ENTROPY: Look("Router entropy", "lowest", "from_zero"),
     signals.ADAM_RMS: Look("Adam's RMS", scale="from_zero"),
     signals.LOG_Z: Look("Log Z of the logits"),
+    signals.GRAD_NORM: Look("Gradient norm"),
     NORM_BEFORE_CLIP: Look("Gradient norm before clipping"),
 }
 

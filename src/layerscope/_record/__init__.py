@@ -20,7 +20,11 @@ One recording
     recorder.py           `Recorder`, the user's handle.
     session.py            `Session`, which holds all the parts.
     steps.py              `StepCounter`, the only owner of the step number.
-    plan.py               What a step observes, and the overhead budget.
+    plan.py               What a step observes.
+    budget.py             The overhead budget, which chooses the steps that are recorded in full.
+    rank_agreement.py     Has all ranks choose the same.
+    light_steps.py        What is kept of the other steps.
+    spike_detector.py     Tells a spike in the loss or the gradient's norm from noise.
     watcher.py            `Watcher`, the base class of each framework's side.
     boundary.py           Keeps the recorder's failures from reaching the training.
 

@@ -78,12 +78,14 @@ class PendingDeviceRows:
         self.reader: DeviceReader | None = None
         # Whether anything has come from a device.
         self.in_use = False
-        # What the latest recorded step's summaries cost the device.
-        self.device_seconds = 0.0
+        # What the recorder's work has cost the device since `take_device_seconds`.
+        self._device_seconds = 0.0
+        # The latest step that was timed by the device's own clock, and its time.
+        self.timed_step = -1, 0.0
         # Called for a row that is not finite, with its step, its series and whether it has a NaN.
         self.on_non_finite: Callable[[int, Series, bool], None] | None = None
         # The latest step of which everything has arrived.
-        self.last_step = self._charged_step = -1
+        self.last_step = -1
         self._boundary = boundary.sibling()
         self.arrivals = DeviceRowCollector(host, self._boundary)
         self.arrivals.ship = self._boundary.guard_weakly("statistics", self.ship)
@@ -114,8 +116,12 @@ class PendingDeviceRows:
 
     def charge(self, step: int, device_seconds: float) -> None:
         """Add to the time that a step's summaries have cost the device."""
-        earlier = self.device_seconds if step == self._charged_step else 0.0
-        self._charged_step, self.device_seconds = step, earlier + device_seconds
+        self._device_seconds += device_seconds
+
+    def take_device_seconds(self) -> float:
+        """Return what has been charged since the last call. Call it from `after_rows`."""
+        seconds, self._device_seconds = self._device_seconds, 0.0
+        return seconds
 
     def open(self, step: int) -> RowTransfer:
         """Begin a transfer. Until it arrives, the host's later rows are held back from the run."""

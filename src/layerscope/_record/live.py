@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from layerscope._diagnose.engine import diagnose_run
 from layerscope._diagnose.finding import Finding, headline
+from layerscope._diagnose.light_steps import origins_at
 from layerscope._errors import LayerscopeError
 from layerscope._record.boundary import ErrorBoundary
 from layerscope._store.filesystem.folder import Folder
@@ -74,7 +75,14 @@ class LiveDiagnosis:
     at once.
     """
 
-    def __init__(self, folder: OutboxFolder, boundary: ErrorBoundary, world_size: int = 1) -> None:
+    def __init__(
+        self,
+        folder: OutboxFolder,
+        boundary: ErrorBoundary,
+        world_size: int = 1,
+        on_new_finding: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_new_finding = on_new_finding
         self._folder, self._ranks = folder, world_size
         self._rank = 0 if world_size > _MOST_MERGED_RANKS else None
         self._findings: list[Finding] = []
@@ -158,8 +166,11 @@ class LiveDiagnosis:
         except (_AbandonedError, LayerscopeError, OSError):
             self._has_news = True
             return
+        known = {finding.kind for finding in self._findings}
         # Whoever sees this output sees a crash's traceback too, which should stay the last word.
         self._findings = [f for f in findings if f.severity != "info" and f.kind != "crashed"]
+        if any(finding.kind not in known for finding in self._findings):
+            self._on_new_finding()
         if suspect is not None:
             self._suspect = None
 
@@ -201,13 +212,18 @@ def first_nan(folder: OutboxFolder, step: int, rank: int | None = None) -> str |
     columns = ["kind", "name", "nans", "order"]
     if folder.outbox.is_behind(TABLES):
         return None
+
+    def read() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        reader = _AbortableReader(folder, bool, rank)
+        return reader.read(columns=columns, steps=step).to_pylist(), origins_at(reader, step)
+
     try:
-        rows = folder.call_with_timeout(
-            lambda: _AbortableReader(folder, bool, rank).read(columns=columns, steps=step),
-            _ANSWER_SECONDS,
-        ).to_pylist()
+        rows, origins = folder.call_with_timeout(read, _ANSWER_SECONDS)
     except OSError:
         return None
+    for origin in origins:
+        if origin["rank"] == (rank or 0) and (found := origin["forward"]) and found["nan"]:
+            return f"the {'activation' if found['of'] == 'output' else 'input'} {found['layer']!r}"
     row = min(rows, key=lambda row: row["order"] if row["nans"] else math.inf, default=None)
     return f"the {row['kind']} {row['name']!r}" if row and row["nans"] else None
 

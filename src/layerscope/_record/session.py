@@ -6,6 +6,7 @@
 import math
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -15,6 +16,7 @@ import numpy as np
 
 from layerscope._errors import NonFiniteError
 from layerscope._record.boundary import ErrorBoundary
+from layerscope._record.budget import Budget, StepCost, Suspicion
 from layerscope._record.destination import open_writer
 from layerscope._record.device_rows import PendingDeviceRows
 from layerscope._record.ending import FAILED, TERMINATED, Ending, MainProgram, ending_after
@@ -23,7 +25,8 @@ from layerscope._record.journal import Journal
 from layerscope._record.live import LiveDiagnosis
 from layerscope._record.metrics import Metric
 from layerscope._record.options import Options
-from layerscope._record.plan import OverheadBudget, StepPlan, Tap
+from layerscope._record.plan import StepPlan, Tap
+from layerscope._record.rank_agreement import RankAgreement
 from layerscope._record.resources import ResourceSampler
 from layerscope._record.series import SeriesRegistry, storable
 from layerscope._record.snapshots import SnapshotTaker
@@ -41,6 +44,7 @@ _REMOTE_FLUSH_SECONDS = 60.0
 _FLUSH_SECONDS = 30.0
 # The default of the option `budget`, once a tensor has been seen on an accelerator.
 _ACCELERATOR_BUDGET = 0.05
+_NO_KINDS = frozenset[str]()
 _NO_VALUES = np.zeros(0, np.float32)
 
 
@@ -55,6 +59,7 @@ class Session:
         steps: The step counter.
         plan: What to observe in the current step. It is empty before the step opens and in a pause.
         stride: The distance between recorded steps: ``every``, times the overhead budget's factor.
+        suspicion: What is told of anything after which the budget should record steps in full.
         paused: Whether the user has paused the observing of tensors.
         watcher: The framework's side of the recording.
         boundary: The error boundary that guards every hook.
@@ -111,9 +116,11 @@ class Session:
         self._registry = registry = SeriesRegistry()
         self.series = registry.series
         self.table_builder = RowTableBuilder(registry.entries, journal.gap)
-        self._budget = OverheadBudget(options.budget, options.every) if options.budget else None
-        self._opened_at = self._spent_before = 0.0
-        self._recorded_steps = 0
+        self.suspicion, self._job = Suspicion(), job
+        self._budget: Budget | None = None
+        # The clocks that `_charge_budget` reads, as the step before left them.
+        self._ended_at, self._spent_before = time.perf_counter(), 0.0
+        self._background_before = 0.0
         self.catch_up = self.boundary.guard("the latest steps", lambda: self.watcher.catch_up())
         self._send_device_rows = self.boundary.guard("statistics", self.device_rows.end_step)
         self._set_watcher(Watcher())
@@ -128,7 +135,9 @@ class Session:
         flush_seconds = options.flush_seconds or usual
         quiet = options.quiet or job.rank > 0
         self._live = live = (
-            None if quiet else LiveDiagnosis(self.writer.folder, self.boundary, job.size)
+            None
+            if quiet
+            else LiveDiagnosis(self.writer.folder, self.boundary, job.size, self.suspicion.notice)
         )
         notice = self.boundary.sibling().guard("live findings", live.notice) if live else None
         self.flusher = Flusher(
@@ -157,6 +166,8 @@ class Session:
             on_failure.callback(self._resources.close)
             self._set_watcher(watch(self))
             on_failure.pop_all()
+        if self.options.budget:
+            self._start_budget(self.options.budget)
         self.timer = self.watcher.timer or self.timer
         self._wrapped_optimizer = self.watcher.wrapped_optimizer
         self.boundary.guard("the disk's reserve", self.flusher.read_announcements)()
@@ -218,13 +229,20 @@ class Session:
         if self.paused:
             return StepPlan(step)
         taps = {kind: [tap] for kind, tap in self.snapshots.taps_for(step).items()}
-        is_due = step % self.stride == 0 or self.watcher.also_records(step)
-        if not is_due or self._only_step not in (None, step):
+        if self._only_step not in (None, step):
             return StepPlan(step, taps=taps)
+        is_allowed = step % self.options.every == 0
+        is_due = self._budget.is_full(step) if self._budget else is_allowed
+        light = _NO_KINDS
+        if is_allowed and self.stride > self.options.every:
+            light = self.watcher.kinds_to_measure(step, self._kinds) & self.watcher.light_kinds
+        if not (is_due or self.watcher.also_records(step)):
+            return StepPlan(step, taps=taps, light=light)
         for kind, metrics in self._metrics.items():
             taps.setdefault(kind, []).extend(metrics.values())
         kinds = self.watcher.kinds_to_measure(step, self._kinds)
-        return StepPlan(step, True, kinds, taps)
+        # A full step has the gradients' norms too, so that their curves have no holes.
+        return StepPlan(step, True, kinds, taps, light and light & {"grad"})
 
     def snapshot_now(self, tag: str | None) -> int:
         """Take a snapshot for ``rec.snapshot()``, and return its step.
@@ -307,14 +325,12 @@ class Session:
     def notice_accelerator(self) -> None:
         """Turn on the default overhead budget for accelerators, unless the user chose a budget."""
         if self._budget is None and "budget" not in self.options.model_fields_set:
-            self._budget = OverheadBudget(_ACCELERATOR_BUDGET, self.options.every)
+            self._start_budget(_ACCELERATOR_BUDGET)
 
     # The next five methods are the `StepListener`, and only `steps` calls them.
 
     def on_open(self, is_new: bool) -> bool:
         """Make the step's plan and have the watcher start on it, unless the session is paused."""
-        if is_new:
-            self._opened_at, self._spent_before = time.perf_counter(), self.boundary.seconds
         if self._started is None and not self.paused:
             self.plan = self._started = self.plan_for(self.steps.number)
             self.journal.stride = self.stride
@@ -344,19 +360,14 @@ class Session:
         """Let the rest of the step be stored, and charge its cost to the overhead budget."""
         step = self.steps.number
         self.device_rows.after_rows(partial(self.journal.signals.release, step))
+        if self._budget:
+            self._charge_budget(self._budget, step)
         self._send_device_rows(step)
         self.flusher.release()
         self.snapshots.commit(step)
-        if self._budget and self.plan.recorded:
-            self._recorded_steps += 1
-            background = self.flusher.cpu_seconds + self.device_rows.arrivals.cpu_seconds
-            self._budget.account(
-                time.perf_counter() - self._opened_at,
-                self.boundary.seconds - self._spent_before,
-                background / self._recorded_steps,
-                self.device_rows.device_seconds,
-            )
-            self.stride = self.options.every * self._budget.stride
+        if self._budget:
+            self._budget.prepare(step + 1, self.watcher.steps_planned_ahead)
+            self.stride = self._budget.stride
         self.journal.step = step + 1
         self.plan, self._started = StepPlan(step + 1), None
 
@@ -405,6 +416,8 @@ class Session:
         self.boundary.open = False
         if self._live:
             self._live.stop()
+        if self._budget:
+            self._budget.close()
         # With a deadline, the snapshots must leave time for the status.
         share = None if deadline is None else _seconds_until(deadline) / 2
         guard("a snapshot", self.snapshots.close)(self.step, share)
@@ -413,6 +426,30 @@ class Session:
         if self._live:
             guard("live findings", self._live.summarise)(*(() if deadline is None else (0,)))
         self._background.open = False
+
+    def _start_budget(self, share: float) -> None:
+        agreement, first = None, self.steps.first
+        if self._job.size > 1:
+            name = f"{zlib.crc32(self.writer.path.encode(errors='replace')):x}-{first}"
+            agreement = RankAgreement(self.watcher.job_store, name, self._job, self.boundary)
+        self._budget = Budget(share, self.options.every, first, self.suspicion, agreement)
+
+    def _charge_budget(self, budget: Budget, step: int) -> None:
+        """Give the budget the times of a step that is ending, once the device's are known too."""
+        now, spent, rows = time.perf_counter(), self.boundary.seconds, self.device_rows
+        threads = self.flusher.cpu_seconds + rows.arrivals.cpu_seconds
+        host = now - self._ended_at, spent - self._spent_before, threads - self._background_before
+        self._ended_at, self._spent_before, self._background_before = now, spent, threads
+        if self._started is None:
+            return  # It passed in a pause.
+        cost = StepCost(self._started.recorded, *host, is_async=rows.in_use)
+
+        def account() -> None:
+            timed, seconds = rows.timed_step
+            whole = cost._replace(seconds=seconds, is_device_time=True) if timed == step else cost
+            budget.account(step, whole._replace(device=rows.take_device_seconds()))
+
+        rows.after_rows(account)
 
     def _set_watcher(self, watcher: Watcher) -> None:
         self.watcher, guard = watcher, self.boundary.guard
@@ -440,6 +477,8 @@ class Session:
         """Write a logged value once it is known, and report a loss that is not finite."""
         value = sum(others, first)
         self.journal.scalar(step, name, value, "user")
+        if self._budget and name == "loss":
+            self.suspicion.judge_loss(value)
         if name != "loss" or math.isfinite(value):
             return
         if not is_late and step == self.step:

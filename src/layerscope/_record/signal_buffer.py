@@ -53,6 +53,13 @@ class SignalBuffer:
                 known.values = _combine(name, np.array(known.values), np.array(new), share).tolist()
                 known.weight += weight
 
+    def add_each(self, step: int, name: str, layers: list[str], values: list[float]) -> None:
+        """Add one value for each of many layers. It replaces any that the step already has."""
+        pairs = zip(layers, values, strict=True)
+        new = {(name, layer): _Measured([value], 1.0, 0) for layer, value in pairs}
+        with self._lock:
+            self._steps.setdefault(step, {}).update(new)
+
     def release(self, step: int) -> None:
         """Let the steps up to this one be written, since nothing more will be added to them."""
         self._released = max(self._released, step)

@@ -22,11 +22,19 @@ class Watcher:
         timer: The step timer, if the watcher has one that can tell a step's phases apart.
         runs_many_steps: Whether one call of the user's may run many steps, as ``jax.lax.scan``
             does. ``rec.log`` then takes a vector with a value for each step.
+        light_kinds: The kinds of tensor for which it has the cheap measures of light_steps.py.
+        steps_planned_ahead: How many steps may already have been told what to record.
     """
 
     wrapped_optimizer: Any = None
     timer: StepTimer | None = None
     runs_many_steps = False
+    light_kinds: frozenset[str] = frozenset()
+    steps_planned_ahead = 0
+
+    @staticmethod
+    def job_store() -> Any:
+        """Return the key-value store that the job's ranks share, or None if there is none."""
 
     def start_step(self, plan: StepPlan) -> None:
         """Prepare for a step that has just opened, and observe the weights that it starts with."""

@@ -9,10 +9,14 @@ EXPERT_SHARE = "expert_share"
 ROUTER_ENTROPY = "router_entropy"
 ADAM_RMS = "adam_rms"
 LOG_Z = "log_z"
+# Its "layer" is a parameter's name.
+GRAD_NORM = "grad_norm"
 # This one belongs to the step and to no layer, so it is among the recorder's scalars.
 NORM_BEFORE_CLIP = "grad_norm_before_clip"
 # A signal that is costly to measure may be there only in the steps that this divides.
 STRIDE = 8
+# The scalar and the event of a light step's checks for NaN.
+CHECKED_TENSORS, ORIGIN_EVENT = "checked_tensors", "non_finite_origin"
 
 
 @dataclass(frozen=True)
@@ -31,4 +35,5 @@ SIGNALS = {
     ROUTER_ENTROPY: Signal("The mean entropy of the router's scores, in nats", None, "mean"),
     ADAM_RMS: Signal("The RMS of the gradient over Adam's estimate of its size", None, "rms"),
     LOG_Z: Signal("The mean log-sum-exp of the output logits", None, "mean"),
+    GRAD_NORM: Signal("The L2 norm of a parameter's gradient", None, "rms"),
 }

@@ -8,8 +8,9 @@ import numpy as np
 
 from layerscope._diagnose import phrases
 from layerscope._diagnose.finding import Finding
-from layerscope._diagnose.grid import Floats
-from layerscope._diagnose.history import RunHistory
+from layerscope._diagnose.grid import Floats, Steps
+from layerscope._diagnose.history import RunHistory, spread
+from layerscope._diagnose.light_steps import norms_at
 from layerscope._diagnose.loss_progress import has_fallen, reward_rises
 from layerscope._diagnose.onsets import across, back_to_start, first_stretch, lasting, typical
 from layerscope._diagnose.rules.connections import why_no_gradient
@@ -21,6 +22,7 @@ from layerscope._util.text import counted
 _AMPLIFIED = 3e3
 _ATTENUATED = 1e-4
 _SURGE = 100.0
+_MOST_NORMS = 4000
 _STEPWISE = ("round", "floor", "ceil", "trunc", "sign", "sgn")
 
 
@@ -116,22 +118,31 @@ def _against_amplifying(history: RunHistory, layer: str, onset: int) -> str:
     return "Put the layers in residual blocks that begin with a norm."
 
 
+def _norm_at_every_step(history: RunHistory) -> tuple[Steps, Floats]:
+    """Return the steps and norms of `total_norm`, with those of a budget's light steps."""
+    at, values = history.gradient_norm
+    is_sound = np.isfinite(values) & (at < history.end) & ~np.isin(at, history.skipped_steps)
+    added = np.isin(at, spread(at[is_sound], _MOST_NORMS))
+    steps, firsts = np.unique(np.append(history.steps, at[added]), return_index=True)
+    return steps, np.append(total_norm(history), values[added])[firsts]
+
+
 def _surged(history: RunHistory) -> Iterator[Finding]:
     """Find a gradient that rises far above its earlier size and stays, as the loss worsens."""
     grads = history.need("grad")
-    total, unclipped = total_norm(history), history.facts.get(NORM_BEFORE_CLIP)
+    steps, applied = _norm_at_every_step(history)
+    total, unclipped = applied, history.facts.get(NORM_BEFORE_CLIP)
     if unclipped is not None:
-        is_known = np.isin(history.steps, unclipped.steps)
-        total = np.where(is_known, unclipped.at(history.steps), total)
+        total = np.where(np.isin(steps, unclipped.steps), unclipped.at(steps), total)
     for index in (
         np.flatnonzero(total > _SURGE * np.quantile(total[:10], 0.8)) if len(total) > 5 else ()
     ):
         rise = back_to_start(total > 3 * np.quantile(total[: max(index // 2, 1)], 0.9), int(index))
         usual, after = np.quantile(total[: max(rise, 1)], 0.9), total[index : index + 5]
-        onset = int(history.steps[rise])
+        onset = int(steps[rise])
         losses = (
             history.loss.between(0, onset),
-            history.loss.between(onset, history.steps[index] + 5),
+            history.loss.between(onset, steps[index] + 5),
         )
         worsened = all(map(len, losses)) and losses[1].max() > losses[0].max()
         if rise < 3 or not usual or np.median(after) < _SURGE * usual or not worsened:
@@ -143,7 +154,10 @@ def _surged(history: RunHistory) -> Iterator[Finding]:
         in_step = jump > np.median(after) / usual / 5 and losses[1].max() < 2 * losses[1][0]
         if (in_step and has_fallen(history.loss, 0.1, onset)) or reward_rises(history):
             return
-        row = int(np.nanargmax(np.nan_to_num(grads.norm[:, index])))
+        if not (norms := norms_at(history.reader, int(steps[index]))):
+            column = np.searchsorted(history.steps, steps[index])
+            norms = dict(zip(grads.names, grads.norm[:, column].tolist(), strict=True))
+        row = int(np.argmax(np.nan_to_num([norms.get(name, 0.0) for name in grads.names])))
         yield Finding(
             kind="exploding_gradient",
             severity="error",
@@ -153,7 +167,7 @@ def _surged(history: RunHistory) -> Iterator[Finding]:
             f"most in {grads.names[row]!r}.",
             evidence={"usual_norm": float(usual), "norm": float(np.median(after))},
             advice=f"Clip the gradient's norm at {usual:.2g}, its usual size before."
-            if total[index] < 2 * total_norm(history)[index]
+            if total[index] < 2 * applied[index]
             else "Clipping hides that, but does not cure it. Halve the learning rate.",
         )
         return

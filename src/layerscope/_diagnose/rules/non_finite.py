@@ -2,20 +2,27 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from layerscope._diagnose import phrases
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.history import RunHistory
+from layerscope._diagnose.nan_origins import (
+    BAD_BATCH,
+    BAD_LOSS,
+    BAD_OPERATION,
+    BAD_PENALTY,
+    Attribution,
+    Row,
+    light_origin,
+)
 from layerscope._diagnose.phrases import REPLAY, REPLAY_LOSS, Phrase
 from layerscope._diagnose.singularities import Singularity, find_singularity
 from layerscope._diagnose.structure import RecordedModel
 from layerscope._store.tables.missing_ranks import name_ranks
 from layerscope._util.text import counted
-
-Row = dict[str, Any]
 
 # Autograd's names for operations whose derivative is infinite or undefined somewhere.
 _SINGULAR = (
@@ -40,17 +47,6 @@ _HALF_OVERFLOW = (
 _OVERFLOWS = (_HALF_OVERFLOW, phrases.GRADIENT_OVERFLOWS)
 
 
-class _Attribution(NamedTuple):
-    """Where a NaN or infinity was made, what to tell the user, and the row that shows it."""
-
-    phase: str
-    layer: str | None
-    message: str
-    # Sentences, for `RunHistory.phrase` to join.
-    advice: list[str | Phrase]
-    row: Row | None = None
-
-
 def non_finite(history: RunHistory) -> Iterator[Finding]:
     """Find the first NaN or infinity that harmed the training, and the layer that made it."""
     if (step := _first_harm(history)) is not None:
@@ -67,7 +63,9 @@ def explain_non_finite(history: RunHistory, step: int) -> Finding:
     )
     loss_is_finite = bool(np.isfinite(loss).all()) if len(loss) else None
     unseen = step - int(earlier[0]) > 1 if len(earlier) else False
-    origin = _find_origin(history.model, rows, before, loss_is_finite, unseen)
+    origin = light_origin(history, step, loss_is_finite) or _find_origin(
+        history.model, rows, before, loss_is_finite, unseen
+    )
 
     evidence: dict[str, Any] = {"phase": origin.phase}
     if step in _steps_without_labels(history) and origin.phase in ("loss", "forward"):
@@ -83,7 +81,8 @@ def explain_non_finite(history: RunHistory, step: int) -> Finding:
         evidence |= {name: origin.row[name] for name in ("nans", "infs", "count", "dtype")}
     if len(loss):
         evidence["loss"] = float(loss[0])
-    evidence["carriers"] = len({(row["kind"], row["name"]) for row in rows if _is_bad(row)})
+    if rows:
+        evidence["carriers"] = len({(row["kind"], row["name"]) for row in rows if _is_bad(row)})
     message = origin.message
     if origin.phase == "weights" and loss_is_finite:
         message += _when_it_reaches_the_loss(history, step)
@@ -107,12 +106,12 @@ def _steps_without_labels(history: RunHistory) -> set[int]:
     return {step for window in windows for step in window.get("empty_steps", ())}
 
 
-def _singularity(history: RunHistory, step: int, origin: _Attribution) -> Singularity | None:
+def _singularity(history: RunHistory, step: int, origin: Attribution) -> Singularity | None:
     """Return the operation that made the value, unless an overflow of float16 explains it."""
     row = origin.row or {}
     if origin.phase not in ("forward", "loss", "backward") or origin.advice[0] in _OVERFLOWS:
         return None
-    is_backward = row.get("kind") in ("activation_grad", "grad")
+    is_backward = row.get("kind") in ("activation_grad", "grad") or origin.phase == "backward"
     return find_singularity(
         history, step, None if origin.phase == "loss" else origin.layer, is_backward
     )
@@ -128,9 +127,11 @@ def _when_it_reaches_the_loss(history: RunHistory, step: int) -> str:
     return f" The loss stays finite until step {later[0]}." if len(later) else ""
 
 
-def _ranks_at_fault(history: RunHistory, step: int, origin: _Attribution) -> tuple[list[int], str]:
+def _ranks_at_fault(history: RunHistory, step: int, origin: Attribution) -> tuple[list[int], str]:
     """Return the ranks on which it began, if that can be told, and a sentence that says so."""
     read = partial(history.reader.read, steps=step, merged=False)
+    if origin.ranks and len(origin.ranks) < history.reader.attempts.world_size():
+        return list(origin.ranks), f" It began on {name_ranks(list(origin.ranks))}."
     if row := origin.row:
         columns = ["rank", "call", "parts", "nans", "infs"]
         rows = read(columns=columns, kinds=[row["kind"]], names=[row["name"]]).to_pylist()
@@ -159,6 +160,10 @@ def _first_harm(history: RunHistory) -> int | None:
     found, left_out = history.non_finite_steps, list(history.catalog.skips)
     applied = np.setdiff1d(history.recorded_steps, left_out)
     steps = [found["update"], found["weight"], np.setdiff1d(found["grad"], history.skipped_steps)]
+    at, norms = history.gradient_norm
+    # The norm of finite values can overflow too, but then no NaN follows.
+    is_bad = np.isnan(norms) | (np.isinf(norms) & np.append(np.isnan(norms[1:]), False))
+    steps.append(np.setdiff1d(at[is_bad], history.skipped_steps))
     if loss := history.logged.get("loss"):
         steps.append(loss.steps[~np.isfinite(loss.values)])
     elif len(suspects := np.intersect1d(found["activation"], applied)):
@@ -204,7 +209,7 @@ def _find_origin(
     before: list[Row],
     loss_is_finite: bool | None,
     unseen: bool,
-) -> _Attribution:
+) -> Attribution:
     """Work out from one step's ``rows`` in which phase and layer its NaN or infinity was made.
 
     ``before`` holds the previous recorded step's rows, and ``unseen`` says that steps lie between.
@@ -216,11 +221,11 @@ def _find_origin(
     first = {row["kind"]: row for row in reversed(bad)}
     if not rows or (unseen and "weight" in first):
         message = "A NaN or infinity arose on a step for which no statistics were recorded."
-        return _Attribution("unknown", None, message, ["Run it again with on_non_finite='raise'."])
+        return Attribution("unknown", None, message, ["Run it again with on_non_finite='raise'."])
     if row := first.get("weight"):
         message = f"In {row['name']!r}, {_values(row)} before the step began."
         advice = "Check the checkpoint or initialiser, and code that changes weights between steps."
-        return _Attribution("weights", row["layer"], message, [advice], row)
+        return Attribution("weights", row["layer"], message, [advice], row)
 
     outputs = [r for r in rows if r["kind"] == "activation" and model.is_root(r["layer"])]
     reached_output = any(map(_is_bad, outputs)) or not outputs
@@ -229,8 +234,7 @@ def _find_origin(
         return forward
     if loss_is_finite is False:
         message = "The model's output is finite, but the loss computed from it is not."
-        advice = "Check the targets, and the loss for log(0) or a division by an empty count."
-        return _Attribution("loss", "", message, [advice, REPLAY_LOSS])
+        return Attribution("loss", "", message, [BAD_LOSS, REPLAY_LOSS])
     if forward and forward.row and (forward.row["nans"] or _is_rectified(model, forward.row)):
         return forward  # Masked out of the loss, it still spoils the gradients: 0 times NaN is NaN.
     if origin := _backward_origin(model, rows, first):
@@ -238,13 +242,13 @@ def _find_origin(
     return (
         _optimizer_origin(bad)
         or forward
-        or _Attribution("unknown", None, "A tensor is not finite.", [REPLAY])
+        or Attribution("unknown", None, "A tensor is not finite.", [REPLAY])
     )
 
 
 def _forward_origin(
     model: RecordedModel, rows: list[Row], bad: list[Row], has_history: bool
-) -> _Attribution | None:
+) -> Attribution | None:
     """Return the source of the first bad buffer, input or activation that is not a mask, if any."""
     outputs = [row for row in rows if row["kind"] == "activation"]
     for row in bad:
@@ -252,7 +256,7 @@ def _forward_origin(
         if row["kind"] == "buffer" and row["nans"]:
             message = f"In the buffer {row['name']!r}, {_values(row)} before the step began."
             advice = "Look for a bad batch in validation, or in a checkpoint that was loaded."
-            return _Attribution("weights", row["layer"], message, [advice], row)
+            return Attribution("weights", row["layer"], message, [advice], row)
         is_batch = row["kind"] == "input" and (
             model.is_root(row["layer"]) or row is _first_input(rows, outputs)
         )
@@ -269,8 +273,7 @@ def _forward_origin(
             message = (
                 f"The batch itself is bad: in the model's input {row['name']}, {_values(row)}."
             )
-            advice = "Find this step's samples in the data, and drop or fill their missing values."
-            return _Attribution("input", "", message, [advice], row)
+            return Attribution("input", "", message, [BAD_BATCH], row)
         return _blame_forward(model, rows, bad, row)
     return None
 
@@ -294,7 +297,7 @@ def _first_input(rows: list[Row], outputs: list[Row]) -> Row | None:
 
 def _blame_forward(
     model: RecordedModel, rows: list[Row], bad: list[Row], output: Row
-) -> _Attribution:
+) -> Attribution:
     """Return the source of a bad output: the innermost layer around it whose inputs were sound."""
 
     def was_handed_it(layer: str) -> bool:
@@ -320,13 +323,13 @@ def _blame_forward(
     elif any(row["infs"] and not row["nans"] for row in inputs) and maker == layer:
         advice = "Check for a row that is masked entirely, whose softmax is 0/0."
     else:
-        advice = "Look there for a division by zero, the root or log of a negative, or an overflow."
-    return _Attribution(
+        advice = BAD_OPERATION
+    return Attribution(
         "forward", maker, f"{message} Later layers only carry it.", [advice, REPLAY], output
     )
 
 
-def _blame_own_loss(rows: list[Row], loss: Row) -> _Attribution:
+def _blame_own_loss(rows: list[Row], loss: Row) -> Attribution:
     """Return the source for a model that computes a bad loss itself, as Hugging Face's
     models can.
     """
@@ -338,19 +341,19 @@ def _blame_own_loss(rows: list[Row], loss: Row) -> _Attribution:
             message += f" Every value of the input {row['name']} is -100, so it averages nothing."
             advice = _NO_LABEL_LEFT
             break
-    return _Attribution("forward", loss["layer"], message, [advice, REPLAY], loss)
+    return Attribution("forward", loss["layer"], message, [advice, REPLAY], loss)
 
 
 def _backward_origin(
     model: RecordedModel, rows: list[Row], first: dict[str, Row]
-) -> _Attribution | None:
+) -> Attribution | None:
     """Return the source of the first bad gradient in a step with a finite forward pass, if any."""
     advice: str | Phrase = phrases.BAD_DERIVATIVE_IN_LAYER
     if row := first.get("activation_grad"):
         sound = [r for r in rows if r["kind"] == "activation_grad" and r["order"] < row["order"]]
         if all(model.is_root(r["layer"]) for r in sound) and not model.flow(row["name"], "feeds"):
             message = f"The loss is finite, but in its gradient at the output {_values(row)}."
-            return _Attribution(
+            return Attribution(
                 "loss", "", message, [phrases.BAD_DERIVATIVE_IN_LOSS, REPLAY_LOSS], row
             )
         message = (
@@ -359,7 +362,7 @@ def _backward_origin(
         if row["dtype"] == "float16" and not row["nans"]:
             advice = phrases.GRADIENT_OVERFLOWS
         layer = _consumer(model, row, sound)
-        return _Attribution("backward", layer, f"{message}{_values(row)}.", [advice, REPLAY], row)
+        return Attribution("backward", layer, f"{message}{_values(row)}.", [advice, REPLAY], row)
     if row := first.get("grad"):
         spoiled = {r["layer"] for r in rows if r["kind"] == "grad" and _is_bad(r)}
         layer = max(spoiled, key=model.place)
@@ -367,12 +370,11 @@ def _backward_origin(
         everywhere = len(spoiled) > 1 and all(_is_bad(r) for r in rows if r["kind"] == "grad")
         if everywhere and any(r["kind"] == "activation_grad" for r in rows):
             message = "Every activation's gradient is finite, but no parameter's is."
-            advice = "Check penalties on the weights, and clipping, which spreads one NaN to all."
-            return _Attribution("backward", None, message, [advice, REPLAY_LOSS], row)
+            return Attribution("backward", None, message, [BAD_PENALTY, REPLAY_LOSS], row)
         message = (
             f"The forward pass is finite, but in the gradient of {row['name']!r} {_values(row)}."
         )
-        return _Attribution("backward", layer, message, [advice, REPLAY], row)
+        return Attribution("backward", layer, message, [advice, REPLAY], row)
     return None
 
 
@@ -393,7 +395,7 @@ def _consumer(model: RecordedModel, row: Row, sound: list[Row]) -> str:
     return owner if owner != row["layer"] else model.common_owner(fed)
 
 
-def _optimizer_origin(bad: list[Row]) -> _Attribution | None:
+def _optimizer_origin(bad: list[Row]) -> Attribution | None:
     """Return the source of a bad update that finite gradients led to, if any."""
     updates = [row for row in bad if row["kind"] == "update"]
     if not updates:
@@ -410,4 +412,4 @@ def _optimizer_origin(bad: list[Row]) -> _Attribution | None:
             "In float16, Adam's eps of 1e-8 rounds to zero, and so does a small squared gradient.",
             phrases.KEEP_WEIGHTS_WIDE,
         ]
-    return _Attribution("optimizer", row["layer"], message, advice, row)
+    return Attribution("optimizer", row["layer"], message, advice, row)

@@ -56,6 +56,7 @@ LOADER_INDICES = Feature(
     f"{_LOADER}.__next__",
     f"{_LOADER}._next_index",
 )
+NORMS = Feature("PyTorch", "the gradients' norms between full steps", "torch:_foreach_norm")
 # What every recording needs.
 FEATURES = (TABLES, LAYERS, PHASES, OPERATIONS)
 
@@ -72,6 +73,7 @@ without_function_modes: Callable[[], Any] = find("torch._C:DisableTorchFunction"
 # The tensor that a view is a view of, and the autograd node whose backward function is running.
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 running_node: Callable[[], Any] = OPERATIONS.need(_RUNNING_NODE)
+norms_of: Callable[..., list[Tensor]] = NORMS.need("torch:_foreach_norm")
 _next_node_number: Callable[[], int] = OPERATIONS.need(_NEXT_NODE)
 _has_versions = hasattr(Tensor, "_version")
 _new_versions = count()

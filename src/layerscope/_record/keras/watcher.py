@@ -29,6 +29,9 @@ class KerasWatcher(Watcher):
     ``attach_more`` adds further wrappers, such as those for TensorFlow's hand-written loops.
     """
 
+    # On TensorFlow, a call is given a table of at least this many steps.
+    steps_planned_ahead = 32
+
     def __init__(
         self,
         session: Session,

@@ -361,6 +361,7 @@ class StepSchedule:
             # The budget may halve the stride before the host has seen these steps.
             stride = max(session.options.every, session.stride // 2)
             for step, row in enumerate(table[:-1], session.step):
-                taps = session.plan_for(step).taps
-                row[:] = step % stride == 0 and not session.paused, *(k in taps for k in KINDS)
+                plan = session.plan_for(step)
+                is_due = plan.recorded or (step % stride == 0 and not session.paused)
+                row[:] = is_due, *(kind in plan.taps for kind in KINDS)
         return table

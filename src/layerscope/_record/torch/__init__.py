@@ -31,6 +31,7 @@ Tensors
     observer.py          Turns a tensor into a row.
     dataflow.py          Which layer's output goes where.
     taps.py              `layerscope.tap`.
+    light/               The cheap measures of the steps that the budget does not record in full.
 
 Signals
     signals/             Attention, routers, output logits, Adam, and the norm before clipping.

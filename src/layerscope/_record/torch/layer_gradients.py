@@ -21,8 +21,9 @@ from layerscope._record.torch.compiled import gradient_checks
 from layerscope._record.torch.observer import Observer
 
 # The number of the layer's call that a gradient belongs to. Under a reentrant checkpoint it is a
-# stack of such numbers, from which each gradient takes the latest.
-CallNumber = int | list[int]
+# stack of such numbers, from which each gradient takes the latest. In a light step it is a
+# function, which is given the gradient in place of the `Observer`.
+CallNumber = int | list[int] | Callable[[Tensor], None]
 
 _NOTHING = torch.empty(0, device="cpu")
 _CHANGED_SLICE = "it is a slice of a larger tensor that was later changed in place"
@@ -133,6 +134,8 @@ class GradientCatcher:
             return
         if isinstance(call, int):
             self._observer.observe(plan, target, call, gradient, self.unscale)
+        elif callable(call):
+            call(gradient)
         elif call:
             self._observer.observe(plan, target, call.pop(), gradient, self.unscale)
 

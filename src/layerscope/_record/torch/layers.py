@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from threading import get_ident
 from traceback import walk_stack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,6 @@ from layerscope._record.torch.passes import ForwardPass, PassTracker, TrainingTh
 
 if TYPE_CHECKING:
     from layerscope._record.torch.signals.records import SignalRecords
-    from layerscope._record.torch.validation import ValidationRecorder
 
 # The kinds that module hooks record.
 LAYER_KINDS = frozenset({"input", "input_grad", "activation", "activation_grad"})
@@ -53,12 +52,26 @@ class HookLevel(enum.Enum):
 
     # Only on the entries, which are the layers that the user's code calls itself.
     ENTRIES = enum.auto()
+    # Also on the layers that a light step checks. The levels below do not include this one.
+    CHECKS = enum.auto()
     # Also on the layers that have signals.
     SIGNALS = enum.auto()
     # Also those that see every layer's outputs.
     OUTPUTS = enum.auto()
     # Also those that see every layer's inputs.
     ALL = enum.auto()
+
+
+class CallListener(Protocol):
+    """What is shown the tensors of a call that no plan covers, such as one of validation."""
+
+    def take_inputs(
+        self, probe: "LayerProbe", args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None: ...
+
+    def take_outputs(self, probe: "LayerProbe", output: Any) -> None: ...
+
+    def end_call(self) -> None: ...
 
 
 _call_guarded = Guarded.__call__
@@ -124,8 +137,10 @@ class CallState:
         self.recursion = 0
         # What to record in the call in progress. None between calls, and in one that is skipped.
         self.plan: StepPlan | None = None
-        # Set while the call in progress is recorded as a batch of validation.
-        self.validation: ValidationRecorder | None = None
+        # Set while the call in progress is recorded as a batch of validation, or is checked in a
+        # light step. A checkpoint's recomputation gets the second.
+        self.listener: CallListener | None = None
+        self.recomputation_listener: CallListener | None = None
         # Whether the call is a checkpoint's recomputation, in the backward pass.
         self.recomputing = False
         # Set in the steps in which the operations between layers are looked for.
@@ -156,10 +171,10 @@ class CallState:
 
     def end_call(self, probe: "LayerProbe", results: tuple[Any, ...]) -> None:
         """End the outermost call, given its keyword arguments and its output."""
-        validation = self.validation
-        self.outermost = self.plan = self.validation = None
-        if validation is not None:
-            validation.end_call()
+        listener = self.listener
+        self.outermost = self.plan = self.listener = None
+        if listener is not None:
+            listener.end_call()
         self.leave(probe, results[1] if len(results) == 2 else None)
         # While it handles an exception, PyTorch passes no output, and some versions no keywords.
         if len(results) != 2 or (results[1] is None and sys.exc_info()[0] is not None):
@@ -189,6 +204,8 @@ class LayerProbe:
         self.has_run = False
         # Whether attention or routing has been seen in a layer of its type.
         self.has_signals = False
+        # Whether light steps check its tensors.
+        self.is_checked = False
         self._state = shared
         # The step of its latest recorded call, and that call's number in it.
         self.latest_step = self._call = -1
@@ -210,7 +227,8 @@ class LayerProbe:
         An entry always has both, as has a layer with signals.
         For outputs alone, a layer without children needs no pre-hook.
         """
-        always = self.is_entry or (self.has_signals and hooks is not HookLevel.ENTRIES)
+        special = self.is_checked if hooks is HookLevel.CHECKS else self.has_signals
+        always = self.is_entry or (special and hooks is not HookLevel.ENTRIES)
         after = always or hooks in (HookLevel.OUTPUTS, HookLevel.ALL)
         before = always or hooks is HookLevel.ALL or (after and not self.layer.leaf)
         self._install(before, after)
@@ -280,14 +298,15 @@ class LayerProbe:
         elif shared.outermost is None or shared.outermost is self:
             shared.outermost, shared.plan, shared.recursion = self, None, 0
             shared.on_output = shared.forward = shared.gradients.on_request = None
-            shared.validation = None
+            shared.listener = None
             shared.recomputing = internals.in_backward_pass()
             if shared.recomputing:
                 shared.plan = shared.observer.session.plan
+                shared.listener = shared.recomputation_listener
             else:
                 shared.plan = shared.enter(self, args, kwargs)
-        if shared.validation is not None:
-            shared.validation.take_inputs(self, args, kwargs)
+        if shared.listener is not None:
+            shared.listener.take_inputs(self, args, kwargs)
         plan = shared.plan
         if plan is None:
             return
@@ -318,8 +337,8 @@ class LayerProbe:
             self.before(module, args, rest[0])  # A leaf with no pre-hook, called directly.
         if shared.on_layer_end is not None:
             shared.on_layer_end(self)
-        if shared.validation is not None and len(rest) == 2:
-            shared.validation.take_outputs(self, rest[1])
+        if shared.listener is not None and len(rest) == 2:
+            shared.listener.take_outputs(self, rest[1])
         plan = shared.plan
         if shared.outermost is self:
             if shared.recursion:

@@ -91,6 +91,10 @@ class Observer(TensorSink):
         target.series = self.session.series(kind, name, layer, *part, is_validation=True)
         return target
 
+    def is_placed(self, target: TensorSeries) -> bool:
+        """Tell whether it is known which part of a series' tensor this process holds."""
+        return True
+
     def announce_tensor(self, step: int, target: TensorSeries, tensor: Tensor) -> None:
         """Tell the run a tensor's dtype, and its shape if it has a single one."""
         shapeless = tensor.is_nested or torch.nn.parameter.is_lazy(tensor)

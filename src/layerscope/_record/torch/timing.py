@@ -18,7 +18,7 @@ from layerscope._frameworks.patches import substitute
 from layerscope._frameworks.torch import internals
 from layerscope._record.session import Session
 from layerscope._record.steps import OPEN
-from layerscope._record.timing import StepTimer
+from layerscope._record.timing import Seconds, StepTimer
 from layerscope._record.torch.compiled.internals import leave_alone_uncompiled, leave_uncompiled
 from layerscope._record.torch.device.timeline import DeviceTimeline
 from layerscope._store.tables.recorder_scalars import (
@@ -126,10 +126,14 @@ class PhaseTimer(StepTimer):
             self._send(step, seconds, loader)
         elif self._timeline and (measure := self._timeline.take()) and self._device_rows.in_use:
             # `measure` waits for the device, so it runs on the thread that collects device rows.
-            self._device_rows.after_rows(lambda: self._write(step, measure(), loader))
+            self._device_rows.after_rows(lambda: self._write_measured(step, measure(), loader))
         else:
             own = seconds.pop(RECORDER)
             self._send(step, {RECORDER: own, UNSPLIT: sum(seconds.values())})
+
+    def _write_measured(self, step: int, seconds: Seconds, loader: float | None) -> None:
+        self._device_rows.timed_step = step, sum(seconds.values())
+        self._write(step, seconds, loader)
 
     def _switch(self, running: str | None, between: str) -> None:
         """Take a lap, and note that ``running`` is the phase from now on.

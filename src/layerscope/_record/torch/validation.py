@@ -117,7 +117,7 @@ class ValidationRecorder:
         if probe not in self._entries:
             self._entries.append(probe)
         if self._batch < BATCHES and not session.paused:
-            self._state.validation, self._has_gradients = self, torch.is_grad_enabled()
+            self._state.listener, self._has_gradients = self, torch.is_grad_enabled()
             self._add_hooks()
 
     def end_call(self) -> None:

@@ -32,12 +32,14 @@ from layerscope._record.torch import global_hooks
 from layerscope._record.torch.compiled.internals import has_effects
 from layerscope._record.torch.compiled.support import CompilerSupport
 from layerscope._record.torch.dataflow import Dataflow
+from layerscope._record.torch.distributed.job import job_store
 from layerscope._record.torch.distributed.observer import RankObserver
 from layerscope._record.torch.distributed.rank import RankTracker, in_job, note_late_group
 from layerscope._record.torch.incidents.backward import listen_to_backward
 from layerscope._record.torch.incidents.nan_guard import NanGuard
 from layerscope._record.torch.incidents.spike_guard import SpikeGuard
 from layerscope._record.torch.layers import LAYER_KINDS, CallState, HookLevel, LayerProbe
+from layerscope._record.torch.light.recorder import LightRecorder
 from layerscope._record.torch.loops import LoopPolicy
 from layerscope._record.torch.observer import Observer
 from layerscope._record.torch.optimizers import OptimizerProbe, parameters_of, unwrap_optimizer
@@ -78,6 +80,8 @@ class TorchWatcher(Watcher):
     """
 
     timer: PhaseTimer
+    light_kinds = frozenset({"grad", "activation", "activation_grad"})
+    job_store = staticmethod(job_store)
 
     def __init__(
         self,
@@ -133,6 +137,7 @@ class TorchWatcher(Watcher):
             self._validation = ValidationRecorder(
                 self._call_state, self.registry, lambda: self._hook_level
             )
+            self._light = LightRecorder(self._call_state, self.registry)
             self._set_hooks(HookLevel.ALL)
             if not optimizers:
                 self._hook_gradients()
@@ -200,7 +205,9 @@ class TorchWatcher(Watcher):
             elif self._dataflow_due:
                 note_late_group(self.session)
         needed = not LAYER_KINDS.isdisjoint(plan.wanted)
-        idle = not plan.recorded and self.session.stride <= _KEEP_HOOKS_STRIDE
+        if plan.light:
+            self._light.start_step(plan)
+        idle = not (plan.recorded or plan.light) and self.session.stride <= _KEEP_HOOKS_STRIDE
         if not (idle and self._entries_known):
             self._set_hooks(self._hooks_for(plan))
         if needed and self._dataflow_due:
@@ -214,6 +221,8 @@ class TorchWatcher(Watcher):
     def complete_step(self) -> None:
         self.passes.complete_step()
         self._wiring.complete_step()
+        if self._light.has_results:
+            self._light.report(self._nan_guard.is_scaled, list(self.clipping.norms.values()))
         self.clipping.complete_step()
         self._signals.complete_step()
         self._spike_guard.complete_step()
@@ -226,6 +235,8 @@ class TorchWatcher(Watcher):
                 self.loss.use()
             self.loss.log()
         self.passes.withdraw_validation()
+        if self._light.has_results:
+            self._light.report(self._nan_guard.is_scaled, [])
         self._nan_guard.end_step()
         if self._call_state.survey is not None:
             self._write_dataflow(self._call_state.survey)
@@ -414,6 +425,8 @@ class TorchWatcher(Watcher):
             self._spike_guard.on_call(args, kwargs)
         self._wiring.on_call(probe, args, kwargs, "train")
         self._signals.on_call()
+        if session.plan.light:
+            self._light.on_call(session.plan)
         return self._plan_if_needed(session.plan)
 
     def _leave(self, probe: LayerProbe, output: Any) -> None:
@@ -523,6 +536,8 @@ class TorchWatcher(Watcher):
         if not LAYER_KINDS.isdisjoint(plan.wanted):
             self._set_hooks(self._hooks_for(plan))
             return plan
+        if plan.light and not plan.recorded:
+            self._set_hooks(self._hooks_for(plan))
         return plan if plan.recorded else None
 
     def _hooks_for(self, plan: StepPlan) -> HookLevel:
@@ -531,6 +546,8 @@ class TorchWatcher(Watcher):
             return HookLevel.ALL
         if not LAYER_KINDS.isdisjoint(plan.wanted):
             return HookLevel.OUTPUTS
+        if not LAYER_KINDS.isdisjoint(plan.light):
+            return HookLevel.CHECKS
         return HookLevel.SIGNALS if plan.recorded else HookLevel.ENTRIES
 
     def _set_hooks(self, hooks: HookLevel) -> None:
@@ -584,6 +601,13 @@ class TorchWatcher(Watcher):
             session.journal.unobserved(session.step, "the activations of some steps", reason)
         if self.policy.shares_parameters and len(self.optimizers) > 1:
             optimizer.claim_parameters(self.registry.parameters)
+        if "grad" in plan.light and optimizer.call == 0:
+            # A fused optimizer receives gradients that are still scaled.
+            scale = getattr(optimizer.optimizer, "grad_scale", None)
+            unscale = 1.0 if scale is None else self._observer.inverse(scale)
+            optimizer.gradients_finite &= self._light.take_gradients(optimizer.parameters, unscale)
+            if self.registry.loose and self.policy.completes_step(optimizer):
+                self._light.take_gradients(self.registry.loose, self._call_state.gradients.unscale)
 
     def _before_update(self, optimizer: OptimizerProbe) -> None:
         self._wiring.before_update(optimizer)
@@ -659,4 +683,6 @@ class TorchWatcher(Watcher):
             self.steps.open()
         plan, unscale = self.session.plan, self._call_state.gradients.unscale
         if "grad" in plan.wanted and not probe.take_gradient(plan, 0, unscale):
+            self._nan_guard.notice_non_finite_gradient()
+        if "grad" in plan.light and not self._light.take_gradients([probe], unscale):
             self._nan_guard.notice_non_finite_gradient()

@@ -229,7 +229,7 @@ def test_the_budget_counts_the_devices_time(path, monkeypatch):
         for _ in range(5):
             job.step()
             recorder.flush()
-        assert recorder._session.stride > 1000
+        assert recorder._session.stride > 8
 
 
 @pytest.mark.parametrize(("options", "limited"), [({}, True), ({"budget": None}, False)])
@@ -237,9 +237,9 @@ def test_an_accelerator_gets_a_budget_unless_one_is_given(path, options, limited
     job = jobs.plain()
     with layerscope.watch(job.model, job.optimizer, path=path, **options) as recorder:
         recorder._session.notice_accelerator()
-        for _ in range(5):
+        for _ in range(40):
             job.step()
-    assert (len(whole_run(path).stats("grad", "fc.bias")) < 5) == limited
+    assert (len(whole_run(path).stats("grad", "fc.bias")) < 40) == limited
 
 
 class Root(nn.Module):

@@ -68,6 +68,10 @@ class GraphRelay:
         shared.is_compiled = shared.in_graph = True
         try:
             if site.is_after:
+                checks = shared.recomputation_listener
+                # A light step needs the inputs of a leaf, which has no pre-hook in a graph.
+                if checks and checks is shared.listener and probe.layer.leaf:
+                    checks.take_inputs(probe, (), inputs)
                 probe.after(probe.layer.module, (), inputs, outputs)
             else:
                 probe.before(probe.layer.module, (), inputs)

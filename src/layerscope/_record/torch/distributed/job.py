@@ -49,6 +49,11 @@ def current_job() -> Job:
     return Job(rank, size, token or _token_from_environment())
 
 
+def job_store() -> Any:
+    """Return the key-value store of the default process group, or None while there is no group."""
+    return default_store() if dist.is_available() and dist.is_initialized() else None
+
+
 @cache
 def _token_from_torchrun(rank: int) -> str | None:
     """Return the token agreed through torchrun's key-value store, or None if it has none.

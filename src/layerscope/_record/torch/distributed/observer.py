@@ -94,6 +94,9 @@ class RankObserver(Observer):
             self._unplaced[target] = "training has not shown which part of it each rank has"
         return target
 
+    def is_placed(self, target: TensorSeries) -> bool:
+        return target not in self._unplaced and target.series.kind not in self.withheld
+
     def set_apart(self, name: str) -> None:
         """Label a parameter that the ranks do not keep equal as this rank's own part."""
         for kind in _PARAMETER_KINDS:

@@ -4,12 +4,11 @@ An "incident" is such a saved step: its inputs, targets, random state, output gr
 Nobody knows beforehand which step it will be, so each is held in memory until it proves ordinary.
 
     training:   watcher -> nan_guard.py -> capture.py -> writing.py -> _store.incidents
-                watcher -> spike_guard.py -> detector.py, nan_guard.py, skipping.py
+                watcher -> spike_guard.py -> nan_guard.py, skipping.py
     afterwards: run.incidents -> results.py -> replay.py -> nan_tracer.py, blame.py
 
 nan_guard.py      checks each step for NaN, and saves the incident or raises `NonFiniteError`
 spike_guard.py    judges each update before it is made, and may skip it
-detector.py       tells a spike from noise
 skipping.py       holds an optimizer still, puts buffers back, and has the ranks agree
 backward.py       reports each backward pass to both guards
 capture.py        holds the current step's calls, within a bound on memory

@@ -17,7 +17,7 @@ from torch import Tensor
 from layerscope._frameworks.torch.arrays import to_array
 from layerscope._frameworks.torch.trees import tensor_leaves, tensors_in
 from layerscope._record.boundary import QuietBoundary
-from layerscope._record.torch.incidents.detector import GRADIENT
+from layerscope._record.spike_detector import GRADIENT
 from layerscope._record.torch.incidents.finiteness import float_values
 from layerscope._record.torch.incidents.loss_terms import contributions, follow
 from layerscope._record.torch.incidents.replay import Call, Replayer

@@ -27,8 +27,8 @@ from layerscope._frameworks.torch.rng_autocast import RandomState, autocast_stat
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.trees import MOST_LEAVES, tensor_leaves
 from layerscope._record.session import Session
+from layerscope._record.spike_detector import Spike
 from layerscope._record.torch.incidents.arguments import encode_argument, encoded_size
-from layerscope._record.torch.incidents.detector import Spike
 from layerscope._record.torch.incidents.finiteness import float_values, non_finite
 from layerscope._record.torch.incidents.loss_terms import POWER, LossTerm, Output, find_terms
 from layerscope._record.torch.incidents.values import (

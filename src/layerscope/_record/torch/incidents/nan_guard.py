@@ -24,9 +24,9 @@ from layerscope._record.live import first_nan
 from layerscope._record.metrics import as_number
 from layerscope._record.plan import StepPlan
 from layerscope._record.session import Session
+from layerscope._record.spike_detector import Spike
 from layerscope._record.torch.device.summariser import Scale
 from layerscope._record.torch.incidents.capture import CapturedStep, StepCapture
-from layerscope._record.torch.incidents.detector import Spike
 from layerscope._record.torch.incidents.finiteness import (
     float_values,
     non_finite,
@@ -448,7 +448,9 @@ class NanGuard:
         """
         if not optimizer.gradients_finite:
             return True
-        if self._session.paused or ("grad" in self._session.plan.measured and not self._filtered):
+        plan = self._session.plan
+        is_read = "grad" in plan.measured or ("grad" in plan.light and optimizer.call == 0)
+        if self._session.paused or (is_read and not self._filtered):
             return False
         # A NaN flows back to the first layers, so one gradient there reveals nearly every case.
         sentinel = self._sentinels.get(optimizer)

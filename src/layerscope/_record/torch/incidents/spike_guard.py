@@ -15,7 +15,7 @@ from layerscope._frameworks.torch.device_streams import DeviceStream
 from layerscope._frameworks.torch.sharding import local_values
 from layerscope._frameworks.torch.trees import tensor_leaves
 from layerscope._record.metrics import as_number
-from layerscope._record.torch.incidents.detector import GRADIENT, LOSS, Spike, SpikeDetector
+from layerscope._record.spike_detector import GRADIENT, LOSS, Spike, SpikeDetector
 from layerscope._record.torch.incidents.finiteness import float_values, non_finite
 from layerscope._record.torch.incidents.nan_guard import NanGuard
 from layerscope._record.torch.incidents.skipping import (

@@ -17,9 +17,9 @@ from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.live import print_to_stderr
 from layerscope._record.metrics import as_number
 from layerscope._record.session import Session
+from layerscope._record.spike_detector import Spike
 from layerscope._record.torch.incidents.arguments import missing_in
 from layerscope._record.torch.incidents.capture import CapturedCall, CapturedStep
-from layerscope._record.torch.incidents.detector import Spike
 from layerscope._record.torch.incidents.finiteness import non_finite_except_masks
 from layerscope._record.torch.incidents.loader_indices import LoaderIndices
 from layerscope._record.torch.incidents.loss_terms import OUTPUT
