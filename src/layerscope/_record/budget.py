@@ -28,7 +28,8 @@ _SAMPLES_NEEDED = 3
 # Full steps get this much of the budget even if the light steps use it all.
 _LEAST_ROOM = 0.25
 # A stride is halved only with this much to spare, so that noise does not flip it back and forth.
-_SLACK = 0.8
+# The second holds once a halving has had to be undone.
+_SLACK, _WIDE_SLACK = 0.95, 0.7
 # The samples that pass before the stride may be halved again: at first, and at most.
 _FIRST_HOLD, _LONGEST_HOLD = 32, 4096
 
@@ -98,6 +99,10 @@ class CostMeter:
             self._move_towards(self._needed())
 
     @property
+    def _slack(self) -> float:
+        return _SLACK if self._hold == _FIRST_HOLD else _WIDE_SLACK
+
+    @property
     def _host_factor(self) -> float:
         """What a second in the recorder's hooks costs in all.
 
@@ -125,7 +130,7 @@ class CostMeter:
         allowed = self._share * self._bare_step(exposed)
         # With no light steps to compare, nothing would show that the host has begun to matter.
         at_worst = _level(_delay(each, factor, 1.0) for each in self._full)
-        if at_worst <= allowed * (1 if self.stride == 1 else _SLACK):
+        if at_worst <= allowed * (1 if self.stride == 1 else self._slack):
             return 0.0
         full = _level(_delay(each, factor, exposed) for each in self._full)
         light = median([_delay(each, factor, exposed) for each in self._light] or [0.0])
@@ -151,7 +156,7 @@ class CostMeter:
             self.stride, self._changed_at, self._has_fallen = stride, self._samples, False
         elif (
             self.stride > 1
-            and needed < _SLACK * self.stride / 2
+            and needed < self._slack * self.stride / 2
             and self._samples - self._changed_at >= self._hold
         ):
             if self._has_fallen:

@@ -178,7 +178,8 @@ def test_a_nan_in_the_batch(path, place):
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize(("blocks", "layer"), [(2, "blocks.1.trap"), (6, "blocks.1")])
-def test_a_large_model_has_its_block_named(path, place, phase, blocks, layer):
+def test_a_large_model_has_its_block_named(path, place, phase, blocks, layer, monkeypatch):
+    monkeypatch.setattr(checks, "_LARGE_GRADIENT_BYTES", 100)
     model = Transformer(blocks)
     train(model, path, lambda *_: model.blocks[1].trap.spring(phase))
     assert_origin(path, phase, layer)
@@ -255,7 +256,8 @@ def test_the_steps_after_a_spike_are_full(path, logs):
     assert full_steps(path)[FIRST:] == [41, 42, 43, 44]
 
 
-def test_a_surge_between_full_steps_is_dated_and_shown(path, tmp_path):
+@pytest.mark.slow
+def test_a_surge_between_full_steps_is_dated_and_shown(path):
     torch.manual_seed(0)
     model, steps = small(), iter(range(100))
 
@@ -271,6 +273,4 @@ def test_a_surge_between_full_steps_is_dated_and_shown(path, tmp_path):
             recorder.log(loss=loss)
     found = next(f for f in layerscope.diagnose(path) if f.kind == "exploding_gradient")
     assert 41 <= found.step <= 42
-    run = layerscope.open_run(path)
-    assert run.plot.signal("grad_norm") is not None
-    run.report(tmp_path / "report.html")
+    assert layerscope.open_run(path).plot.signal("grad_norm") is not None

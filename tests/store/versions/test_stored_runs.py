@@ -228,9 +228,14 @@ def test_the_manual_and_the_stored_runs_hold_the_same_parts(pytestconfig):
     for table in ("stats", "scalars", "events", "snapshots"):
         assert set(pq.read_schema(next((newest / "zarr" / table).iterdir())).names) <= words
     types = {name for view in views for name in view["events"]["type"]}
-    for name in ("miswired", "spiked"):
+    for name in ("miswired", "spiked", "light"):
         types |= set(pq.read_table(newest / name / "events")["type"].to_pylist())
     assert types == set(re.findall(r"^\| `(\w+)` \|", page.split("### events")[1], re.MULTILINE))
+
+
+def test_a_stored_light_step_names_the_layer_of_its_nan(copies):
+    found = diagnose(copies / "format-2" / "light")[0]
+    assert (found.kind, found.layer, found.step) == ("non_finite", "1", 34)
 
 
 def test_stored_signals_are_those_of_the_training(copies):

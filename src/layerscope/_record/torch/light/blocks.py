@@ -14,7 +14,8 @@ def checked_modules(model: nn.Module) -> set[int]:
     """Return the ids of the modules to check in a model."""
     modules = list(model.modules())
     if sum(next(module.children(), None) is None for module in modules) > _MOST_LEAVES:
-        modules = list(_down_to_blocks(model))
+        # Dropout makes no NaN.
+        modules = [each for each in _down_to_blocks(model) if not isinstance(each, nn.Dropout)]
     return set(map(id, modules))
 
 

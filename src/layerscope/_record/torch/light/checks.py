@@ -22,6 +22,9 @@ _OF_BATCH, _OF_OUTPUT = 8, 2
 # A tensor that is this large, and this many times the size of all before it, would cost more than
 # the rest together, as a language model's logits do. Only a share of it is read.
 _LARGE_BYTES, _TIMES_LARGER, _SHARE_READ = 1 << 26, 6, 64
+# The gradient that a block sends back has come through a matrix or a norm, which spreads a NaN over
+# all features. So if it is large, only one feature in this many is read.
+_LARGE_GRADIENT_BYTES, _FEATURES_READ = 1 << 24, 16
 
 
 class _Seen(NamedTuple):
@@ -37,19 +40,25 @@ class TensorChecks:
     """The `CallListener` of a light step. Each tensor is read once, and nothing waits for it.
 
     ``read`` is given each check, and the values whose extremes it needs.
+
+    Attributes:
+        blocks: The checked layers whose parts are not checked.
     """
 
     def __init__(self, shared: CallState, read: Callable[[Check, Tensor], None]) -> None:
         self._state, self._read = shared, read
         self._session = shared.observer.session
+        self.blocks: set[str] = set()
         self._targets: dict[str, TensorSeries] = {}
         self._seen: dict[int, _Seen] = {}
         self._latest: _Seen | None = None
         self._largest = 0
+        # Under a reentrant checkpoint, only the recomputation has gradients.
+        self._is_reentrant = False
 
     def take_inputs(self, probe: LayerProbe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Check a layer's first input, unless another layer has just returned it."""
-        if not probe.is_checked or self._state.recomputing:
+        if not self._wants(probe):
             return
         is_batch, path = probe.takes_batch, probe.layer.path
         for tensor in _floats((args, kwargs), _OF_BATCH if is_batch else 1):
@@ -63,13 +72,9 @@ class TensorChecks:
     def take_outputs(self, probe: LayerProbe, output: Any) -> None:
         """Check a layer's output, unless it only passes on one that has been checked."""
         shared, path = self._state, probe.layer.path
-        if not probe.is_checked:
+        if not self._wants(probe):
             return
         for tensor in _floats(output, _OF_OUTPUT):
-            if shared.recomputing:
-                # Under a reentrant checkpoint, only this second pass has gradients.
-                self._catch(Check("output", path, Passage(path), False), tensor)
-                continue
             check = self._earlier(tensor)
             # A compiled graph may have written new values into the same memory.
             if check is None or shared.in_graph:
@@ -82,6 +87,11 @@ class TensorChecks:
     def end_call(self) -> None:
         """Forget the tensors of the outermost call."""
         self._seen, self._latest, self._largest = {}, None, 0
+
+    def _wants(self, probe: LayerProbe) -> bool:
+        if not (torch.is_grad_enabled() or self._is_reentrant):
+            self._is_reentrant = internals.in_custom_function()
+        return probe.is_checked and (self._is_reentrant or not self._state.recomputing)
 
     def _earlier(self, tensor: Tensor) -> Check | None:
         """Return the check that a tensor has already had, if it has not changed since."""
@@ -96,12 +106,12 @@ class TensorChecks:
     def _check(self, check: Check, tensor: Tensor) -> Check:
         with internals.unseen_by_modes():
             values = float_values(tensor)
-            if values is None or values.is_meta or DeviceStream.of(values.device).is_capturing():
+            if values is None or DeviceStream.of(values.device).is_capturing():
                 return check
             size, largest = values.nbytes, self._largest
             check.is_partial = size > max(_LARGE_BYTES, _TIMES_LARGER * largest) and largest > 0
             self._largest = largest if check.is_partial else max(largest, size)
-            if "activation" in self._session.plan.light:
+            if "activation" in self._session.plan.light and not self._state.recomputing:
                 self._read(check, _part_to_read(values, check.is_partial))
         if not tensor.is_inference():
             address = _address(tensor) if self._state.in_graph else (0, 0)
@@ -123,6 +133,10 @@ class TensorChecks:
         with internals.unseen_by_modes():
             if (values := float_values(gradient)) is not None:
                 check = Check("gradient", of.layer, of.passage, of.is_partial)
+                is_large = values.nbytes >= _LARGE_GRADIENT_BYTES and values.ndim > 1
+                if is_large and not self.blocks.isdisjoint(of.passage.takers):
+                    axis = 1 if values.ndim > 3 else -1
+                    values = values.narrow(axis, 0, -(-values.shape[axis] // _FEATURES_READ))
                 self._read(check, _part_to_read(values, of.is_partial))
 
 

@@ -71,6 +71,12 @@ class LightRecorder:
             probes = self._registry.layers
             for key, probe in probes.items():
                 probe.is_checked = probe.chosen and key in checked
+            self._checks.blocks = {
+                probe.layer.path
+                for probe in probes.values()
+                if not probe.layer.leaf
+                and checked.isdisjoint(map(id, probe.layer.module.children()))
+            }
             self._roots = {probe.layer.path for probe in probes.values() if probe.is_root}
         if not plan.recorded:
             self._measured.spans = None if self._light_steps % _TIMED_ONE_IN else []
@@ -121,11 +127,11 @@ class LightRecorder:
     def _read(self, check: Check, values: Tensor) -> None:
         self._measured.checks.append(check)
         if not self._device.holds(values):
-            low, high = torch.aminmax(values)
+            low, high = _extremes(check, values)
             check.low, check.high = low.item(), high.item()
             return
         with self._timed(values):
-            extremes = torch.aminmax(values)
+            extremes = _extremes(check, values)
         (waiting := self._waiting[values.device, values.dtype]).append((check, extremes))
         if len(waiting) >= _MOST_WAITING:
             self._send()
@@ -164,6 +170,13 @@ class LightRecorder:
                 if check.has_nan and check.of == "output" and check.passage.giver in self._roots:
                     root = str(check.passage.giver)
                     listener(step, Series(-1, "activation", root, root), True)
+
+
+def _extremes(check: Check, values: Tensor) -> Sequence[Tensor]:
+    """Return the least and the greatest value, or for a strided gradient the largest size twice."""
+    if check.of == "gradient" and not values.is_contiguous():
+        return [torch.linalg.vector_norm(values, math.inf)] * 2  # `aminmax` would make a copy.
+    return torch.aminmax(values)
 
 
 def _fill_norms(measured: _Measured, series: list[Series], norms: NDArray[Any]) -> None:
