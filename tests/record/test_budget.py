@@ -86,11 +86,12 @@ def changes(strides):
     return sum(a != b for a, b in pairwise(strides))
 
 
-@pytest.mark.parametrize("ahead", [0, 2])
-def test_host_time_that_the_device_hides_is_free(ahead):
-    added, outcome = overhead(replace(GPT2, ahead=ahead, light=(1.5, 0.85), full=(15, 7.4)))
+# A host that reads the loss in every step leaves the device idle as the next one begins.
+@pytest.mark.parametrize(("ahead", "stride"), [(2, 8), (0, 16)])
+def test_host_time_that_the_device_hides_is_free(ahead, stride):
+    added, outcome = overhead(replace(GPT2, ahead=ahead))
     assert added < SHARE
-    assert set(outcome.strides[1000:]) == {8}
+    assert set(outcome.strides[1000:]) == {stride}
 
 
 def test_host_time_counts_where_the_device_waits_for_it():

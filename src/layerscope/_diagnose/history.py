@@ -138,6 +138,15 @@ class RunHistory:
             raise CannotCheckError("too few steps were recorded")
         return grid
 
+    def enough(self, steps: int) -> int:
+        """Return how many of the latest recorded steps show a condition to last for ``steps``.
+
+        Where they lie far apart, half as many will do, since they span far more of the run.
+        """
+        spanning = int((self.steps > self.steps.max(initial=0) - 2 * steps).sum())
+        is_spaced = (np.diff(self.steps[-steps:]) > 1).any()
+        return min(max(spanning, steps // 2), steps) if is_spaced else steps
+
     def signal(self, name: str, steps: range | None = None) -> dict[str, SignalSeries]:
         """Return a signal by layer: at every one of some steps, or else at a sample of all."""
         if (name, steps) not in self._signals:

@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from layerscope._diagnose.grid import Floats, Steps
 from layerscope._stats.signals import CHECKED_TENSORS, GRAD_NORM, ORIGIN_EVENT
@@ -32,11 +34,24 @@ def origins_at(reader: RunReader, step: int) -> list[dict[str, Any]]:
     checked = reader.read(
         "scalars", columns=["step"], kinds=["recorder"], names=[CHECKED_TENSORS], steps=step
     )
-    latest: dict[int, dict[str, Any]] = {}
-    if len(checked):
-        events = reader.read("events", columns=["step", "type", "data"]).to_pylist()
-        for event in sorted(events, key=lambda event: event["step"]):
-            if event["type"] == ORIGIN_EVENT and event["step"] <= step:
-                data = json.loads(event["data"])
-                latest[data["rank"]] = data
+    records = _origins(reader) if len(checked) else []
+    latest = {record["rank"]: record for since, record in records if since <= step}
     return [latest[rank] for rank in sorted(latest)]
+
+
+def first_failed_check(reader: RunReader) -> tuple[int, str, str] | None:
+    """Return the step, kind and layer of the first tensor that a light step found not finite."""
+    for step, record in _origins(reader):
+        if found := record["forward"]:
+            return step, "activation" if found["of"] == "output" else "input", found["layer"]
+        if (found := record["backward"]) and found["giver"] is not None:
+            return step, "activation_grad", found["giver"]
+        if found:
+            return step, "input_grad", next(iter(found["takers"]), "")
+    return None
+
+
+def _origins(reader: RunReader) -> list[tuple[int, dict[str, Any]]]:
+    events = reader.read("events", columns=["step", "type", "data"])
+    own = events.filter(pc.equal(events["type"].cast(pa.string()), ORIGIN_EVENT)).to_pylist()
+    return [(e["step"], json.loads(e["data"])) for e in sorted(own, key=lambda e: e["step"])]

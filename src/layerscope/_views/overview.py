@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from layerscope._diagnose.light_steps import first_failed_check
 from layerscope._errors import UsageError
 from layerscope._query import statistics, summaries
 from layerscope._query.buckets import Buckets
@@ -105,6 +106,10 @@ def gather(
         signals = summarize_layers(source, buckets, signal, name)
     scalars = summaries.summarize_scalars(reader, _buckets(steps, 1))
     warm_steps = steps[recorder_scalars.WARM_UP_STEPS :]
+    onset = found.first_non_finite if found else None
+    if found and not (kind or name) and (failed := first_failed_check(reader)):
+        light = FirstNonFinite(failed[0], -1, *failed[1:])
+        onset = min(onset or light, light)
     return Overview(
         path=reader.path,
         ranks=_describe_ranks(reader),
@@ -115,7 +120,7 @@ def gather(
         timing=recorder_scalars.read_breakdown(
             reader, int(warm_steps[0]) if len(warm_steps) else 0
         ),
-        first_non_finite=found.first_non_finite if found else None,
+        first_non_finite=onset,
         stat=stat,
         layers=_layer_rows(found, catalog) if found and not stat else [],
         tensors=_tensor_rows(found, stats, catalog) if found and stat else {},

@@ -234,6 +234,13 @@ def test_an_overflow_that_a_scaler_skips_is_no_fault(path, place):
     assert layerscope.open_run(path).incident is None
 
 
+def test_show_has_the_first_nan_of_a_light_step(path, capsys):
+    model = small()
+    train(model, path, lambda *_: model[2].spring("forward"))
+    layerscope.open_run(path).show()
+    assert f"First NaN or Inf: step {BAD}, activation 2" in capsys.readouterr().out
+
+
 def test_raising_names_the_layer(path):
     model = small()
     with pytest.raises(NonFiniteError, match="in the activation '2'"):

@@ -162,9 +162,16 @@ def _target_refreshes(history: RunHistory) -> set[int]:
     updates, last = history.grid("update"), int(history.recorded_steps.max(initial=0))
     outside = [history.model.state(name, last).get("optimizer") is None for name in updates.names]
     moved = (updates.norm[outside] > 0).any(0)
-    return (
-        set((history.steps[moved] + 1).tolist()) if 2 * moved.sum() < len(history.steps) else set()
-    )
+    if 2 * moved.sum() >= len(history.steps):
+        return set()
+    refreshes = set((history.steps[moved] + 1).tolist())
+    # A change between two recorded steps may have come in any step between them.
+    weights, steps = history.grid("weight"), history.steps
+    loose = [history.model.state(name, last).get("optimizer") is None for name in weights.names]
+    changed = (np.abs(np.diff(weights.norm[loose])) > 0).any(0) & (np.diff(steps) > 1)
+    for index in np.flatnonzero(changed & ~moved[:-1]):
+        refreshes.update(range(steps[index] + 1, steps[index + 1] + 1))
+    return refreshes
 
 
 def _follows_restart(history: RunHistory, step: int) -> bool:

@@ -93,7 +93,8 @@ def _death(history: RunHistory, grid: StatsGrid, row: int) -> tuple[int, float, 
     few = typical(samples) < 8 or 10 * np.sum(samples < 0.25 * typical(samples)) > known.sum()
     if not final >= 0.5 or (few and final < _ALL_DEAD and not (pushed_off and typical(mean) < -3)):
         return None
-    onset = lasting(idle >= (final + min(first, final - 0.2)) / 2, known, min(16, int(known.sum())))
+    least = min(history.enough(16), int(known.sum()))
+    onset = lasting(idle >= (final + min(first, final - 0.2)) / 2, known, least)
     if onset is None or _is_sparse(grid, row, onset):
         return None
     step = int(history.steps[onset])
@@ -213,7 +214,7 @@ def saturated_units(history: RunHistory) -> Iterator[Finding]:
     found = []
     for layer, function, slope in _slopes(history):
         known = ~np.isnan(slope)
-        length = min(10, int(known.sum()))
+        length = min(history.enough(10), int(known.sum()))
         # A gate is often set to start nearly shut, or nearly open.
         flat = _DRIFTED_FLAT / 2 if function == "gate" and slope[0] < _FLAT else _FLAT
         onset = first_stretch(slope < flat, known, length) if length else None
@@ -221,7 +222,7 @@ def saturated_units(history: RunHistory) -> Iterator[Finding]:
             continue
         sudden = onset <= 3 or typical(slope[max(onset - 5, 0) : onset]) > 2 * _FLAT
         if not sudden:
-            deep = lasting(slope < _DRIFTED_FLAT, known, 10)
+            deep = lasting(slope < _DRIFTED_FLAT, known, history.enough(10))
             if deep is None:
                 continue
             onset = back_to_start(slope < _FLAT, deep)
