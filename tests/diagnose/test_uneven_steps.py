@@ -13,8 +13,8 @@ from layerscope._record.budget import CostMeter
 @pytest.mark.parametrize(
     "name", ["bad_bias_restored", "tanh_weights_blown_up", "dqn_with_target_net"]
 )
-def test_a_budget_leaves_the_verdict_as_it_is(name, path, monkeypatch):
+def test_a_budget_leaves_the_verdict_as_it_is(name, tmp_path, monkeypatch):
     monkeypatch.setattr(CostMeter, "add", lambda self, _: setattr(self, "stride", 8))
     case = next(case for case in CASES if case.name == name)
-    record(case, 0, path, budget=0.05, quiet=True)
+    record(case, 0, path := tmp_path / "run", budget=0.05, quiet=True)
     assert case.is_right(layerscope.diagnose(path))

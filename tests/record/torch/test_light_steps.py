@@ -11,8 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 import layerscope
 from layerscope._errors import NonFiniteError
+from layerscope._query.source import RunSource
 from layerscope._record import budget
 from layerscope._record.torch.light import checks
+from layerscope._store.filesystem.folder import open_folder
+from layerscope._store.reader import RunReader
+from layerscope._views import overview
 
 FIRST, BAD = 5, 8
 
@@ -234,11 +238,37 @@ def test_an_overflow_that_a_scaler_skips_is_no_fault(path, place):
     assert layerscope.open_run(path).incident is None
 
 
-def test_show_has_the_first_nan_of_a_light_step(path, capsys):
+def test_show_has_the_first_nan_of_a_light_step(path):
     model = small()
     train(model, path, lambda *_: model[2].spring("forward"))
-    layerscope.open_run(path).show()
-    assert f"First NaN or Inf: step {BAD}, activation 2" in capsys.readouterr().out
+    shown = overview.gather(RunSource(RunReader(open_folder(str(path)))), dict).first_non_finite
+    assert (shown.step, shown.kind, shown.name) == (BAD, "activation", "2")
+
+
+def test_a_loop_with_no_optimizer(path, place):
+    model = small()
+    with layerscope.watch(model, path=path, budget=0.05, quiet=True):
+        for step in range(BAD + 2):
+            if step == BAD:
+                model[2].spring("backward")
+            model(torch.randn(4, 8)).square().mean().backward()
+            for weight in model.parameters():
+                weight.data -= 0.01 * weight.grad
+            model.zero_grad()
+    assert_origin(path, "backward", "2")
+
+
+def test_the_steps_after_a_live_finding_are_full(path):
+    model = small()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with layerscope.watch(model, optimizer, path=path, budget=0.05) as recorder:
+        for step in range(30):
+            model(torch.randn(4, 8)).square().mean().backward()  # The gradients are never cleared.
+            optimizer.step()
+            if step == 15:
+                recorder.flush()
+                recorder._session._live._check(bool)
+    assert len(full_steps(path)) == FIRST + 8
 
 
 def test_raising_names_the_layer(path):
