@@ -322,6 +322,11 @@ class Session:
         is_late = any(map(self.device_rows.holds, terms))
         self.device_rows.when_known(partial(self._log, step, name, is_late), *terms)
 
+    def judge_loss(self, loss: float) -> None:
+        """Show a step's loss to the budget, which looks closer after a spike or a NaN."""
+        if self._budget:
+            self.suspicion.judge_loss(loss)
+
     def notice_accelerator(self) -> None:
         """Turn on the default overhead budget for accelerators, unless the user chose a budget."""
         if self._budget is None and "budget" not in self.options.model_fields_set:
@@ -477,8 +482,8 @@ class Session:
         """Write a logged value once it is known, and report a loss that is not finite."""
         value = sum(others, first)
         self.journal.scalar(step, name, value, "user")
-        if self._budget and name == "loss":
-            self.suspicion.judge_loss(value)
+        if name == "loss":
+            self.judge_loss(value)
         if name != "loss" or math.isfinite(value):
             return
         if not is_late and step == self.step:

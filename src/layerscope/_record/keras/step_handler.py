@@ -215,6 +215,8 @@ class KerasStepHandler(Receiver):
         for name, seen in self._logs.items():
             mean = fmean(seen) if all(map(math.isfinite, seen)) else sum(seen)
             session.journal.scalar(session.steps.number, storable(name), mean, "user")
+            if name == "loss":
+                session.judge_loss(mean)
         self._complete()
 
     def describe(
