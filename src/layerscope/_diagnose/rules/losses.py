@@ -161,7 +161,7 @@ def _target_refreshes(history: RunHistory) -> set[int]:
     """
     updates, last = history.grid("update"), int(history.recorded_steps.max(initial=0))
     outside = [history.model.state(name, last).get("optimizer") is None for name in updates.names]
-    moved = (updates.norm[outside] > 0).any(0)
+    moved = np.asarray((updates.norm[outside] > 0).any(0))
     if 2 * moved.sum() >= len(history.steps):
         return set()
     refreshes = set((history.steps[moved] + 1).tolist())
