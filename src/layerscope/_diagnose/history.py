@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from layerscope._diagnose.finding import CannotCheckError
 from layerscope._diagnose.grid import COLUMNS, Floats, GridBuilder, StatsGrid, Steps
+from layerscope._diagnose.light_steps import total_norms
 from layerscope._diagnose.phrases import Phrase, term
 from layerscope._diagnose.structure import RecordedModel
 from layerscope._diagnose.wiring import Wiring
@@ -137,6 +138,15 @@ class RunHistory:
             raise CannotCheckError("too few steps were recorded")
         return grid
 
+    def enough(self, steps: int) -> int:
+        """Return how many of the latest recorded steps show a condition to last for ``steps``.
+
+        Where they lie far apart, half as many will do, since they span far more of the run.
+        """
+        spanning = int((self.steps > self.steps.max(initial=0) - 2 * steps).sum())
+        is_spaced = (np.diff(self.steps[-steps:]) > 1).any()
+        return min(max(spanning, steps // 2), steps) if is_spaced else steps
+
     def signal(self, name: str, steps: range | None = None) -> dict[str, SignalSeries]:
         """Return a signal by layer: at every one of some steps, or else at a sample of all."""
         if (name, steps) not in self._signals:
@@ -151,6 +161,11 @@ class RunHistory:
         steps, values = self.logged.get("loss") or ScalarCurve(np.zeros(0, np.int64), np.zeros(0))
         kept = np.isfinite(values) & (steps <= self.end) & ~np.isin(steps, list(self.catalog.skips))
         return ScalarCurve(steps[kept], values[kept])
+
+    @cached_property
+    def gradient_norm(self) -> ScalarCurve:
+        """The whole gradient's norm at every step, for as long as a budget left steps out."""
+        return ScalarCurve(*total_norms(self.reader))
 
     @cached_property
     def kept_spikes(self) -> set[int]:

@@ -1,7 +1,6 @@
 """`SignalBuffer`, which combines a step's signals and holds them until they are written."""
 
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,15 +53,12 @@ class SignalBuffer:
                 known.values = _combine(name, np.array(known.values), np.array(new), share).tolist()
                 known.weight += weight
 
-    def add_layers(self, step: int, name: str, values: Mapping[str, tuple[float, float]]) -> None:
-        """Do `add` for many layers, given each one's single value and its weight."""
-        new = {(name, layer): _Measured([v], weight, 0) for layer, (v, weight) in values.items()}
+    def add_each(self, step: int, name: str, layers: list[str], values: list[float]) -> None:
+        """Add one value for each of many layers. It replaces any that the step already has."""
+        pairs = zip(layers, values, strict=True)
+        new = {(name, layer): _Measured([value], 1.0, 0) for layer, value in pairs}
         with self._lock:
-            if (own := self._steps.setdefault(step, {})).keys().isdisjoint(new):
-                own.update(new)
-                return
-        for layer, (value, weight) in values.items():
-            self.add(step, name, layer, value, weight)
+            self._steps.setdefault(step, {}).update(new)
 
     def release(self, step: int) -> None:
         """Let the steps up to this one be written, since nothing more will be added to them."""

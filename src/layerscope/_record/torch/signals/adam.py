@@ -150,5 +150,5 @@ def _write(
     for (layer, _, _, _, size), mean, factor in zip(moments, means, factors, strict=True):
         total, count = totals.get(layer, (0.0, 0))
         totals[layer] = total + mean * factor * size, count + size
-    values = {layer: ((total / count) ** 0.5, count) for layer, (total, count) in totals.items()}
-    signals.add_layers(step, ADAM_RMS, values)
+    for layer, (total, count) in totals.items():
+        signals.add(step, ADAM_RMS, layer, (total / count) ** 0.5, count)
