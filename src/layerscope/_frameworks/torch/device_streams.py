@@ -7,7 +7,7 @@ and nothing is timed.
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -75,12 +75,22 @@ class DeviceStream(NamedTuple):
 
     def is_capturing(self) -> bool:
         """Return whether work that is queued now would become part of the user's CUDA graph."""
-        return self.stream is not None and streams_of(self.device).is_current_stream_capturing()
-
-    def entered(self) -> AbstractContextManager[Any]:
-        """Return a context in which this stream is the current one."""
+        if self.stream is None:
+            return False
         api = streams_of(self.device)
-        return api.stream(self.stream) if api else nullcontext()
+        with api.device(self.device):  # PyTorch answers for the current device.
+            return bool(api.is_current_stream_capturing())
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make this stream the current one for a block."""
+        if api := streams_of(self.device):
+            # Leaving `torch.cuda.stream` sets a stream on the device that was current before,
+            # which would make a context on a GPU that the job does not use.
+            with api.device(self.device), api.stream(self.stream):
+                yield
+        else:
+            yield
 
     @contextmanager
     def timed(self, spans: list[EventPair]) -> Iterator[None]:
@@ -111,6 +121,22 @@ class DeviceStream(NamedTuple):
         # A blocking event lets the thread that waits for it sleep rather than spin.
         event = self.mark(blocking=True)
         return host, (lambda: None) if event is None else _HostCopy(event).wait
+
+    def download_aside(self, tensor: Tensor) -> tuple[Tensor, Callable[[], None]]:
+        """As `download`, for a large tensor, whose slow copy would hold up this stream.
+
+        This stream only clones it, and the recorder's own stream copies the clone. An allocator
+        that runs short waits for that copy and takes the memory back.
+        """
+        if self.stream is not None:
+            with suppress(torch.cuda.OutOfMemoryError):
+                clone = tensor.clone()
+                aside = copy_stream_after(self.device, [self])
+                if clone.is_cuda:
+                    clone.record_stream(aside.stream)
+                with aside.entered():
+                    return aside.download(clone)
+        return self.download(tensor)
 
     def mark(self, **options: bool) -> Any:
         """Record an event on this stream and return it, or return None without streams."""

@@ -13,6 +13,7 @@ What they share:
 
     batch_adapter.py     takes a batch of any usual form through a model to a loss
     trial_trainer.py     trains for a few steps, and then undoes them
+    device_asserts.py    raises on the host where a GPU's kernel would fail an assertion
     op_counter.py        counts FLOPs and memory, operator by operator
     layer_timer.py       times each layer's forward and backward pass
     gradient_health.py   statistics of one set of gradients

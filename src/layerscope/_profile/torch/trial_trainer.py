@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import cycle, islice
 from typing import Any
 
@@ -19,8 +19,11 @@ from layerscope._profile.torch.batch_adapter import (
     check_optimizer,
     device_of,
     moved,
+    synchronize,
 )
+from layerscope._profile.torch.device_asserts import CheckedArguments
 from layerscope._profile.torch.op_counter import size_of
+from layerscope._record.device_rows import is_device_path_forced
 from layerscope._record.torch.trial_runs import copied_if_lazy, restored
 
 _MOST_KEPT_BYTES = 1 << 29
@@ -53,17 +56,21 @@ class TrialTrainer:
 
         Each such block therefore starts from the same weights, optimizer state and random numbers.
         """
-        with restored(self.model, self.optimizer, self.task.loss_fn), torch.enable_grad():
-            # A model that is training may keep some layers in evaluation mode on purpose.
-            if not self.model.training:
-                self.model.train()
-            yield
+        try:
+            with restored(self.model, self.optimizer, self.task.loss_fn), torch.enable_grad():
+                # A model that is training may keep some layers in evaluation mode on purpose.
+                if not self.model.training:
+                    self.model.train()
+                yield
+        except RuntimeError:
+            self._check_device()
+            raise
         if self._failed_batch:
             # Try the batch that raised on the original weights. If it raises again, the error is
             # not from a training that blew up, and the user has to see it.
             batch = self._failed_batch.pop()
             with self.undone_afterwards():
-                self.step(batch)
+                self._checked_step(batch)
 
     def feed(self, steps: int) -> Iterator[Any]:
         """Return ``steps`` batches on the model's device, going round the kept ones."""
@@ -87,10 +94,11 @@ class TrialTrainer:
         checks that this was the cause.
         """
         try:
-            return self.step(batch)
+            return self._checked_step(batch)
         except torch.cuda.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError):
+            self._check_device()
             self._failed_batch = [batch]
             return math.nan
 
@@ -107,6 +115,23 @@ class TrialTrainer:
                     raise
                 return False
         return True
+
+    def _checked_step(self, batch: Any) -> float:
+        """As `step`, with an exception in place of the assertions that a GPU is known to fail."""
+        on_device = self.device.type != "cpu" or is_device_path_forced()
+        with CheckedArguments() if on_device else nullcontext():
+            return self.step(batch)
+
+    def _check_device(self) -> None:
+        """Raise an error if a kernel has failed, since the device then refuses all further work."""
+        try:
+            synchronize(self.device)
+        except RuntimeError as error:
+            raise UsageError(
+                f"A kernel failed on {self.device} during a trial training, so the weights could "
+                "not be put back and this process can no longer use the device. Start again from "
+                "your saved weights. With the model on the CPU, the same error is an exception."
+            ) from error
 
 
 def _checked_optimizer(model: nn.Module, optimizer: Optimizer | None) -> Optimizer:

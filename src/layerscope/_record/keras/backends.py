@@ -99,8 +99,10 @@ class _TorchBackend(KerasBackend):
         return gradient.to_dense()
 
     def run_aside(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        from layerscope._frameworks.torch.rng_autocast import random_state_kept
+
         def run(*args: Any) -> Any:
-            with self._torch.random.fork_rng(), self._torch.no_grad():
+            with random_state_kept(), self._torch.no_grad():
                 return function(*args)
 
         return run

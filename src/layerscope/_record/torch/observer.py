@@ -18,6 +18,7 @@ from torch import Tensor
 from layerscope._frameworks.torch import internals, memory
 from layerscope._frameworks.torch.arrays import as_dense, host_array, to_array
 from layerscope._frameworks.torch.device_streams import DeviceStream
+from layerscope._frameworks.torch.rng_autocast import random_state_kept
 from layerscope._frameworks.torch.sharding import local_values
 from layerscope._record.metrics import as_number
 from layerscope._record.plan import StepPlan
@@ -156,7 +157,7 @@ class Observer(TensorSink):
             torch.no_grad(),
             torch.autocast(tensor.device.type, enabled=False),
             # A metric that samples must not shift the training's dropout masks.
-            torch.random.fork_rng([tensor.device] if tensor.is_cuda else []),
+            random_state_kept(),
         ):
             value = tensor.detach()
             if isinstance(scale, Tensor):
@@ -200,7 +201,7 @@ class Observer(TensorSink):
 
 def _start_download(tensor: Tensor) -> Callable[[], NDArray[Any]]:
     """Start a copy to pinned memory. Return a function that waits for it and gives the array."""
-    host, wait = DeviceStream.of(tensor.device).download(tensor)
+    host, wait = DeviceStream.of(tensor.device).download_aside(tensor)
 
     def arrived() -> NDArray[Any]:
         wait()

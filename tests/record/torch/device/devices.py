@@ -131,6 +131,11 @@ class Streams:
         self.running.set()
         self.capturing = False
         self.copies, self.waiters, self.followed = 0, set(), set()
+        # The current device, where "first" is one that the job does not use. Setting a stream on
+        # a device makes a context there.
+        self.selected, self.contexts = "first", set()
+        # The streams on which copies to the host were started.
+        self.copied_on = []
         outer = self
 
         class Stream:
@@ -143,6 +148,7 @@ class Streams:
         class Event:
             def __init__(self, enable_timing=False, blocking=False):
                 outer.copies += blocking and not enable_timing
+                outer.copied_on += [outer.current] * (blocking and not enable_timing)
 
             def record(self, stream):
                 assert stream is outer.current
@@ -160,7 +166,15 @@ class Streams:
         return self.current
 
     def is_current_stream_capturing(self):
-        return self.capturing
+        return self.capturing and self.selected != "first"
+
+    @contextmanager
+    def device(self, device):
+        earlier, self.selected = self.selected, device
+        try:
+            yield
+        finally:
+            self.selected = earlier
 
     @contextmanager
     def stream(self, stream):
@@ -169,3 +183,4 @@ class Streams:
             yield
         finally:
             self.current = earlier
+            self.contexts.add(self.selected)

@@ -1,11 +1,15 @@
 """The device path on real CUDA devices. These skip where there is none."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import layerscope
+from layerscope._frameworks.torch.rng_autocast import RandomState
 from tests.record import jobs
 from tests.record.oracle import assert_row, only_row, record, whole_run
 from tests.record.torch.device import devices
@@ -86,3 +90,51 @@ def test_a_model_spread_over_the_host_and_the_devices(tmp_path):
         record(build(places), tmp_path / name, kinds=["activation", "activation_grad"], budget=None)
         tables.append(devices.table(tmp_path / name))
     devices.assert_same_rows(*tables, ["step", "kind", "name", "order", "count"])
+
+
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+
+
+@two_gpus
+def test_a_job_on_the_second_gpu_leaves_the_first_alone(tmp_path):
+    script = f"""
+import torch, layerscope
+model = torch.nn.Linear(4, 4).to("cuda:1")
+with layerscope.watch(model, path={str(tmp_path / "run")!r}, snapshot_every=1):
+    model(torch.ones(2, 4, device="cuda:1"))
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@two_gpus
+def test_a_models_dropout_is_repeated_on_another_gpu():
+    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    torch.rand(9, device=second)
+    stored = RandomState.now().arrays([second])
+    mask = nn.functional.dropout(torch.ones(999, device=second))
+    RandomState.from_arrays(stored, [first]).restore()
+    assert nn.functional.dropout(torch.ones(999, device=first)).tolist() == mask.tolist()
+
+
+def test_a_snapshot_has_the_values_from_before_a_later_write(tmp_path):
+    layer = nn.Linear(4096, 4096, device="cuda")
+    before = layer.weight.detach().cpu().numpy()
+    with layerscope.watch(layer, path=tmp_path / "run") as recorder:
+        step = recorder.snapshot()
+        layer.weight.detach().zero_()
+        torch.ones_like(layer.weight)  # It would get the clone's memory, if that were free.
+    stored = layerscope.open_run(tmp_path / "run").tensor("weight", step=step)
+    np.testing.assert_array_equal(stored, before)
+
+
+def test_the_rate_search_survives_a_loss_that_asserts():
+    def loss_fn(output, target):
+        return nn.functional.binary_cross_entropy(output / 4 + 0.5, target)
+
+    model = nn.Linear(4, 1, device="cuda")
+    before = model.weight.tolist()
+    batches = [(torch.randn(8, 4) / 100, torch.ones(8, 1))]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    layerscope.find_learning_rate(model, batches, loss_fn=loss_fn, optimizer=optimizer)
+    assert model.weight.tolist() == before

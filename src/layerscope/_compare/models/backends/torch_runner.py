@@ -27,7 +27,7 @@ from layerscope._files.source import Array
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.memory import is_dense
 from layerscope._frameworks.torch.restoring import stored_index
-from layerscope._frameworks.torch.rng_autocast import autocast_state
+from layerscope._frameworks.torch.rng_autocast import RandomState, accelerators_of, autocast_state
 from layerscope._frameworks.torch.structure import Layer, Structure
 from layerscope._frameworks.torch.trees import map_leaves, tensors_in
 from layerscope._record.torch.trial_runs import restored
@@ -61,6 +61,7 @@ class TorchRunner(Runner):
         structure = Structure({"": model})
         super().__init__(structure.roots[0])
         self._evaluate, self._backward = evaluate, backward
+        self._devices = accelerators_of(held)
         self._modules = {layer.path: layer.module for layer in structure.layers.values()}
         self.layers = {
             layer.path: _describe(layer, evaluate) for layer in structure.layers.values()
@@ -157,11 +158,11 @@ class TorchRunner(Runner):
     def is_constant(self, tensor: Tensor) -> bool:
         return not tensor.requires_grad
 
-    def random_state(self) -> Tensor:
-        return torch.get_rng_state()
+    def random_state(self) -> dict[str, Array]:
+        return RandomState.now(True, self._devices).arrays(self._devices)
 
-    def set_random_state(self, state: Tensor) -> None:
-        torch.set_rng_state(state)
+    def set_random_state(self, state: dict[str, Array]) -> None:
+        RandomState.from_arrays(state, self._devices).restore()
 
     def rounding_every_step(self, dtype_name: str) -> AbstractContextManager[object]:
         return EveryStepRounded(getattr(torch, dtype_name))

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.restoring import refill_later
-from layerscope._frameworks.torch.rng_autocast import RandomState, autocast_as
+from layerscope._frameworks.torch.rng_autocast import RandomState, accelerators_of, autocast_as
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.trees import tensor_leaves
 from layerscope._record.torch.incidents.arguments import decode_argument
@@ -118,7 +118,7 @@ class Replayer:
     ) -> Any:
         """Run a call's forward pass with its random state and autocast, and return the output."""
         states = {name: self._incident.array(key) for name, key in call["random"].items()}
-        RandomState.from_arrays(states).restore()
+        RandomState.from_arrays(states, accelerators_of(self._weights)).restore()
         with self._autocast(call), self._tracer if traced else nullcontext():
             return self._modules[call["layer"]](*args, **kwargs)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.rng_autocast import accelerators_of
 from layerscope._frameworks.torch.sharding import is_split
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.live import print_to_stderr
@@ -236,6 +237,7 @@ def _describe(contents: _Contents) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the incident's JSON description, and the tensors for the keys that it mentions."""
     step, calls, numbers = contents.step, contents.calls, count()
     paths = [layer.path for layer in contents.structure.layers.values()]
+    devices = accelerators_of(slot.tensor for slot in contents.structure.parameters.values())
     values: dict[str, Any] = {}
 
     def keys_for(prefix: str, named: dict[str, Any]) -> dict[str, str]:
@@ -249,7 +251,7 @@ def _describe(contents: _Contents) -> tuple[dict[str, Any], dict[str, Any]]:
         # If the model's layers have changed since the call, no training flags are saved.
         fits = len(paths) == len(call.modes)
         return call.description | {
-            "random": keys_for(f"random{number}_", call.random.arrays()),
+            "random": keys_for(f"random{number}_", call.random.arrays(devices)),
             "gradients": keys_for(f"gradient{number}_", call.gradients),
             "gradient_samples": keys_for(f"sample{number}_", call.samples),
             "training": dict(zip(paths, call.modes, strict=True)) if fits else {},

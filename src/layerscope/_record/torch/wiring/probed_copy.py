@@ -64,7 +64,6 @@ def probe_model(call: ModelCall, replay: LossReplay | None) -> list[Figures]:
     device = next(call.module.parameters(), torch.empty(0)).device
     with (
         off_the_record(),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.autocast(device.type, enabled=False),
         np.errstate(all="ignore"),
     ):
