@@ -23,7 +23,9 @@ One recording
     plan.py               What a step observes.
     budget.py             The overhead budget, which chooses the steps that are recorded in full.
     rank_agreement.py     Has all ranks choose the same.
+    pace.py               Times the steps of a compiled program for it.
     light_steps.py        What is kept of the other steps.
+    glances.py            How Keras and JAX measure that.
     spike_detector.py     Tells a spike in the loss or the gradient's norm from noise.
     watcher.py            `Watcher`, the base class of each framework's side.
     boundary.py           Keeps the recorder's failures from reaching the training.

@@ -161,7 +161,6 @@ class CostMeter:
         ):
             if self._has_fallen:
                 self._hold = max(self._hold // 4, _FIRST_HOLD)
-            # Never more than a halving, which steps that were planned ahead allow for.
             self.stride, self._changed_at, self._has_fallen = self.stride // 2, self._samples, True
 
 
@@ -219,11 +218,18 @@ class Budget:
         self._first_steps_end = first_step + FIRST_STEPS * every
         self._burst, self._credit = range(0), float(MOST_CREDIT)
         self._unfinished: StepCost | None = None
+        self._left_out, self._prepared = range(0), first_step
 
     def is_full(self, step: int) -> bool:
         """Tell whether a step is to be recorded in full."""
         is_extra = step < self._first_steps_end or step in self._burst
-        return step % (self._every if is_extra else self.stride) == 0
+        if is_extra:
+            return step % self._every == 0
+        return step % self.stride == 0 and step not in self._left_out
+
+    def leave_out(self, steps: range) -> None:
+        """Keep some steps light whatever the stride, so that full ones can be compared to them."""
+        self._left_out = steps
 
     def account(self, step: int, cost: StepCost) -> None:
         """Take a step's times. They may come some steps late, and on another thread."""
@@ -235,9 +241,10 @@ class Budget:
             self._meter.add(self._unfinished)
             self._unfinished = None
 
-    def prepare(self, step: int, planned: int = 0) -> None:
-        """Decide on the steps from ``step`` on. A burst begins after the ``planned`` ones."""
-        self._credit = min(self._credit + CREDIT_PER_STRIDE / self.stride, MOST_CREDIT)
+    def prepare(self, step: int) -> None:
+        """Decide on the steps from ``step`` on."""
+        passed, self._prepared = step - self._prepared, step
+        self._credit = min(self._credit + passed * CREDIT_PER_STRIDE / self.stride, MOST_CREDIT)
         own = Wish(self._meter.stride, self._suspicion.is_raised)
         wish = self._agreement.settle(step, own) if self._agreement else own
         if wish is None:
@@ -250,7 +257,7 @@ class Budget:
         if not is_covered and self._credit >= BURST / 2:
             count = min(int(self._credit), BURST)
             self._credit -= count
-            self._burst = range(step + planned, step + planned + count * self._every)
+            self._burst = range(step, step + count * self._every)
 
     def close(self) -> None:
         """Stop talking to the other ranks."""

@@ -160,6 +160,11 @@ class ModelEvents:
         if changed := self._changes("dataflow", outputs):
             self._journal.event(step, "dataflow", outputs=changed)
 
+    @property
+    def flows(self) -> Mapping[str, dict[str, Any]]:
+        """The latest ``dataflow`` record of each layer's output."""
+        return self._known.get("dataflow", {})
+
     def _changes(self, topic: str, current: Mapping[str, Any]) -> dict[str, Any]:
         """Return the entries that differ from those last written, and remember them."""
         known = self._known.setdefault(topic, {})

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from layerscope._record.glances import Glance, GlanceRecord
 from layerscope._record.journal import ModelEvents
 from layerscope._record.plan import StepPlan
 from layerscope._record.series import TensorSeries
@@ -35,8 +36,10 @@ class DeviceTensor(NamedTuple):
     summarise: Callable[[int, int, float, UnitHistory], None]
 
 
-# What can arrive: the whole tensor, a summary that a device has made, or the promise of one.
-Value = NDArray[Any] | Packed | DeviceTensor
+# What can arrive: the whole tensor, a summary that a device has made, the promise of one, or a
+# light step's glance.
+_Figures = NDArray[Any] | Packed | DeviceTensor
+Value = _Figures | Glance
 
 _FORWARD_KINDS = {"activation_grad": "activation", "input_grad": "input"}
 # How long a running step waits for `Receiver.renew`.
@@ -77,11 +80,16 @@ class Channel(Protocol):
         """
 
     def summarise(
-        self, action: Callable[..., None], compute: Callable[..., Any], *tensors: Any
+        self,
+        action: Callable[..., None],
+        compute: Callable[..., Any],
+        *tensors: Any,
+        is_light: bool = False,
     ) -> None:
         """Have the host call ``action`` with the small array that ``compute(*tensors)`` returns.
 
-        No gradient passes through it, and a step that is not recorded may leave it out.
+        No gradient passes through it, and a step that is not recorded may leave it out. With
+        ``is_light``, the budget's light steps have it too.
         """
 
     def catch_up(self) -> None:
@@ -94,13 +102,19 @@ class Receiver(TensorSink):
     It is called by one thread at a time, in the step's own order, inside the error boundary.
     Compiled programs hold it, where the garbage collector cannot look. So it holds no model, and
     its session only weakly.
+
+    Attributes:
+        is_behind: Whether some steps' messages arrive only after those steps have run.
     """
+
+    is_behind = False
 
     def __init__(self, session: Session, threads: int = 1) -> None:
         self.renew(session)
         self.boundary, self.journal = session.boundary, session.journal
         self.passes = PassLog()
         self._signals = SignalRecord(session.journal, self.passes)
+        self.glances = GlanceRecord(session)
         self.model_events = ModelEvents(session.journal)
         self._targets: dict[tuple[str, str], TensorSeries] = {}
         if threads > 1:
@@ -127,7 +141,8 @@ class Receiver(TensorSink):
     def settle(self) -> None:
         """Withdraw the rows of this step's forward passes that trained nothing. Write the rest."""
         self.passes.settle(self.session.withdraw, "activation_grad" in self.session.plan.wanted)
-        self._signals.complete_step(self.session.step)
+        before_clipping = self._signals.complete_step(self.session.step)
+        self.glances.complete_step(self.session, self.model_events.flows, before_clipping)
 
     def take_attention(self, layer: str, site: TracedPass, summary: NDArray[Any]) -> None:
         self._signals.add_attention(self.session.plan, layer, site, summary)
@@ -164,9 +179,18 @@ class Receiver(TensorSink):
         return found
 
     def wants(self, target: TensorSeries) -> bool:
-        """Tell whether the step in progress measures or taps this tensor."""
+        """Tell whether the step in progress measures, taps or glances at this tensor."""
+        return self.needs_more_than_glance(target) or self.glances.wants(self.session.plan, target)
+
+    def needs_more_than_glance(self, target: TensorSeries) -> bool:
+        """Tell whether the plan measures or taps a tensor, given that it is wanted at all."""
         plan = self.session.plan
         return target.series.kind in plan.wanted or (target.always and plan.recorded)
+
+    def take_glances(self, targets: Sequence[TensorSeries], vectors: Any) -> None:
+        """Record each tensor's result of `glances.glance`."""
+        for target, vector in zip(targets, vectors, strict=True):
+            self.take(target, Glance(*vector.tolist()))
 
     def awaits(self, target: TensorSeries) -> bool:
         """Tell whether the step should hear of a gradient, if only to learn that there is one."""
@@ -192,6 +216,10 @@ class Receiver(TensorSink):
         if not self.wants(target):
             return True
         plan, site, base, layer = self.session.plan, target.site, target.base, target.series.layer
+        if not isinstance(value, DeviceTensor) and self.glances.wants(plan, target):
+            self.glances.add(target, value, unscale)
+        if isinstance(value, Glance) or not self.needs_more_than_glance(target):
+            return True
         if site is None or base is None:
             call = self._count_call(target, plan.step)
             return self._record(plan, target, call, value, unscale, shape)
@@ -208,7 +236,7 @@ class Receiver(TensorSink):
         plan: StepPlan,
         target: TensorSeries,
         call: int,
-        value: Value,
+        value: _Figures,
         unscale: float,
         shape: Sequence[int] | None,
     ) -> bool:
@@ -280,7 +308,7 @@ class Receiver(TensorSink):
         return target.calls - 1
 
     def _announce(
-        self, target: TensorSeries, value: Value, shape: Sequence[int] | None = None
+        self, target: TensorSeries, value: _Figures, shape: Sequence[int] | None = None
     ) -> None:
         if not target.announced:
             dtype = value.dtype if isinstance(value, Packed | DeviceTensor) else value.dtype.name

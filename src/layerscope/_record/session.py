@@ -25,6 +25,7 @@ from layerscope._record.journal import Journal
 from layerscope._record.live import LiveDiagnosis
 from layerscope._record.metrics import Metric
 from layerscope._record.options import Options
+from layerscope._record.pace import Pace
 from layerscope._record.plan import StepPlan, Tap
 from layerscope._record.rank_agreement import RankAgreement
 from layerscope._record.resources import ResourceSampler
@@ -60,6 +61,7 @@ class Session:
         plan: What to observe in the current step. It is empty before the step opens and in a pause.
         stride: The distance between recorded steps: ``every``, times the overhead budget's factor.
         suspicion: What is told of anything after which the budget should record steps in full.
+        pace: What times the steps for the budget, if its work is inside a compiled program.
         paused: Whether the user has paused the observing of tensors.
         watcher: The framework's side of the recording.
         boundary: The error boundary that guards every hook.
@@ -118,6 +120,9 @@ class Session:
         self.table_builder = RowTableBuilder(registry.entries, journal.gap)
         self.suspicion, self._job = Suspicion(), job
         self._budget: Budget | None = None
+        self.pace: Pace | None = None
+        # By step, whether a compiled program has been told to record it.
+        self._promised: dict[int, bool] = {}
         # The clocks that `_charge_budget` reads, as the step before left them.
         self._ended_at, self._spent_before = time.perf_counter(), 0.0
         self._background_before = 0.0
@@ -204,6 +209,7 @@ class Session:
     def record_only(self, step: int) -> None:
         """Give statistics to this step alone, until another is named. For recording by epoch."""
         self._only_step = step
+        self._on_new_plan()
 
     def may_want(self, kind: str) -> bool:
         """Tell whether any step may observe this kind of tensor, as far as is known now."""
@@ -233,8 +239,8 @@ class Session:
             return StepPlan(step, taps=taps)
         is_allowed = step % self.options.every == 0
         is_due = self._budget.is_full(step) if self._budget else is_allowed
-        light = _NO_KINDS
-        if is_allowed and self.stride > self.options.every:
+        is_due, light = self._promised.get(step, is_due), _NO_KINDS
+        if is_allowed and (self.pace or self.stride > self.options.every):
             light = self.watcher.kinds_to_measure(step, self._kinds) & self.watcher.light_kinds
         if not (is_due or self.watcher.also_records(step)):
             return StepPlan(step, taps=taps, light=light)
@@ -244,6 +250,25 @@ class Session:
         # A full step has the gradients' norms too, so that their curves have no holes.
         return StepPlan(step, True, kinds, taps, light and light & {"grad"})
 
+    def promise(self, count: int, until_needed: bool = False) -> list[StepPlan]:
+        """Return the plans of the next steps, for a program that will run them without asking.
+
+        The budget then keeps to them. With ``until_needed``, they end at the first step that is
+        recorded or tapped.
+        """
+        first, plans, self._promised = self.steps.next_to_open, [], {}
+        self._prepare_budget(first)
+        for step in range(first, first + count):
+            plans.append(plan := self.plan_for(step))
+            if until_needed and (plan.recorded or plan.taps):
+                break
+        self._promised = {plan.step: plan.recorded for plan in plans}
+        return plans
+
+    def cancel_promise(self) -> None:
+        """Let the budget record more steps, since the program will ask before its next one."""
+        self._promised = {step: True for step, is_full in self._promised.items() if is_full}
+
     def snapshot_now(self, tag: str | None) -> int:
         """Take a snapshot for ``rec.snapshot()``, and return its step.
 
@@ -252,6 +277,7 @@ class Session:
         step = self.steps.upcoming
         self.store_state(step, self.snapshots.state_kinds or ["weight", "buffer"], tag)
         self.snapshots.demand(step)
+        self._on_new_plan()
         if self._started is not None and step == self.step and not self.paused:
             self._started.set_taps(self.plan_for(step).taps)
         return step
@@ -332,6 +358,17 @@ class Session:
         if self._budget is None and "budget" not in self.options.model_fields_set:
             self._start_budget(_ACCELERATOR_BUDGET)
 
+    @property
+    def has_budget(self) -> bool:
+        """Whether there is an overhead budget, which is known before `attach` has started it."""
+        return bool(self._budget or self.options.budget)
+
+    def mark_pace(self, has_next_begun: bool = False) -> None:
+        """Call `Pace.mark`. From the first call on, the budget goes by the `pace`."""
+        if self._budget:
+            self.pace = self.pace or Pace(self._budget, self.boundary, self.options.every)
+            self.pace.mark(has_next_begun)
+
     # The next five methods are the `StepListener`, and only `steps` calls them.
 
     def on_open(self, is_new: bool) -> bool:
@@ -339,6 +376,8 @@ class Session:
         if self._started is None and not self.paused:
             self.plan = self._started = self.plan_for(self.steps.number)
             self.journal.stride = self.stride
+            if self.pace:
+                self.pace.note_open(self.plan.recorded)
             self._start_step(self.plan)
         return self._started is not None
 
@@ -353,6 +392,8 @@ class Session:
         self.timer.finish(step)
         self.flusher.release()
         recorded = bool(self._started and self._started.recorded)
+        if self.pace:
+            self.pace.note_complete(step, recorded if self._started else None)
         write_flags = partial(self._write_flags, step, time.time(), recorded)
         self.device_rows.after_rows(write_flags, *self.steps.skips)
 
@@ -365,14 +406,13 @@ class Session:
         """Let the rest of the step be stored, and charge its cost to the overhead budget."""
         step = self.steps.number
         self.device_rows.after_rows(partial(self.journal.signals.release, step))
-        if self._budget:
+        if self._budget and not self.pace:
             self._charge_budget(self._budget, step)
         self._send_device_rows(step)
         self.flusher.release()
         self.snapshots.commit(step)
-        if self._budget:
-            self._budget.prepare(step + 1, self.watcher.steps_planned_ahead)
-            self.stride = self._budget.stride
+        if step + 1 not in self._promised:
+            self._prepare_budget(step + 1)
         self.journal.step = step + 1
         self.plan, self._started = StepPlan(step + 1), None
 
@@ -380,6 +420,7 @@ class Session:
         """Stop or restart the observing of tensors, also in the middle of a step."""
         self.paused = paused
         self.plan = StepPlan(self.step) if paused or self._started is None else self._started
+        self._on_new_plan()
 
     def write_ended(self, deadline: float) -> None:
         """Write the steps that have ended, from any thread, whatever the training is doing."""
@@ -439,6 +480,11 @@ class Session:
             agreement = RankAgreement(self.watcher.job_store, name, self._job, self.boundary)
         self._budget = Budget(share, self.options.every, first, self.suspicion, agreement)
 
+    def _prepare_budget(self, step: int) -> None:
+        if self._budget:
+            self._budget.prepare(step)
+            self.stride = self._budget.stride
+
     def _charge_budget(self, budget: Budget, step: int) -> None:
         """Give the budget the times of a step that is ending, once the device's are known too."""
         now, spent, rows = time.perf_counter(), self.boundary.seconds, self.device_rows
@@ -461,6 +507,7 @@ class Session:
         self._start_step = guard("weights", watcher.start_step)
         self._complete_step = guard("activations", watcher.complete_step)
         self._end_step = guard("updates", watcher.end_step)
+        self._on_new_plan = guard("the coming steps", watcher.on_new_plan)
 
     def _release_models(self) -> None:
         """Drop every reference to the user's objects, since a closed `Recorder` may live on."""

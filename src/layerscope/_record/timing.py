@@ -1,5 +1,7 @@
 """Measures each step's wall time, split into phases and the recorder's own share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 
@@ -31,6 +33,8 @@ class StepTimer:
         self._boundary, self._journal, self._device_rows = boundary, journal, device_rows
         self._lapped_at, self._spent = perf_counter(), boundary.seconds
         self._seconds: Seconds = {RECORDER: 0.0}
+        # Inside `sharing`, the steps that are complete.
+        self._shared: list[int] | None = None
 
     def lap(self, phase: str) -> float:
         """Charge the time since the last lap to a phase, less the recorder's share.
@@ -49,8 +53,26 @@ class StepTimer:
 
     def finish(self, step: int) -> None:
         """Write the times of a step that is complete, and start on the next."""
+        if self._shared is not None:
+            self._shared.append(step)
+            return
         self.lap(UNSPLIT)
         self._send(step, self._take())
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        """Give equal times to the steps of a block, since the host hears of them all at once."""
+        self._shared = steps = list[int]()
+        try:
+            yield
+        finally:
+            self._shared = None
+            if steps:
+                self.lap(UNSPLIT)
+                seconds = self._take()
+                own = seconds.pop(RECORDER) / len(steps)
+                for step in steps:
+                    self._send(step, {RECORDER: own, UNSPLIT: sum(seconds.values()) / len(steps)})
 
     def _take(self) -> Seconds:
         seconds, self._seconds = self._seconds, {RECORDER: 0.0}

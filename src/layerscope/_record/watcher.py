@@ -23,14 +23,12 @@ class Watcher:
         runs_many_steps: Whether one call of the user's may run many steps, as ``jax.lax.scan``
             does. ``rec.log`` then takes a vector with a value for each step.
         light_kinds: The kinds of tensor for which it has the cheap measures of light_steps.py.
-        steps_planned_ahead: How many steps may already have been told what to record.
     """
 
     wrapped_optimizer: Any = None
     timer: StepTimer | None = None
     runs_many_steps = False
     light_kinds: frozenset[str] = frozenset()
-    steps_planned_ahead = 0
 
     @staticmethod
     def job_store() -> Any:
@@ -72,6 +70,9 @@ class Watcher:
 
     def on_new_metric(self) -> None:
         """Have compiled steps traced again, so that they send the tensors that a metric needs."""
+
+    def on_new_plan(self) -> None:
+        """Take back a `Session.promise` if that is possible, since the user wants other steps."""
 
     def prepare_flush(self) -> bool:
         """Withdraw what can be withdrawn now. Tell whether more rows of the step may yet be."""

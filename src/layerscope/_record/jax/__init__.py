@@ -22,8 +22,10 @@ wiring.py            gathers the loss, data and loop records as `jax.grad` is tr
 operations.py        turns the equations before a loss into the loss record's operations
 registry.py          the layers and weights that are known so far, and the receiver
 channel.py           carries tensors from the program to the host
+mailbox.py           keeps the messages of unrecorded steps on an accelerator
+carried_state.py     carries the mailbox through a program, and from call to call
 primitives.py        layerscope's own JAX primitives
 exporting.py         keeps all this out of ``jax.export`` and ``jax2tf``
-internals.py         every use of JAX's private API
+internals.py         the other uses of JAX's private API
 features.py          the private names that each feature needs
 """

@@ -5,7 +5,8 @@ A tensor passes three stages, at different times:
 1. Tracing. `send` leaves a `primitives.emit` in the program.
 2. Lowering. The emit calls one of the ``_lower`` methods, when `vmap` has given the tensor its
    final shape. That adds a host callback, and on an accelerator the operations that summarise it.
-3. Running. The callback gives NumPy arrays to the `Receiver`.
+3. Running. The callback gives NumPy arrays to the `Receiver`. On an accelerator, a step that is not
+   recorded makes no callback, and leaves a letter in the `Mailbox` instead.
 """
 
 import threading
@@ -21,9 +22,20 @@ from numpy.typing import NDArray
 
 from layerscope._errors import NonFiniteError
 from layerscope._frameworks.jax.trees import is_numeric
+from layerscope._frameworks.patches import Undo
 from layerscope._record import device_rows
+from layerscope._record.adapters import check_features
+from layerscope._record.glances import glance
 from layerscope._record.jax import exporting, features, primitives
-from layerscope._record.jax.internals import ask_host, origin, staged, tell_host, wait_for_programs
+from layerscope._record.jax.internals import (
+    ask_host,
+    is_tracing,
+    origin,
+    staged,
+    tell_host,
+    wait_for_programs,
+)
+from layerscope._record.jax.mailbox import Letter, Mailbox
 from layerscope._record.receiver import Receiver
 from layerscope._record.series import TensorSeries
 from layerscope._record.session import Session
@@ -32,7 +44,7 @@ from layerscope._stats.layout import UPDATE_SAMPLE
 from layerscope._stats.packing import Packed, pack, watched_units
 
 # The host's answers when a program on an accelerator asks what to send of some tensors.
-_NOTHING, _SUMMARIES, _WHOLE = range(3)
+_NOTHING, _SUMMARIES, _WHOLE, _GLANCES = range(4)
 # Tensors of up to this many elements are stacked, and summarised together.
 _LARGEST_STACKED = 1 << 14
 # A broadcast to more elements than this is sent as its operand.
@@ -67,10 +79,11 @@ class JaxChannel:
     """Sends tensors and signals from JAX programs to a `Receiver`.
 
     `Channel` describes most of the methods. A `NonFiniteError` that is raised on the host cannot
-    pass through XLA, so the next `catch_up` raises it.
+    pass through XLA, so the next `catch_up` raises it. Unless the caller ``marks_openings`` with
+    `opens_step`, every message but an update opens a step.
     """
 
-    def __init__(self, receiver: Receiver) -> None:
+    def __init__(self, receiver: Receiver, marks_openings: bool = False) -> None:
         # Whether tensors are summarised inside the program, as on an accelerator.
         self.packs = jax.default_backend() != "cpu" or device_rows.is_device_path_forced()
         self._receiver, self._boundary = receiver, receiver.boundary
@@ -78,6 +91,19 @@ class JaxChannel:
         self._error: NonFiniteError | None = None
         # The threads that are known to train: the one that watches, and those that trace.
         self._threads = {threading.get_ident()}
+        self._marks_openings = marks_openings
+        self._mailbox: Mailbox | None = None
+        if self.packs:
+            receiver.session.notice_accelerator()
+
+    def attach(self) -> Undo:
+        """Give programs a `Mailbox`, if they may have unrecorded steps. Return the undo."""
+        session = self._session
+        skips_steps = session.has_budget or session.options.every > 1
+        if not (self.packs and skips_steps and check_features(session, features.STATE)):
+            return lambda: None
+        self._mailbox = Mailbox(self._receiver, self._on_host)
+        return self._mailbox.attach(self.end_quiet)
 
     @property
     def _session(self) -> Session:
@@ -93,7 +119,8 @@ class JaxChannel:
                 )
                 self._emit(lower, operand)
             else:
-                self._emit(partial(self._lower, targets), *tensors)
+                letter = partial(self._glance_letter, targets)
+                self._emit(partial(self._lower, targets), *tensors, letter=letter)
 
     def send_if(
         self, message: CancellableMessage, targets: Sequence[TensorSeries], tensors: Sequence[Any]
@@ -104,7 +131,7 @@ class JaxChannel:
             if message.happens() and targets:
                 self._lower(targets, *tensors)
 
-        self._emit(lower, *tensors)
+        self._emit(lower, *tensors, opens=False)
 
     def signal_if(self, message: CancellableMessage, action: Callable[[], None]) -> None:
         """As `signal`, unless the message is cancelled before the program is lowered."""
@@ -113,7 +140,10 @@ class JaxChannel:
             if message.happens():
                 tell_host(self._on_host("a step", action))
 
-        self._emit(tell)
+        def letter() -> Letter | None:
+            return Letter(self._on_host("a step", action), tuple) if message.happens() else None
+
+        self._emit(tell, letter=letter, opens=False)
 
     def intercept(self, target: TensorSeries, tensor: Any) -> Any:
         if not (is_numeric(tensor) and jnp.issubdtype(tensor.dtype, jnp.inexact)):
@@ -135,7 +165,7 @@ class JaxChannel:
         if not targets:
             change()
         elif self.packs:
-            self._emit(partial(self._lower_changes, targets), *weights, *change())
+            self._emit(partial(self._lower_changes, targets), *weights, *change(), opens=False)
         else:
             # In two messages, so that XLA can write the new weights over the old.
             guides = {
@@ -149,15 +179,19 @@ class JaxChannel:
 
     def signal(self, action: Callable[..., None], *scalars: Any) -> None:
         keeping = self._on_host("a step", lambda *arrays: action(*map(np.array, arrays)))
-        self._emit(partial(tell_host, keeping), *scalars)
+        self._tell(keeping, scalars)
 
     def show(self, action: Callable[..., None], *tensors: Any) -> None:
-        self._emit(partial(tell_host, self._on_host("the data", action)), *tensors)
+        self._tell(self._on_host("the data", action), tensors)
 
     def summarise(
-        self, action: Callable[..., None], compute: Callable[..., Any], *tensors: Any
+        self,
+        action: Callable[..., None],
+        compute: Callable[..., Any],
+        *tensors: Any,
+        is_light: bool = False,
     ) -> None:
-        self.send_summary(action, self.compute_aside(compute, *tensors))
+        self.send_summary(action, self.compute_aside(compute, *tensors), is_light)
 
     def compute_aside(self, compute: Callable[..., Any], *tensors: Any) -> Any:
         """Return ``compute(*tensors)`` with no gradient, however the tensors are sharded."""
@@ -167,24 +201,116 @@ class JaxChannel:
             compute = jax.sharding.auto_axes(compute, out_sharding=jax.sharding.PartitionSpec())
         return compute(*given)
 
-    def send_summary(self, action: Callable[..., None], summary: Any) -> None:
+    def send_summary(
+        self, action: Callable[..., None], summary: Any, is_light: bool = False
+    ) -> None:
         """Have the host call ``action`` with a copy of an array, which it may keep."""
         keeping = self._on_host("signals", lambda array: action(np.array(array)))
-        self._emit(partial(tell_host, keeping), summary)
+        if is_light and self._session.has_budget:
+            self._tell(keeping, [summary])
+        else:
+            self._emit(partial(tell_host, keeping), summary)
+
+    def opens_step(self) -> None:
+        """Mark the point in a program at which the host opens a step."""
+        if self._mailbox:
+            self._bind(lambda: None, self._mailbox.open_step)
+
+    def completes_step(self, whether: Any = np.True_) -> None:
+        """Mark the point in a program after which the step is due to end."""
+        if self._mailbox:
+            self._bind(lambda _: None, self._mailbox.complete_step, whether)
+
+    def ends_step(self) -> None:
+        """Mark the point just after the signal that can end a step, where its time is taken."""
+        if self._mailbox or (self.packs and self._session.has_budget):
+            mark = self._on_host("a step", lambda: self._session.mark_pace())
+            self._bind(partial(tell_host, mark), self._mailbox and self._mailbox.ask_for_quiet)
+
+    def end_quiet(self) -> None:
+        """Have the next step call the host, whatever its program has been told."""
+        if self._mailbox:
+            self._collect()
+            self._mailbox.end_quiet()
 
     def catch_up(self) -> None:
-        wait_for_programs(self._threads != {threading.get_ident()})
+        self._collect()
+        if self._mailbox and self._session.has_budget and self._session.suspicion.is_raised:
+            self._mailbox.end_quiet()
         error, self._error = self._error, None
         if error:
             raise error
 
-    def _emit(self, message: Callable[..., None], *tensors: Any) -> None:
-        """Have ``message`` called on the tensors when the program is lowered, or now if eager."""
+    def _collect(self) -> None:
+        wait_for_programs(self._threads != {threading.get_ident()})
+        if self._mailbox:
+            self._mailbox.collect()
+
+    def _tell(self, action: Callable[..., None], tensors: Sequence[Any]) -> None:
+        """Have the host call ``action`` with the tensors, in every step."""
+
+        def letter(*given: Any) -> Letter:
+            return Letter(action, lambda: given)
+
+        self._emit(partial(tell_host, action), *tensors, letter=letter)
+
+    def _emit(
+        self,
+        message: Callable[..., None],
+        *tensors: Any,
+        letter: Callable[..., Letter | None] = lambda *_: None,
+        opens: bool = True,
+    ) -> None:
+        """Have ``message`` called on the tensors when the program is lowered, or now if eager.
+
+        ``letter`` makes of the tensors what a quiet step leaves in place of the message.
+        """
+        if (mailbox := self._mailbox) is None:
+            self._bind(message, None, *tensors)
+            return
+
+        def post(state: Any, *given: Any) -> Any:
+            state = mailbox.open_step(state) if opens and not self._marks_openings else state
+            return mailbox.post(state, partial(message, *given), letter(*given))
+
+        def send(*given: Any) -> None:
+            if not is_tracing():
+                self._collect()
+            message(*given)
+
+        self._bind(send, post, *tensors)
+
+    def _bind(self, message: Callable[..., None], carrier: Any, *tensors: Any) -> None:
+        """Leave a `primitives.emit`, whose ``carrier`` works on the mailbox's array."""
         if self._boundary.open and not exporting.is_exporting():
             self._threads.add(threading.get_ident())
             # Guarded, since a program may be compiled long after it was traced.
             guard = partial(self._boundary.guard, "statistics")
-            primitives.emit(guard(message), guard(self._note_unseen), *tensors)
+
+            def carry(state: Any, *given: Any) -> Any:
+                new = guard(carrier)(state, *given)
+                return state if new is None else new
+
+            unseen, owner = guard(self._note_unseen), self._mailbox
+            primitives.emit(guard(message), unseen, *tensors, owner=owner, carrier=owner and carry)
+
+    def _glance_letter(self, targets: Sequence[TensorSeries], *tensors: Any) -> Letter | None:
+        """Return what a light step sends of some tensors, if it sends anything."""
+        covers = self._receiver.glances.covers
+        pairs = [
+            (target, tensor)
+            for target, tensor in zip(targets, tensors, strict=True)
+            if covers(target) and tensor.size and jnp.issubdtype(tensor.dtype, jnp.inexact)
+        ]
+        if not (pairs and self._session.has_budget):
+            return None
+
+        def compute() -> list[Any]:
+            return [jnp.stack([glance(jnp, target, _real(tensor)) for target, tensor in pairs])]
+
+        take = partial(self._receiver.take_glances, [target for target, _ in pairs])
+        level = jnp.linalg.norm if targets[0].series.kind == "grad" else None
+        return Letter(self._on_host(_kind_of(targets), take), compute, True, level)
 
     def _note_unseen(self, what: str, reason: str) -> None:
         self._session.journal.unobserved(self._session.step, what, reason)
@@ -210,7 +336,8 @@ class JaxChannel:
         """Send tensors: whole on the CPU, and on an accelerator in the form that the step wants."""
         whole = partial(self._tell_each, _kind_of(targets), self._receiver.take, targets, *tensors)
         if self.packs:
-            self._as_needed(targets, lambda: self._tell_packed(targets, tensors), whole)
+            summaries = partial(self._tell_packed, targets, tensors)
+            self._as_needed(targets, summaries, whole, self._glance_letter(targets, *tensors))
         else:
             whole()
 
@@ -248,16 +375,21 @@ class JaxChannel:
         targets: Sequence[TensorSeries],
         summaries: Callable[[], None],
         whole: Callable[[], None],
+        glances: Letter | None = None,
     ) -> None:
-        """Add a branch to the program: the host picks summaries, whole tensors or nothing."""
+        """Add a branch to the program: the host picks summaries, tensors, glances or nothing."""
 
         def need() -> int:
-            kinds = {target.series.kind for target in targets if self._receiver.wants(target)}
-            if kinds & self._session.plan.taps.keys():
+            wanted = list(filter(self._receiver.wants, targets))
+            if any(target.series.kind in self._session.plan.taps for target in wanted):
                 return _WHOLE
-            return _SUMMARIES if kinds else _NOTHING
+            if any(map(self._receiver.needs_more_than_glance, wanted)):
+                return _SUMMARIES
+            return _GLANCES if wanted and glances else _NOTHING
 
         branches = [lambda: None, summaries, whole]
+        if glances:
+            branches.append(lambda: tell_host(glances.reader, *glances.compute()))
         answer = ask_host(self._on_host("statistics", need))
         if isinstance(answer, jax.core.Tracer):
             jax.lax.switch(answer, branches)
@@ -345,6 +477,10 @@ def _wide(tensor: Any) -> Any:
     return jnp.asarray(tensor, None if is_wide else jnp.float32)
 
 
+def _real(tensor: Any) -> Any:
+    return _wide(jnp.abs(tensor) if jnp.iscomplexobj(tensor) else tensor)
+
+
 def _byte_aligned(tensor: Any) -> Any:
     """Widen a dtype of under a byte, which XLA packs in a way that NumPy cannot read."""
     return tensor if tensor.dtype.name in CODES else _wide(tensor)
@@ -370,5 +506,4 @@ def _pack_all(tensors: Sequence[Any], unit_axes: Sequence[int | None]) -> list[A
 
 @partial(jax.jit, static_argnums=1)  # So that each form is traced once.
 def _pack_each(stack: Any, unit_axis: int | None) -> Any:
-    values = _wide(jnp.abs(stack) if jnp.iscomplexobj(stack) else stack)
-    return jax.vmap(lambda one: pack(jnp, one, unit_axis))(values)
+    return jax.vmap(lambda one: pack(jnp, one, unit_axis))(_real(stack))

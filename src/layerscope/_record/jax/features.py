@@ -38,6 +38,15 @@ PROGRAMS = Feature(
     "jax.extend.mlir.dialects.stablehlo:partition_id",
     "jax.extend.mlir.dialects.sdy:TensorShardingPerValueAttr",
 )
+STATE = Feature(
+    "JAX",
+    "without a callback in every step",
+    *_names("core", "ClosedJaxpr", "Jaxpr.replace", "JaxprEqn.replace", "Var", "jaxprs_in_params"),
+    *_names("dtypes", "register_canonicalize_value_handler"),
+    *_names("interpreters.pxla", "MutationData", "_discharge_refs_jaxpr"),
+    *_names("interpreters.pxla", "shard_arg_handlers", "shard_args"),
+    *_names("sharding_impls", "UNSPECIFIED"),
+)
 DATAFLOW = Feature("JAX", "the functions between layers", *_names("nn.functions", "__file__"))
 LOSSES = Feature("JAX", "the loss and the data", *DATAFLOW.names, *_names("api", "vjp"))
 ATTENTION = Feature(

@@ -219,7 +219,11 @@ def keep_out_of_recomputation(primitive: core.Primitive) -> None:
 
 
 def lower_message(
-    ctx: Any, *operands: Any, message: Callable[..., None], unseen: Callable[[str, str], None]
+    ctx: Any,
+    *operands: Any,
+    message: Callable[..., None],
+    unseen: Callable[[str, str], None],
+    **_: Any,
 ) -> Any:
     """Lower `primitives.emit`, by tracing its ``message`` on the operands.
 
@@ -241,12 +245,17 @@ def lower_message(
         message(*tensors)
         return []
 
+    return lower_plainly(ctx, send, operands)
+
+
+def lower_plainly(ctx: Any, function: Callable[..., list[Any]], operands: Sequence[Any]) -> Any:
+    """Lower a function that sends messages, as the rule of a primitive with these operands."""
     # Without their shardings, which would forbid the reshaping that a summary needs.
     plain = ctx.replace(avals_in=[core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
     with mesh.use_abstract_mesh(mesh.empty_abstract_mesh):
-        mlir.lower_fun(send)(plain, *operands)
+        results = mlir.lower_fun(function)(plain, *operands)
     ctx.set_tokens_out(plain.tokens_out)
-    return []
+    return results
 
 
 def tell_host(action: _HostAction, *tensors: Any) -> None:

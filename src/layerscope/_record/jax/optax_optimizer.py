@@ -59,7 +59,7 @@ class OptimizerProgress:
         self.latest: list[Leaf] = []
         # Only with the loop record.
         self.states: StateChanges | None = None
-        self._receiver, self._number, self._is_last = receiver, number, is_last
+        self._receiver, self._number, self.is_last = receiver, number, is_last
         self._held: list[Callable[[], None]] = []
 
     def hold(self, action: Function, summary: NDArray[Any]) -> None:
@@ -109,9 +109,9 @@ class OptimizerProgress:
         for group, rate in enumerate(float(rate.flat[0]) for rate in rates):
             if self._number == group == 0:
                 session.journal.scalar(session.step, "lr", rate)
-            if len(rates) > 1 or self._number or not self._is_last:
+            if len(rates) > 1 or self._number or not self.is_last:
                 session.journal.scalar(session.step, f"lr/{self._number}/{group}", rate)
-        if self._is_last:
+        if self.is_last:
             session.steps.complete()
 
 
@@ -363,6 +363,9 @@ class OptimizerProbe:
             rates = rates or self._applied_rate(updates) or []
             digests = [state_digest(before), state_digest(state)]
         self._channel.signal(self.progress.on_stepped, *facts, *digests, *rates)
+        if self.progress.is_last:
+            self._channel.completes_step(facts[0])
+            self._channel.ends_step()
         if not internals.is_tracing():
             self._channel.catch_up()
 

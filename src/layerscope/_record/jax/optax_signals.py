@@ -84,7 +84,7 @@ class OptaxSignals:
         elif leaves:
             take = partial(self._hold, partial(registry.receiver.take_clipping, entries[0].name))
             values = [_real(leaf.value) for leaf in leaves]
-            self._channel.summarise(take, partial(sums_of_squares, jnp), values)
+            self._channel.summarise(take, partial(sums_of_squares, jnp), values, is_light=True)
 
 
 def _real(value: Any) -> Any:

@@ -14,13 +14,20 @@ from jax.interpreters import ad, batching, mlir
 from layerscope._record.jax import internals
 
 
-def emit(message: Callable[..., None], unseen: Callable[[str, str], None], *tensors: Any) -> None:
+def emit(
+    message: Callable[..., None],
+    unseen: Callable[[str, str], None],
+    *tensors: Any,
+    owner: object = None,
+    carrier: Callable[..., Any] | None = None,
+) -> None:
     """Have ``message`` called on the tensors when the program is lowered, or now if there is none.
 
     The host calls that it makes run in program order. Under `vmap` it gets the whole batch.
-    ``unseen`` is told of anything that cannot be sent, with the reason.
+    ``unseen`` is told of anything that cannot be sent, with the reason. In a program that has
+    the `carried_state` of ``owner``, the ``carrier`` is called in place of the message.
     """
-    _emit_p.bind(*tensors, message=message, unseen=unseen)
+    _emit_p.bind(*tensors, message=message, unseen=unseen, owner=owner, carrier=carrier)
 
 
 def on_gradient(action: Callable[..., None], tensor: Any) -> Any:
@@ -66,7 +73,7 @@ def _transpose_gradient(gradient: Any, _: Any, *, action: Callable[..., None]) -
     return [gradient]
 
 
-def _emit_now(*tensors: Any, message: Callable[..., None], unseen: Any) -> list[Any]:
+def _emit_now(*tensors: Any, message: Callable[..., None], **_: Any) -> list[Any]:
     message(*tensors)
     return []
 

@@ -163,6 +163,7 @@ class LayerRegistry:
             for layer, kind in self._types.items()
         ]
         self.receiver.model_events.layers(step, records)
+        self.receiver.glances.choose(filter(self.chooses, self._types))
 
 
 def candidate(layer: str, kind: type | None) -> LayerNames:

@@ -16,6 +16,7 @@ from layerscope._frameworks.identify import is_a
 from layerscope._frameworks.jax.trees import Leaf, TreePath, leaves_of
 from layerscope._frameworks.patches import Function, Patches
 from layerscope._record.adapters import check_features, keep_alive
+from layerscope._record.glances import LIGHT_KINDS
 from layerscope._record.jax import (
     exporting,
     features,
@@ -44,6 +45,7 @@ class JaxWatcher(Watcher):
     """
 
     runs_many_steps = True
+    light_kinds = LIGHT_KINDS
 
     def __init__(
         self,
@@ -121,6 +123,9 @@ class JaxWatcher(Watcher):
     def on_new_metric(self) -> None:
         jax.clear_caches()
 
+    def on_new_plan(self) -> None:
+        self._channel.end_quiet()
+
     def detach(self) -> None:
         self._undo.close()
         self._registry.receiver.settle()
@@ -134,6 +139,7 @@ class JaxWatcher(Watcher):
         """Install the process-wide patches, none of which keeps the watcher alive."""
         session = self._session
         undo.callback(exporting.exclude_from_exports(session))
+        undo.callback(self._channel.attach())
         undo.callback((patches := Patches()).undo)
         if optax := sys.modules.get("optax"):
             note = session.boundary.guard_weakly("updates", self._note_applied)

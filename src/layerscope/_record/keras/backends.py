@@ -43,11 +43,25 @@ class _JaxBackend(KerasBackend):
     def open_channel(self, session: Session, handler: KerasStepHandler) -> Channel:
         from layerscope._record.jax.channel import JaxChannel
 
-        return JaxChannel(handler)
+        self._channel = JaxChannel(handler, marks_openings=True)
+        return self._channel
 
     def attach(self, context: KerasContext) -> None:
         context.undo.callback(self._exporting.exclude_from_exports(context.session))
+        context.undo.callback(self._channel.attach())
         self.trace_again(context, "watch")
+
+    def on_new_plan(self) -> None:
+        self._channel.end_quiet()
+
+    def opens_step(self) -> None:
+        self._channel.opens_step()
+
+    def completes_step(self) -> None:
+        self._channel.completes_step()
+
+    def ends_step(self, always: bool) -> None:
+        self._channel.ends_step()
 
     def trace_again(self, context: KerasContext, event: str | None) -> None:
         if context.given:  # Otherwise `fit` trains, and `FitProbe` rebuilds its function.

@@ -136,6 +136,9 @@ class KerasBackend:
     def expect_steps(self, steps: int) -> None:
         """Declare, before tracing, how many batches one call of the train function processes."""
 
+    def on_new_plan(self) -> None:
+        """As `Watcher.on_new_plan`."""
+
     def opens_step(self) -> None:
         """Mark the point in a traced step at which the handler opens a step.
 
@@ -270,6 +273,7 @@ class KerasContext:
         if fingerprint != self._fingerprint:
             self._fingerprint = fingerprint
             self._use_structure(structure)
+            self.handler.glances.choose(self.layers[identity].path for identity in self.chosen)
         for identity, entry in structure.layers.items():
             self.layers[identity].part_counts = entry.part_counts
         found = filter(self._can_record, [*self.given, *optimizers_in(structure)])

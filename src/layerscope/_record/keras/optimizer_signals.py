@@ -38,7 +38,7 @@ def send_norm(context: KerasContext, worker: Any, gradients: Iterable[Any]) -> N
         session.journal.unobserved(session.step, "the gradient's norm before clipping", reason)
     else:
         take = partial(context.handler.take_clipping, id(worker))
-        context.channel.summarise(take, compute, given)
+        context.channel.summarise(take, compute, given, is_light=True)
 
 
 def send_adam(context: KerasContext, worker: Any, pairs: Sequence[tuple[Any, Any]]) -> None:

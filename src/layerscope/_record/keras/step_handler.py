@@ -109,7 +109,7 @@ class KerasStepHandler(Receiver):
         sends_all = "update" in options.kinds and not (
             options.include or options.exclude or options.include_types
         )
-        if not session.device_rows.in_use and (
+        if not (session.device_rows.in_use or self.is_behind) and (
             backend == "torch" or (backend == "jax" and sends_all)
         ):
             session.timer.lap(phase)

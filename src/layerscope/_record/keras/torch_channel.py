@@ -14,6 +14,7 @@ from layerscope._record.receiver import DeviceTensor, Receiver
 from layerscope._record.series import TensorSeries
 from layerscope._record.session import Session
 from layerscope._record.torch.device.summariser import DeviceBaseline, DeviceSummariser
+from layerscope._record.torch.incidents.finiteness import float_values
 from layerscope._stats.layout import UPDATE_SAMPLE
 from layerscope._stats.row_buffer import UnitHistory
 
@@ -32,6 +33,8 @@ class TorchChannel:
         self._baselines: dict[TensorSeries, DeviceBaseline] = {}
         # The summaries that have not been read, each with its action.
         self._summaries: list[tuple[Callable[..., None], Tensor]] = []
+        # The glances that have not been read either.
+        self._glances: list[tuple[TensorSeries, tuple[Tensor, Tensor]]] = []
         guard = session.boundary.guard
         self._on_gradient = session.boundary.guard_weakly("a tensor", self._take_gradient)
         self._take = guard("a tensor", self._take_tensor)
@@ -68,10 +71,15 @@ class TorchChannel:
             action(*[to_array(each) if torch.is_tensor(each) else each for each in tensors])
 
     def summarise(
-        self, action: Callable[..., None], compute: Callable[..., Any], *tensors: Any
+        self,
+        action: Callable[..., None],
+        compute: Callable[..., Any],
+        *tensors: Any,
+        is_light: bool = False,
     ) -> None:
         # It is read with the next signal, which has to wait for the device anyway.
-        if self._receiver.session.plan.recorded:
+        plan = self._receiver.session.plan
+        if plan.recorded or (is_light and plan.light):
             with self._lock, torch.no_grad():
                 take = self._receiver.boundary.guard("signals", action)
                 self._summaries.append((take, compute(*tensors)))
@@ -81,6 +89,7 @@ class TorchChannel:
 
     def _call(self, action: Callable[..., None], scalars: Sequence[Any]) -> None:
         with self._lock:
+            self._read_glances()
             summaries, self._summaries = self._summaries, []
             for take, summary in summaries:
                 take(to_array(summary))
@@ -92,6 +101,13 @@ class TorchChannel:
 
     def _take_tensor(self, target: TensorSeries, tensor: Tensor | None) -> None:
         if tensor is None:
+            return
+        receiver = self._receiver
+        needs_more = receiver.needs_more_than_glance(target)
+        is_glanced = receiver.glances.wants(receiver.session.plan, target)
+        if is_glanced and (not needs_more or self._stays_on_device(target, tensor)):
+            self._glance(target, tensor)
+        if not needs_more:
             return
 
         def summarise(step: int, call: int, scale: float, seen: UnitHistory) -> None:
@@ -105,6 +121,26 @@ class TorchChannel:
         )
         with self._lock:
             self._receiver.take(target, value)
+
+    def _glance(self, target: TensorSeries, tensor: Tensor) -> None:
+        """Start a tensor's glance on its device. It is read with the next signal."""
+        values = float_values(tensor.coalesce() if tensor.is_sparse else tensor)
+        if values is None or not values.numel():
+            return
+        with self._lock, torch.no_grad():
+            if target.series.kind == "grad":
+                wide = torch.promote_types(values.dtype, torch.float32)
+                norm = torch.linalg.vector_norm(values, dtype=wide)
+                self._glances.append((target, (norm, norm)))
+            else:
+                self._glances.append((target, torch.aminmax(values)))
+
+    def _read_glances(self) -> None:
+        if self._glances:
+            (targets, pairs), self._glances = zip(*self._glances, strict=True), []
+            device = pairs[0][0].device
+            numbers = torch.stack([number.to(device) for pair in pairs for number in pair])
+            self._receiver.take_glances(targets, numbers.view(-1, 2).cpu())
 
     def _stays_on_device(self, target: TensorSeries, tensor: Tensor) -> bool:
         """Tell whether a tensor is summarised on its device. A tap needs all of it on the host."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from layerscope._frameworks.keras import internals
 from layerscope._frameworks.keras.structure import is_loop
 from layerscope._record.adapters import check_features
+from layerscope._record.glances import LIGHT_KINDS
 from layerscope._record.keras.attention import AttentionProbes
 from layerscope._record.keras.context import KerasBackend, KerasContext
 from layerscope._record.keras.fit import FitProbe
@@ -29,8 +30,7 @@ class KerasWatcher(Watcher):
     ``attach_more`` adds further wrappers, such as those for TensorFlow's hand-written loops.
     """
 
-    # On TensorFlow, a call is given a table of at least this many steps.
-    steps_planned_ahead = 32
+    light_kinds = LIGHT_KINDS
 
     def __init__(
         self,
@@ -93,6 +93,9 @@ class KerasWatcher(Watcher):
     def catch_up(self) -> None:
         self._context.handler.renew(self._session)
         self._context.channel.catch_up()
+
+    def on_new_plan(self) -> None:
+        self._context.backend.on_new_plan()
 
     def detach(self) -> None:
         self._context.undo.close()

@@ -7,7 +7,7 @@ the graph's next call.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, starmap
 from math import prod
 from typing import Any
 
@@ -58,6 +58,8 @@ class TensorFlowChannel:
         self._guard = guard = receiver.boundary.guard
         accelerated = any(d.device_type != "CPU" for d in tf.config.list_logical_devices())
         self._always_packs = accelerated or device_rows.is_device_path_forced()
+        if self._always_packs:
+            receiver.session.notice_accelerator()
         self._messenger = HostMessenger(receiver, count_lost_steps)
         self._buffer, self._post = self._messenger.buffer, self._messenger.post
         self._schedule = StepSchedule(receiver, guard("the latest steps", self._prepare_call))
@@ -157,7 +159,11 @@ class TensorFlowChannel:
 
     @unconverted
     def summarise(
-        self, action: Callable[..., None], compute: Callable[..., Any], *tensors: Any
+        self,
+        action: Callable[..., None],
+        compute: Callable[..., Any],
+        *tensors: Any,
+        is_light: bool = False,
     ) -> None:
         """Have the host call ``action`` with ``compute(*tensors)``, in steps that are recorded."""
 
@@ -169,10 +175,11 @@ class TensorFlowChannel:
         with internals.untaped():
             if tf.executing_eagerly():
                 self.catch_up()
-                if self._session.plan.recorded:
+                if self._session.plan.recorded or (is_light and self._session.plan.light):
                     send()
             elif self._packs() and self._schedule.skips_steps:
-                _when(self._schedule.wants("activation")[0], send)
+                recorded, light, _ = self._schedule.wants("activation")
+                _when(recorded | light if is_light else recorded, send)
             else:
                 send()
 
@@ -222,7 +229,31 @@ class TensorFlowChannel:
             for kind, run in groupby(pairs, lambda pair: pair[0].series.kind):
                 group = list(run)
                 summarise = partial(self._post_packed, group)
-                self._choose(kind, summarise, partial(self._post_whole, group, packs))
+                whole = partial(self._post_whole, group, packs)
+                if tf.executing_eagerly() and not any(
+                    self._receiver.needs_more_than_glance(target) for target, _ in group
+                ):
+                    self._post_glances(group)
+                else:
+                    self._choose(kind, summarise, whole, self._glanced(group))
+
+    def _glanced(self, pairs: Pairs) -> Pairs:
+        """Return the pairs that a light step glances at."""
+        covers = self._receiver.glances.covers
+        return [
+            (target, tensor)
+            for target, tensor in pairs * self._session.has_budget
+            if covers(target) and _is_inexact(tensor)
+        ]
+
+    def _post_glances(self, pairs: Pairs) -> None:
+        if not (pairs := self._glanced(pairs)):
+            return
+        targets, vectors = [target for target, _ in pairs], list(starmap(summaries.glance, pairs))
+        take = self._guard("tensors", self._receiver.take_glances)
+        key = "glances", *(target.series for target in targets)
+        self._buffer.expect(key, vectors, max(self._schedule.steps_per_call, _ROOM_FOR_REPEATS))
+        self._post(lambda *arrays: take(targets, arrays), vectors, True)
 
     def _readable(
         self, targets: Sequence[TensorSeries], given: Sequence[Any], packs: bool
@@ -248,10 +279,17 @@ class TensorFlowChannel:
                 self._session.journal.unobserved(self._session.step, what, f"it is a {dtype.name}")
         return pairs
 
-    def _choose(self, kind: str, packed: Callable[[], None], whole: Callable[[], None]) -> None:
+    def _choose(
+        self,
+        kind: str,
+        packed: Callable[[], None],
+        whole: Callable[[], None],
+        glanced: Pairs | None = None,
+    ) -> None:
         """Run ``whole`` on steps that need full tensors of this kind, and else ``packed``.
 
-        Snapshots and custom metrics need full tensors. In a graph, the choice is made at run time.
+        Snapshots and custom metrics need full tensors. In a graph, the choice is made at run time,
+        and a light step only has a glance at the ``glanced`` tensors.
         """
         if tf.executing_eagerly():
             (whole if kind in self._session.plan.taps else packed)()
@@ -264,7 +302,9 @@ class TensorFlowChannel:
         if not (may_tap or skips):
             packed()
             return
-        recorded, tapped = self._schedule.wants(kind)
+        recorded, light, tapped = self._schedule.wants(kind)
+        if glanced:
+            _when(light & ~tapped if may_tap else light, partial(self._post_glances, glanced))
         _when(recorded & ~tapped if may_tap else recorded, packed)
         if may_tap:
             _when(tapped, whole)
@@ -440,6 +480,11 @@ class TensorFlowChannel:
                 )
 
         return [], finish
+
+
+def _is_inexact(tensor: Any) -> bool:
+    dtype = (tensor.values if isinstance(tensor, summaries.SparseRows) else tensor).dtype
+    return bool(dtype.is_floating or dtype.is_complex)
 
 
 def _when(condition: Any, action: Callable[[], None]) -> None:

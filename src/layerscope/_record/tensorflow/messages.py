@@ -40,7 +40,7 @@ _LIKELY_LENGTH = 128
 # denormal constants as equal. Flipping these bits makes them normal floats.
 _FLIPPED = 0x4000_0000_4000_0000
 
-_SPEC = tf.TensorSpec((None, 1 + len(KINDS)), tf.bool)
+_SPEC = tf.TensorSpec((None, 2 + len(KINDS)), tf.bool)
 
 
 class _TensorSpec(NamedTuple):
@@ -259,9 +259,11 @@ class HostMessenger:
                 return
             self._is_draining = True
             try:
-                with internals.eagerly(), internals.untaped():
+                session = self._receiver.session
+                with internals.eagerly(), internals.untaped(), session.timer.sharing():
                     for reader, arrays in self.buffer.drain(self._note_overflow):
                         self._defer_error(reader, *arrays)
+                session.mark_pace()
             finally:
                 self._is_draining = False
 
@@ -288,9 +290,9 @@ class HostMessenger:
 class StepSchedule:
     """A table that the host passes into each call of a graph, with one row for each coming step.
 
-    A row says whether the step is recorded, and for each kind of tensor whether it is "tapped",
-    which means needed in full for a snapshot or a custom metric. One call may run several steps, so
-    the graph counts them itself in order to pick the row.
+    A row says whether the step is recorded, whether it is light, and for each kind of tensor
+    whether it is "tapped", which means needed in full for a snapshot or a custom metric. One call
+    may run several steps, so the graph counts them itself in order to pick the row.
     """
 
     def __init__(self, receiver: Receiver, before_call: Callable[[], None]) -> None:
@@ -308,8 +310,7 @@ class StepSchedule:
     @property
     def skips_steps(self) -> bool:
         """Whether the options leave some steps unrecorded."""
-        options = self._session.options
-        return options.every > 1 or bool(options.budget)
+        return self._session.options.every > 1 or self._session.has_budget
 
     def open_step(self) -> None:
         """Add the graph operation that moves on to the next row if the previous step is
@@ -331,12 +332,12 @@ class StepSchedule:
         """
         return internals.before_each_call(self._table_for_call, _SPEC, id(self))
 
-    def wants(self, kind: str) -> tuple[Any, Any]:
-        """Return two boolean tensors: whether this step is recorded, and whether it taps a kind."""
+    def wants(self, kind: str) -> tuple[Any, Any, Any]:
+        """Return whether this step is recorded, is light, and taps a kind, as boolean tensors."""
         table = self.attach()
         last = tf.shape(table, tf.int64)[0] - 1
         row = tf.gather(table, tf.minimum(self._clock.read() // 2, last))
-        return row[0], row[1 + KINDS.index(kind)]
+        return row[0], row[1], row[2 + KINDS.index(kind)]
 
     def taps_in_a_call(self, target: TensorSeries) -> int:
         """Return how many times one call of the graph may send this tensor in full."""
@@ -356,12 +357,12 @@ class StepSchedule:
         session = self._session
         # The shape is fixed, to avoid recompiling. Steps past the table's end send everything.
         table = np.ones((max(self.steps_per_call, 30) + 2, _SPEC.shape[1]), bool)
+        table[:, 1] = False
         if self._clock_runs:
             self._clock.assign(int(session.steps.state is COMPLETE))
-            # The budget may halve the stride before the host has seen these steps.
-            stride = max(session.options.every, session.stride // 2)
-            for step, row in enumerate(table[:-1], session.step):
-                plan = session.plan_for(step)
-                is_due = plan.recorded or (step % stride == 0 and not session.paused)
-                row[:] = is_due, *(kind in plan.taps for kind in KINDS)
+            begun = [session.plan] * (session.steps.next_to_open - session.step)
+            plans = begun + session.promise(len(table) - 1 - len(begun))
+            for plan, row in zip(plans, table, strict=False):
+                is_light = bool(plan.light) and not plan.recorded
+                row[:] = plan.recorded, is_light, *(kind in plan.taps for kind in KINDS)
         return table

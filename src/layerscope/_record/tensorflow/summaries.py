@@ -13,6 +13,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from layerscope._record import glances
+from layerscope._record.series import TensorSeries
 from layerscope._stats import layout as at
 from layerscope._stats import packing
 from layerscope._stats.layout import PACKED_FIELDS
@@ -35,6 +37,7 @@ _AS_NUMPY = SimpleNamespace(
     min=tf.reduce_min,
     minimum=tf.minimum,
     reshape=tf.reshape,
+    sqrt=tf.sqrt,
     stack=tf.stack,
     sum=tf.reduce_sum,
     take=tf.gather,
@@ -65,6 +68,12 @@ def widened(tensor: Any) -> Any:
     tensor = tf.abs(tensor) if tensor.dtype.is_complex else tensor
     narrow = tensor.dtype.size < 4 or tensor.dtype == tf.float32
     return tf.cast(tensor, tf.float32 if narrow else tf.float64)
+
+
+def glance(target: TensorSeries, tensor: Any) -> Any:
+    """Return the glance of a dense tensor or of `SparseRows`."""
+    values = tensor.values if isinstance(tensor, SparseRows) else tensor
+    return glances.glance(_AS_NUMPY, target, widened(values))
 
 
 def shape_of(tensor: Any) -> tuple[int | None, ...]:

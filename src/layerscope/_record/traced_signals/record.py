@@ -53,15 +53,17 @@ class SignalRecord:
 
     def add_clipping(self, plan: StepPlan, weights: Hashable, squares: NDArray[Any]) -> None:
         """Add the squared norms of some gradients. If they are clipped again, the first stay."""
-        if plan.recorded:
+        if plan.recorded or plan.light:
             own = self._squares.setdefault(plan.step, {})
             own.setdefault(weights, float(squares.sum(dtype=np.float64)))
 
-    def complete_step(self, step: int) -> None:
-        """Write the norm of all that the step has clipped."""
+    def complete_step(self, step: int) -> float | None:
+        """Write and return the norm of all that the step has clipped."""
         squares, self._squares = self._squares.get(step), {}
-        if squares:
-            self._journal.scalar(step, NORM_BEFORE_CLIP, sqrt(sum(squares.values())))
+        if not squares:
+            return None
+        self._journal.scalar(step, NORM_BEFORE_CLIP, norm := sqrt(sum(squares.values())))
+        return norm
 
     def _write_attention(
         self, step: int, layer: str, rows: float, peaks: NDArray[Any], entropies: NDArray[Any]
