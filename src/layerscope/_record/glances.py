@@ -23,7 +23,7 @@ from layerscope._stats.signals import GRAD_NORM
 
 LIGHT_KINDS = frozenset({"grad", "activation", "activation_grad"})
 # A model with more layers than this is checked down to the first depth that has enough of them.
-_MOST_LAYERS, _ENOUGH_LAYERS = 48, 12
+_MOST_LAYERS, _ENOUGH_LAYERS = 32, 12
 
 
 class Glance(NamedTuple):

@@ -70,7 +70,7 @@ class Session:
         journal: The scalars and events that wait to be written.
         snapshots: What stores whole tensors.
         timer: What measures each step's time.
-        flusher: The thread that hands the buffers to `writer`.
+        flusher: The thread that hands the buffers to `writer`, once in ``flush_seconds``.
         writer: The writer of the stored run.
         models: The watched models.
         program: What tells how the program ended, for a session that nobody closes.
@@ -137,7 +137,7 @@ class Session:
             )
             on_failure.pop_all()
         usual = _REMOTE_FLUSH_SECONDS if self.writer.folder.remote else _LOCAL_FLUSH_SECONDS
-        flush_seconds = options.flush_seconds or usual
+        self.flush_seconds = flush_seconds = options.flush_seconds or usual
         quiet = options.quiet or job.rank > 0
         self._live = live = (
             None

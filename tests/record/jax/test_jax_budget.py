@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -150,3 +151,14 @@ def test_the_hosts_of_a_job_keep_to_the_first_ones_steps(tmp_path, monkeypatch):
     finally:
         for host in hosts:
             host.kill()
+
+
+def test_quiet_steps_reach_the_run_with_no_help_from_the_loop(path):
+    optimizer = optax.sgd(0.1)
+    options = {"every": 100, "budget": None, "kinds": ["grad"], "flush_seconds": 0.1}
+    with watch(path, optimizer, **options) as recorder:
+        jax.lax.scan(stepper(recorder.optimizer), (START, optimizer.init(START)), X)
+        deadline = time.monotonic() + 60
+        while len(layerscope.open_run(path).steps()) < len(X):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)

@@ -40,7 +40,7 @@ class CarriedState:
     def read(self) -> NDArray[Any]:
         """Return the values, once the latest program is done. Each process has all of them."""
         array = self.array
-        return np.asarray(array.addressable_data(0)) if hasattr(array, "sharding") else array
+        return array if isinstance(array, np.ndarray) else np.asarray(array.addressable_data(0))
 
     @property
     def _refs(self) -> Any:

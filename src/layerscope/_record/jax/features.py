@@ -40,7 +40,7 @@ PROGRAMS = Feature(
 )
 STATE = Feature(
     "JAX",
-    "without a callback in every step",
+    "on an accelerator without callbacks in every step",
     *_names("core", "ClosedJaxpr", "Jaxpr.replace", "JaxprEqn.replace", "Var", "jaxprs_in_params"),
     *_names("dtypes", "register_canonicalize_value_handler"),
     *_names("interpreters.pxla", "MutationData", "_discharge_refs_jaxpr"),

@@ -2,14 +2,17 @@
 
 Every host callback stops an accelerator until Python has answered. So a recorded step ends by
 asking how many of the next are not recorded. Those are *quiet*: they leave their few numbers in an
-array on the device, which the host gets with the next callback, or reads when it catches up.
+array on the device, which the host gets with the next callback. It also reads the array when it
+catches up, and from a thread of its own, so that a long stride keeps nothing from the run.
 
 The array is of 32-bit words: a header, and then for each message its reader's number and the bits
 of its tensors. It is the same on every device and only the program decides by it, so all the
 processes of a job take the same branches.
 """
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -72,7 +75,10 @@ class Mailbox:
         self._was_asked = False
 
     def attach(self, replan: Callable[[], None]) -> Undo:
-        """Patch JAX to give the array to each program that has messages, and return the undo."""
+        """Give the array to each program that has messages, start the thread, and return the undo.
+
+        ``replan`` is `end_quiet`, after a wait for the running programs.
+        """
         from layerscope._record.jax import carried_state
 
         def extend(finished: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -93,7 +99,18 @@ class Mailbox:
             return self._receiver.boundary.guard("the quiet steps", extend)(finished) or finished
 
         (patches := Patches()).wrap(*carried_state.FINISHING, around)
-        return patches.undo
+        seconds, stopped = self._receiver.session.flush_seconds, threading.Event()
+
+        def keep_collecting() -> None:
+            while not stopped.wait(seconds / 2):
+                self.collect()
+
+        def undo() -> None:
+            stopped.set()
+            patches.undo()
+
+        threading.Thread(target=keep_collecting, name="layerscope-mailbox", daemon=True).start()
+        return undo
 
     def post(self, state: Any, message: Callable[[], None], letter: Letter | None) -> Any:
         """Leave the letter in a quiet step. Otherwise, or if there is no room, run ``message``."""
@@ -144,7 +161,11 @@ class Mailbox:
     def collect(self) -> None:
         """Deliver the messages that finished programs have left. It changes nothing on a device."""
         if self._was_asked:
-            self._on_host("the latest steps", partial(self._deliver, False))(self._state.read())
+            # Outside the callbacks' lock, since the read may wait for a program that needs it. A
+            # program that has failed is its caller's to report.
+            with suppress(RuntimeError):
+                state = self._state.read()
+                self._on_host("the latest steps", partial(self._deliver, False))(state)
 
     def end_quiet(self) -> None:
         """Have the next step call the host, since its plan has changed. `collect` comes first."""
@@ -175,10 +196,11 @@ class Mailbox:
 
     def _deliver(self, is_handed_over: bool, state: NDArray[np.uint32]) -> None:
         batch, used = int(state[_BATCH]), int(state[_USED])
-        if batch < self._batch:  # Another thread's program has handed it over meanwhile.
-            return
         start = self._read if batch == self._batch else 0
-        self._batch, self._read = (batch + 1, 0) if is_handed_over else (batch, max(used, start))
+        # While the host read the array, a later program may have handed it over.
+        if not is_handed_over and (batch < self._batch or used <= start):
+            return
+        self._batch, self._read = (batch + 1, 0) if is_handed_over else (batch, used)
         words = state[_HEADER + start : _HEADER + used].copy()
         session = self._receiver.session
         with session.timer.sharing():
