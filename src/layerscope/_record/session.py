@@ -121,8 +121,9 @@ class Session:
         self.suspicion, self._job = Suspicion(), job
         self._budget: Budget | None = None
         self.pace: Pace | None = None
-        # By step, whether a compiled program has been told to record it.
+        # By step, whether a compiled program has been told to record it, and its stride after them.
         self._promised: dict[int, bool] = {}
+        self._promised_stride = 1
         # The clocks that `_charge_budget` reads, as the step before left them.
         self._ended_at, self._spent_before = time.perf_counter(), 0.0
         self._background_before = 0.0
@@ -239,7 +240,8 @@ class Session:
             return StepPlan(step, taps=taps)
         is_allowed = step % self.options.every == 0
         is_due = self._budget.is_full(step) if self._budget else is_allowed
-        is_due, light = self._promised.get(step, is_due), _NO_KINDS
+        is_due = self._promised.get(step, is_due and step % self._promised_stride == 0)
+        light = _NO_KINDS
         if is_allowed and (self.pace or self.stride > self.options.every):
             light = self.watcher.kinds_to_measure(step, self._kinds) & self.watcher.light_kinds
         if not (is_due or self.watcher.also_records(step)):
@@ -254,15 +256,17 @@ class Session:
         """Return the plans of the next steps, for a program that will run them without asking.
 
         The budget then keeps to them. With ``until_needed``, they end at the first step that is
-        recorded or tapped.
+        recorded or tapped, where the program asks again. Otherwise it goes on at the `stride`.
         """
-        first, plans, self._promised = self.steps.next_to_open, [], {}
+        first, plans = self.steps.next_to_open, []
+        self._promised, self._promised_stride = {}, 1
         self._prepare_budget(first)
         for step in range(first, first + count):
             plans.append(plan := self.plan_for(step))
             if until_needed and (plan.recorded or plan.taps):
                 break
         self._promised = {plan.step: plan.recorded for plan in plans}
+        self._promised_stride = 1 if until_needed else self.stride
         return plans
 
     def cancel_promise(self) -> None:

@@ -90,7 +90,8 @@ for device_path in "01":
     for name, (train, seen) in WAYS.items():
         path = f"{sys.argv[1]}/{name}{device_path}"
         print(path, file=sys.stderr)
-        with layerscope.watch({"w": W}, optax.sgd(0.1), path=path, quiet=True) as rec:
+        options = {"budget": 0.05 if device_path == "1" else None, "quiet": True}
+        with layerscope.watch({"w": W}, optax.sgd(0.1), path=path, **options) as rec:
             final = train(rec.optimizer)
         run = layerscope.open_run(path)
         np.testing.assert_allclose(final, W - 0.1 * GRADIENT, 1e-5)

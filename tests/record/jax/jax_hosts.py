@@ -21,7 +21,7 @@ _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostnam
 jax.distributed.initialize(
     address, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=address
 )
-budget.FIRST_STEPS = FIRST
+budget.FIRST_STEPS, jax.default_backend = FIRST, lambda: "gpu"
 # Left to themselves, the hosts would choose different steps.
 strides(pytest.MonkeyPatch())[0] = (8, 2)[host]
 X = np.random.default_rng(0).normal(size=(18, 8, 3)).astype("f4")

@@ -29,7 +29,7 @@ KINDS = ["grad", "activation", "activation_grad"]
 @pytest.fixture(autouse=True)
 def callbacks(monkeypatch):
     """An entry for each call of the host."""
-    monkeypatch.setenv("LAYERSCOPE_DEVICE_PATH", "1")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(budget, "FIRST_STEPS", FIRST)
     calls, run = [], internals._run
     monkeypatch.setattr(internals, "_run", lambda *args: calls.append(1) or run(*args))

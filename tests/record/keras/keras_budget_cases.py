@@ -1,5 +1,7 @@
 """The budget in Keras, on the backend of this process. test_keras.py runs these once for each."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from keras import layers, optimizers
@@ -48,7 +50,13 @@ def test_light_steps_have_norms_and_name_a_nans_layer(tmp_path, monkeypatch, on_
     strides(monkeypatch)[0] = 8
     options = {"kinds": ["grad", "activation"], "quiet": True}
     # An accelerator has a budget by default. PyTorch goes by a tensor's real device.
-    options |= {} if on_device and BACKEND != "torch" else {"budget": 0.05}
+    if on_device and BACKEND == "jax":
+        monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    elif on_device and BACKEND == "tensorflow":
+        gpu = SimpleNamespace(device_type="GPU")
+        monkeypatch.setattr("tensorflow.config.list_logical_devices", lambda *_: [gpu])
+    else:
+        options["budget"] = 0.05
     with layerscope.watch(model := build(), path=tmp_path, **options):
         weights = fit(model)
     np.testing.assert_array_equal(weights, fit(build()))

@@ -14,6 +14,7 @@ from layerscope._errors import LayerscopeWarning
 from layerscope._frameworks.tensorflow import internals
 from layerscope._record.tensorflow import messages, summaries
 from layerscope._stats import packing
+from tests.record.budgets import full_steps, norms_of, strides
 
 MIRRORED = """
 import sys
@@ -117,3 +118,24 @@ def test_an_overflow_is_a_gap_that_loses_no_step_and_is_not_repeated(tmp_path, m
     kept = run.stats("grad")["step"].tolist()
     assert kept[: gap["first_step"]] == list(range(gap["first_step"]))
     assert kept[-20:] == list(range(20, 40))
+
+
+def test_a_call_of_many_steps_keeps_to_the_budgets_stride(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERSCOPE_DEVICE_PATH", "1")
+    strides(monkeypatch)[0] = 16
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, use_bias=False, name="fc")])
+    optimizer = keras.optimizers.SGD(0.0)
+    optimizer.build(model.weights)
+
+    @tf.function
+    def steps():
+        for number in tf.range(70.0):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(model(tf.fill((1, 4), number)))
+            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    with layerscope.watch(model, optimizer, path=tmp_path, kinds=["grad"], budget=0.05, quiet=True):
+        steps()
+    run = layerscope.open_run(tmp_path)
+    assert full_steps(run) == [*range(31), 32, 48, 64]
+    np.testing.assert_allclose(norms_of(run, "fc/kernel"), np.arange(70) * 2, 1e-5)

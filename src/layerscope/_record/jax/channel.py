@@ -84,8 +84,9 @@ class JaxChannel:
     """
 
     def __init__(self, receiver: Receiver, marks_openings: bool = False) -> None:
+        is_accelerated = jax.default_backend() != "cpu"
         # Whether tensors are summarised inside the program, as on an accelerator.
-        self.packs = jax.default_backend() != "cpu" or device_rows.is_device_path_forced()
+        self.packs = is_accelerated or device_rows.is_device_path_forced()
         self._receiver, self._boundary = receiver, receiver.boundary
         self._lock = threading.RLock()
         self._error: NonFiniteError | None = None
@@ -93,7 +94,7 @@ class JaxChannel:
         self._threads = {threading.get_ident()}
         self._marks_openings = marks_openings
         self._mailbox: Mailbox | None = None
-        if self.packs:
+        if is_accelerated:
             receiver.session.notice_accelerator()
 
     def attach(self) -> Undo:

@@ -30,8 +30,9 @@ _WORDS = 1 << 18
 # The header. `_USED` counts the messages' words, and `_BATCH` how often they were handed over.
 # `_CLOCK` is twice the steps since the host was last asked, plus one if the current one is
 # complete. The steps are quiet from 2 until it reaches `_RESUME`. `_PHASE` is the number of the
-# step that asked, modulo ``every``. The rest are the recent levels of some letters.
-_USED, _BATCH, _CLOCK, _RESUME, _PHASE, _LEVELS = range(6)
+# step that asked, modulo ``every``, and `_LEFT` is the length of the latest message. The rest are
+# the recent levels of some letters.
+_USED, _BATCH, _CLOCK, _RESUME, _PHASE, _LEFT, _LEVELS = range(7)
 _HEADER = 64
 # The host's answer is the count of quiet steps, which is less than this, plus the phase times this.
 _ANSWER_BASE = 1 << 10
@@ -122,11 +123,11 @@ class Mailbox:
         def call_host() -> tuple[Any, Any]:
             emptied = self._hand_over(state)
             message()
-            return emptied, no_words
+            return emptied.at[_LEFT].set(0), no_words
 
         if length > _WORDS:
             return _with_header(state, call_host()[0])
-        branches = [call_host, lambda: (header, no_words)]
+        branches = [call_host, lambda: (header.at[_LEFT].set(0), no_words)]
         choice = (_is_quiet(header) & (header[_USED] <= _WORDS - length)).astype(jnp.int32)
         if letter is None:
             return _with_header(state, jax.lax.switch(choice, branches)[0])
@@ -135,8 +136,9 @@ class Mailbox:
         is_allowed = (header[_PHASE] + header[_CLOCK] // 2) % self._every == 0
         choice *= 1 + is_allowed if letter.is_light else 2
         header, words = jax.lax.switch(choice, branches)
-        # If no letter was left, these are zeros in the empty part.
-        start = _HEADER + jnp.where(choice > 0, state[_USED], 0)
+        # If no letter was left, these are zeros in the empty part. The old header is not read
+        # here, or XLA would copy the array before it writes to it.
+        start = _HEADER + header[_USED] - header[_LEFT]
         return _with_header(jax.lax.dynamic_update_slice(state, words, [start]), header)
 
     def open_step(self, state: Any) -> Any:
@@ -219,7 +221,7 @@ def _leave(header: Any, letter: Letter, number: int) -> tuple[Any, Any]:
     """Return the new header, and the words of a letter for the reader with this number."""
     tensors = letter.compute()
     words = jnp.concatenate([jnp.full(1, number, jnp.uint32), *map(_encode, tensors)])
-    header = header.at[_USED].add(np.uint32(words.size))
+    header = header.at[_USED].add(np.uint32(words.size)).at[_LEFT].set(words.size)
     if letter.level:
         place = _LEVELS + number % (_HEADER - _LEVELS)
         level, peak = letter.level(*tensors).astype(jnp.float32), header[place].view(jnp.float32)

@@ -58,7 +58,7 @@ class TensorFlowChannel:
         self._guard = guard = receiver.boundary.guard
         accelerated = any(d.device_type != "CPU" for d in tf.config.list_logical_devices())
         self._always_packs = accelerated or device_rows.is_device_path_forced()
-        if self._always_packs:
+        if accelerated:
             receiver.session.notice_accelerator()
         self._messenger = HostMessenger(receiver, count_lost_steps)
         self._buffer, self._post = self._messenger.buffer, self._messenger.post

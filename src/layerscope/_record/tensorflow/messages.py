@@ -40,7 +40,7 @@ _LIKELY_LENGTH = 128
 # denormal constants as equal. Flipping these bits makes them normal floats.
 _FLIPPED = 0x4000_0000_4000_0000
 
-_SPEC = tf.TensorSpec((None, 2 + len(KINDS)), tf.bool)
+_SPEC = tf.TensorSpec((None, 2 + len(KINDS)), tf.int64)
 
 
 class _TensorSpec(NamedTuple):
@@ -292,7 +292,8 @@ class StepSchedule:
 
     A row says whether the step is recorded, whether it is light, and for each kind of tensor
     whether it is "tapped", which means needed in full for a snapshot or a custom metric. One call
-    may run several steps, so the graph counts them itself in order to pick the row.
+    may run several steps, so the graph counts them itself in order to pick the row. The last row
+    is for any steps after those. It begins with their stride, and the first row's step.
     """
 
     def __init__(self, receiver: Receiver, before_call: Callable[[], None]) -> None:
@@ -336,8 +337,16 @@ class StepSchedule:
         """Return whether this step is recorded, is light, and taps a kind, as boolean tensors."""
         table = self.attach()
         last = tf.shape(table, tf.int64)[0] - 1
-        row = tf.gather(table, tf.minimum(self._clock.read() // 2, last))
-        return row[0], row[1], row[2 + KINDS.index(kind)]
+        index = self._clock.read() // 2
+        row = tf.gather(table, tf.minimum(index, last))
+        stride, step = row[0], row[1] + index
+        is_due = (stride > 0) & (step % tf.maximum(stride, 1) == 0)
+        is_light = (stride > 0) & ~is_due & (step % self._session.options.every == 0)
+        return (
+            tf.where(index < last, row[0] > 0, is_due),
+            tf.where(index < last, row[1] > 0, is_light),
+            row[2 + KINDS.index(kind)] > 0,
+        )
 
     def taps_in_a_call(self, target: TensorSeries) -> int:
         """Return how many times one call of the graph may send this tensor in full."""
@@ -351,13 +360,13 @@ class StepSchedule:
         """Return the table for the next call. Once recording has ended, it skips every step."""
         self._before_call()
         table = self._try_table()
-        return tf.constant(np.zeros((1, _SPEC.shape[1]), bool) if table is None else table)
+        return tf.constant(np.zeros((1, _SPEC.shape[1]), np.int64) if table is None else table)
 
     def _table(self) -> Any:
         session = self._session
-        # The shape is fixed, to avoid recompiling. Steps past the table's end send everything.
-        table = np.ones((max(self.steps_per_call, 30) + 2, _SPEC.shape[1]), bool)
-        table[:, 1] = False
+        # The shape is fixed, to avoid recompiling. Steps past the table's end tap every kind.
+        table = np.ones((max(self.steps_per_call, 30) + 2, _SPEC.shape[1]), np.int64)
+        table[:, 1] = 0
         if self._clock_runs:
             self._clock.assign(int(session.steps.state is COMPLETE))
             begun = [session.plan] * (session.steps.next_to_open - session.step)
@@ -365,4 +374,5 @@ class StepSchedule:
             for plan, row in zip(plans, table, strict=False):
                 is_light = bool(plan.light) and not plan.recorded
                 row[:] = plan.recorded, is_light, *(kind in plan.taps for kind in KINDS)
+            table[-1, :2] = session.stride, session.step
         return table
