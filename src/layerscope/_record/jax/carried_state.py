@@ -9,12 +9,12 @@ would tie every program to the devices of the first.
 Import it only where `features.STATE` works, which lists its private names.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from jax._src import core, dtypes, sharding_impls
+from jax._src import core, dtypes, named_sharding
 from jax._src.interpreters import mlir, pxla
 from numpy.typing import NDArray
 
@@ -22,6 +22,7 @@ from layerscope._record.jax import internals
 
 # The function to wrap. It returns a program with its signature, which `with_state` extends.
 FINISHING = pxla, "_discharge_refs_jaxpr"
+_ANYWHERE: Any = named_sharding.UNSPECIFIED
 # The parameter that holds the program, for each primitive that just calls one.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _CALLS |= {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -64,13 +65,12 @@ def with_state(finished: tuple[Any, ...], state: CarriedState, owner: object) ->
     if not threader.has_messages(program):
         return finished
     held, stored = mutations or ([], [None] * outputs)
-    anywhere = sharding_impls.UNSPECIFIED
     return (
         threader.program(program, inputs, outputs),
         aliases and (*aliases, None),
-        pxla.MutationData([*held, state], [*stored, inputs]),
-        *((*shardings, anywhere), (*layouts, None), (*donated, False)),
-        *((*out_shardings, anywhere), (*out_layouts, None)),
+        pxla.MutationData(_inserted(held, len(held), state), [*stored, inputs]),
+        *((*shardings, _ANYWHERE), (*layouts, None), (*donated, False)),
+        *((*out_shardings, _ANYWHERE), (*out_layouts, None)),
     )
 
 
@@ -131,8 +131,7 @@ class _Threader:
         else:
             raise CannotCarry(primitive.name)
         # The parameters that have an entry for each argument or result.
-        anywhere = sharding_impls.UNSPECIFIED
-        entries = {"in_shardings": anywhere, "in_layouts": None, "out_shardings": anywhere}
+        entries = {"in_shardings": _ANYWHERE, "in_layouts": None, "out_shardings": _ANYWHERE}
         entries |= dict.fromkeys(("donated_invars", "linear", "prevent_cse"), False)
         for key, entry in (entries | {"out_layouts": None}).items():
             if isinstance(params.get(key), tuple):
@@ -153,8 +152,8 @@ def _lower_carry(ctx: Any, *operands: Any, carrier: Carrier) -> Any:
     return internals.lower_plainly(ctx, lambda *given: [carrier(*given)], operands)
 
 
-def _place(states: list[CarriedState], *placements: Any) -> Any:
-    return pxla.shard_args(*placements, [state.array for state in states])
+def _place(states: Sequence[CarriedState], shardings: Any, layouts: Any, copying: Any) -> Any:
+    return pxla.shard_args(shardings, layouts, copying, [state.array for state in states])
 
 
 # What a `primitives.emit` becomes in a program that has the state.

@@ -271,8 +271,8 @@ class JaxChannel:
             return
 
         def post(state: Any, *given: Any) -> Any:
-            state = mailbox.open_step(state) if opens and not self._marks_openings else state
-            return mailbox.post(state, partial(message, *given), letter(*given))
+            opens_step = opens and not self._marks_openings
+            return mailbox.post(state, partial(message, *given), letter(*given), opens_step)
 
         def send(*given: Any) -> None:
             if not is_tracing():
@@ -293,7 +293,7 @@ class JaxChannel:
                 return state if new is None else new
 
             unseen, owner = guard(self._note_unseen), self._mailbox
-            primitives.emit(guard(message), unseen, *tensors, owner=owner, carrier=owner and carry)
+            primitives.emit(guard(message), unseen, *tensors, owner=owner, carrier=carry)
 
     def _glance_letter(self, targets: Sequence[TensorSeries], *tensors: Any) -> Letter | None:
         """Return what a light step sends of some tensors, if it sends anything."""

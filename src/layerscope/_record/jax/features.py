@@ -45,7 +45,7 @@ STATE = Feature(
     *_names("dtypes", "register_canonicalize_value_handler"),
     *_names("interpreters.pxla", "MutationData", "_discharge_refs_jaxpr"),
     *_names("interpreters.pxla", "shard_arg_handlers", "shard_args"),
-    *_names("sharding_impls", "UNSPECIFIED"),
+    *_names("named_sharding", "UNSPECIFIED"),
 )
 DATAFLOW = Feature("JAX", "the functions between layers", *_names("nn.functions", "__file__"))
 LOSSES = Feature("JAX", "the loss and the data", *DATAFLOW.names, *_names("api", "vjp"))

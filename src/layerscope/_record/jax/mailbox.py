@@ -113,15 +113,20 @@ class Mailbox:
         threading.Thread(target=keep_collecting, name="layerscope-mailbox", daemon=True).start()
         return undo
 
-    def post(self, state: Any, message: Callable[[], None], letter: Letter | None) -> Any:
-        """Leave the letter in a quiet step. Otherwise, or if there is no room, run ``message``."""
-        header = state[:_HEADER]
+    def post(
+        self, state: Any, message: Callable[[], None], letter: Letter | None, opens: bool
+    ) -> Any:
+        """Leave the letter in a quiet step. Otherwise, or if there is no room, run ``message``.
+
+        With ``opens``, `open_step` comes first. Done apart, it would have XLA copy the array.
+        """
+        header = self.open_step(state[:_HEADER]) if opens else state[:_HEADER]
         forms = list(jax.eval_shape(letter.compute)) if letter else []
         length = 1 + sum(map(_words_in, forms)) if letter else 0
         no_words = np.zeros(length * (length <= _WORDS), np.uint32)
 
         def call_host() -> tuple[Any, Any]:
-            emptied = self._hand_over(state)
+            emptied = self._hand_over(state, header)
             message()
             return emptied.at[_LEFT].set(0), no_words
 
@@ -136,8 +141,7 @@ class Mailbox:
         is_allowed = (header[_PHASE] + header[_CLOCK] // 2) % self._every == 0
         choice *= 1 + is_allowed if letter.is_light else 2
         header, words = jax.lax.switch(choice, branches)
-        # If no letter was left, these are zeros in the empty part. The old header is not read
-        # here, or XLA would copy the array before it writes to it.
+        # If no letter was left, these are zeros in the empty part.
         start = _HEADER + header[_USED] - header[_LEFT]
         return _with_header(jax.lax.dynamic_update_slice(state, words, [start]), header)
 
@@ -153,7 +157,7 @@ class Mailbox:
         header = state[:_HEADER]
 
         def ask() -> Any:
-            emptied = self._hand_over(state)
+            emptied = self._hand_over(state, header)
             answer = ask_host(self._on_host("a step", self._answer)).astype(jnp.uint32)
             phase, steps = jnp.divmod(answer, _ANSWER_BASE)
             return emptied.at[_CLOCK].set(1).at[_RESUME].set(2 + 2 * steps).at[_PHASE].set(phase)
@@ -186,9 +190,8 @@ class Mailbox:
         self._receiver.is_behind |= steps > 0
         return session.step % self._every * _ANSWER_BASE + steps
 
-    def _hand_over(self, state: Any) -> Any:
+    def _hand_over(self, state: Any, header: Any) -> Any:
         """Give the host any messages that wait, and return the header of the empty array."""
-        header = state[:_HEADER]
 
         def send() -> Any:
             tell_host(self._on_host("the latest steps", partial(self._deliver, True)), state)
