@@ -15,8 +15,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerscope._frameworks.patches import Undo, call_before
-
 # The events at the start and end of some work on one stream.
 EventPair = tuple[Any, Any]
 
@@ -93,15 +91,15 @@ class DeviceStream(NamedTuple):
             yield
 
     @contextmanager
-    def timed(self, spans: list[EventPair]) -> Iterator[None]:
+    def timed(self, spans: list[EventPair], times: int = 1) -> Iterator[None]:
         """Make this stream current for a block, and add the block's start and end events to
-        ``spans``.
+        ``spans``, as many ``times`` as the block is to count.
         """
         with self.entered():
             start = self.mark(enable_timing=True)
             yield
             if start is not None:
-                spans.append((start, self.mark(enable_timing=True)))
+                spans += [(start, self.mark(enable_timing=True))] * times
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Copy an array to the device, without blocking on CUDA."""
@@ -169,13 +167,3 @@ def seconds_in(spans: Iterable[EventPair]) -> float:
 @cache
 def _own_stream(api: Any, device: torch.device) -> Any:
     return api.Stream(device)
-
-
-def before_graph_capture(listener: Callable[[], object]) -> Undo:
-    """Call ``listener`` before each capture of a CUDA graph, and return the undo.
-
-    A capture fails if another thread waits for an event meanwhile, as the recorder's threads do
-    (see ``capture_error_mode`` in ``torch/cuda/graphs.py``). The patch is process-wide, so the
-    listener must not hold a strong reference to a session.
-    """
-    return call_before(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: listener())

@@ -13,7 +13,8 @@ from layerscope._frameworks.torch.memory import dtype_name
 from layerscope._record.receiver import DeviceTensor, Receiver
 from layerscope._record.series import TensorSeries
 from layerscope._record.session import Session
-from layerscope._record.torch.device.summariser import DeviceBaseline, DeviceSummariser
+from layerscope._record.torch.device.baselines import DeviceBaseline
+from layerscope._record.torch.device.summariser import DeviceSummariser
 from layerscope._record.torch.incidents.finiteness import float_values
 from layerscope._stats.layout import UPDATE_SAMPLE
 from layerscope._stats.row_buffer import UnitHistory

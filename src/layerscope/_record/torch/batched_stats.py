@@ -118,11 +118,16 @@ class ParameterBatcher:
         is_usual = not plan.taps and all(probe.target.announced for probe in probes)
         tensors = [probe.slot.tensor if is_usual else None for probe in probes]
         jobs: list[int] = []
+        others = []
         for probe, place in zip(probes, self._observer.locate_each(tensors), strict=True):
             if place:
                 jobs += probe.target.series.index, *place, 0
             else:
-                probe.take_value(plan)
+                others.append(probe)
+        if others:
+            with self._observer.device.batch():
+                for probe in others:
+                    probe.take_value(plan)
         self._buffer.add_batch(plan.step, 0, array("q", jobs))
 
     def take_gradients(
@@ -174,12 +179,13 @@ class ParameterBatcher:
         if not (jobs and jobs.fit(due)):
             fields: list[int] = []
             plain = []
-            for probe in due:
-                if job := probe.job(probe.update):
-                    fields += job
-                    plain.append(probe)
-                else:
-                    finite &= probe.take_update(plan, call)
+            with self._observer.device.batch():
+                for probe in due:
+                    if job := probe.job(probe.update):
+                        fields += job
+                        plain.append(probe)
+                    else:
+                        finite &= probe.take_update(plan, call)
             jobs = _KernelJobs(plain, fields)
             self._updates = jobs.for_reuse() if len(plain) == len(due) else None
         with self._buffer.lock:

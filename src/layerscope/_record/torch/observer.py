@@ -63,7 +63,7 @@ class Observer(TensorSink):
             return 1 / number if (number := as_number(loss_scale)) > 0 else 1.0
         # The kernel needs the scale as a number, so from now on no tensor takes the fast path.
         self.locate_plain = _locate_none
-        scale = self.device.copy_number(loss_scale)
+        scale = self.device.copy_number(loss_scale, is_scale=True)
         return torch.where(scale > 0, scale, 1).reciprocal()
 
     def follow_thread_count(self) -> None:

@@ -110,6 +110,7 @@ class OptimizerProbe:
         had_state: Whether it had any state as that update began.
         gradients_finite: False if a NaN or infinity was recorded in its latest gradients.
         updates_finite: The same for its latest updates.
+        on_captured: While a CUDA graph is captured, what is told of an update in it.
     """
 
     def __init__(
@@ -127,6 +128,7 @@ class OptimizerProbe:
         self.call = self.evaluations = 0
         self.skipped = self.had_state = False
         self.gradients_finite = self.updates_finite = True
+        self.on_captured: Callable[[OptimizerProbe], None] | None = None
         self._session, self._on_gradients, self._on_stepped = session, on_gradients, on_stepped
         self._timer = timer
         self._step = -1
@@ -215,6 +217,14 @@ class OptimizerProbe:
             self.skip()
             self._finish()
 
+    def finish_replayed(self, overflow: Tensor | None) -> None:
+        """Observe an update that a CUDA graph has made. ``overflow`` tells if it was withheld."""
+        self._begin()
+        self._gradients_due = False
+        if overflow is not None:
+            self._session.steps.skip_update(overflow)
+        self._finish()
+
     def skip(self) -> None:
         """Note that the current update is withheld."""
         self.skipped = True
@@ -226,6 +236,10 @@ class OptimizerProbe:
         if self._depth > 1:
             return args, kwargs
         self._stepped_under_scaler = True
+        if self.on_captured is not None:
+            self.on_captured(self)
+            self._observe_gradients(0)
+            return args, kwargs
         named, placed = callable(kwargs.get("closure")), len(args) > 1 and callable(args[1])
         self._begin(named or placed)
         # A fused optimizer is called even on overflow, and skips the update by itself:
@@ -247,7 +261,7 @@ class OptimizerProbe:
 
     def _after(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._depth = max(self._depth - 1, 0)
-        if self._depth == 0:
+        if self._depth == 0 and self.on_captured is None:
             self._finish()
 
     def _wrap_closure(self, closure: Callable[..., Any]) -> Callable[..., Any]:
@@ -291,14 +305,18 @@ class OptimizerProbe:
         if plan.recorded:
             for probe in self.frozen:
                 probe.notice_thaw(plan)
+        self._observe_gradients(self.call)
+        self._batches.prepare_updates(self.parameters, plan, self.optimizer.state)
+
+    def _observe_gradients(self, call: int) -> None:
+        plan = self._session.plan
         if "grad" in plan.wanted:
             # A fused optimizer receives gradients that are still scaled.
             scale = getattr(self.optimizer, "grad_scale", None)
             unscale = 1.0 if scale is None else self._observer.inverse(scale)
             self.gradients_finite &= self._batches.take_gradients(
-                self.parameters, plan, self.call, unscale
+                self.parameters, plan, call, unscale
             )
-        self._batches.prepare_updates(self.parameters, plan, self.optimizer.state)
 
     def _finish(self) -> None:
         """Observe the update, and tell the watcher even if that fails."""

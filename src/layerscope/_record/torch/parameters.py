@@ -16,7 +16,8 @@ from layerscope._frameworks.torch.structure import Slot
 from layerscope._frameworks.torch.trees import tensor_leaves
 from layerscope._record.plan import StepPlan
 from layerscope._record.series import TensorSeries
-from layerscope._record.torch.device.summariser import DeviceBaseline, Scale
+from layerscope._record.torch.device.baselines import DeviceBaseline
+from layerscope._record.torch.device.summariser import Scale
 from layerscope._record.torch.observer import Observer
 from layerscope._record.torch.sparse_tables import SparseTable, rows_named, runs_of
 from layerscope._stats.layout import UPDATE_SAMPLE

@@ -99,10 +99,11 @@ class HookRegistry:
         if "buffer" in plan.wanted:
             self.batches.take_buffers(self.buffers, plan)
         if "optimizer_state" in plan.wanted:
-            for optimizer in self._optimizers:
-                states = (sharded_inner(optimizer.optimizer) or optimizer.optimizer).state
-                for probe in optimizer.parameters:
-                    probe.take_optimizer_state(plan, states.get(probe.parameter, {}))
+            with self._state.observer.device.batch():
+                for optimizer in self._optimizers:
+                    states = (sharded_inner(optimizer.optimizer) or optimizer.optimizer).state
+                    for probe in optimizer.parameters:
+                        probe.take_optimizer_state(plan, states.get(probe.parameter, {}))
 
     def take_lazy_parameters(self, plan: StepPlan) -> None:
         """Record the parameters that lazy modules made in this step's forward pass.

@@ -19,7 +19,6 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.device_streams import before_graph_capture
 from layerscope._frameworks.torch.distributed_internals import after_averaging
 from layerscope._frameworks.torch.sharding import local_values, true_parameters
 from layerscope._record.adapters import check_features
@@ -31,6 +30,7 @@ from layerscope._record.steps import OPEN
 from layerscope._record.torch import global_hooks
 from layerscope._record.torch.compiled.internals import has_effects
 from layerscope._record.torch.compiled.support import CompilerSupport
+from layerscope._record.torch.cuda_graphs import GraphRecords
 from layerscope._record.torch.dataflow import Dataflow
 from layerscope._record.torch.distributed.job import job_store
 from layerscope._record.torch.distributed.observer import RankObserver
@@ -154,9 +154,7 @@ class TorchWatcher(Watcher):
                     guard("a skipped step", self._after_scaler_step),
                 )
             )
-            undo.callback(
-                before_graph_capture(guard("statistics", self._observer.device.wait_until_idle))
-            )
+            self._graphs = GraphRecords(self, self._call_state, undo)
             self._compilers = CompilerSupport(self._call_state)
             undo.callback(self._compilers.detach)
             self.timer.attach(undo)
@@ -295,6 +293,18 @@ class TorchWatcher(Watcher):
         if probe := self.registry.layers.get(id(module)):
             probe.join_call(args, kwargs)
 
+    def hook_all_layers(self) -> None:
+        """Give every layer both its hooks, until the next step or call sets them anew."""
+        self._set_hooks(HookLevel.ALL)
+
+    def enter_replay(self, entry: LayerProbe) -> None:
+        """Open the step for a call of a model that a CUDA graph is about to replay."""
+        if self._first_entry is not None:
+            self.steps.complete_call()
+        self.timer.begin_forward()
+        self.steps.open()
+        self._first_entry = self._first_entry or entry
+
     def add_optimizer(self, optimizer: Optimizer) -> OptimizerProbe:
         """Start watching one more optimizer, and return its probe."""
         if not self.optimizers:
@@ -381,6 +391,8 @@ class TorchWatcher(Watcher):
         """
         session = self.session
         self._signals.abandon_call()
+        if self._graphs.is_rehearsing:
+            return self._graphs.enter(probe, torch.is_grad_enabled() or self._is_inference())
         self.policy.before_call(probe)
         if is_tracing() or torch.compiler.is_compiling():
             return None
@@ -430,6 +442,8 @@ class TorchWatcher(Watcher):
         return self._plan_if_needed(session.plan)
 
     def _leave(self, probe: LayerProbe, output: Any) -> None:
+        if self._graphs.is_rehearsing:
+            return
         self.timer.end_call()
         self._wiring.on_output(probe, output)
         self._signals.on_output(probe, output)
@@ -571,6 +585,8 @@ class TorchWatcher(Watcher):
     def _on_backward(
         self, roots: Any, retains: bool, accumulates: bool, failed: bool | None
     ) -> None:
+        if self._graphs.is_rehearsing:
+            return
         self._nan_guard.on_backward(roots, retains, accumulates, failed)
         if accumulates and failed is None:
             self._spike_guard.before_backward()

@@ -19,7 +19,6 @@ from layerscope._frameworks.torch.memory import (
     UnreadableError,
     dtype_name,
     is_packed,
-    is_sparse,
     stored_elements,
 )
 from layerscope._stats.dtypes import CODES, FLOAT32
@@ -41,7 +40,7 @@ def elements_of(tensor: Tensor, unit_axis: int | None = None) -> tuple[Tensor, U
 
     The implied zeros of a sparse tensor are left out.
     """
-    has_units = not (tensor.is_nested or is_sparse(tensor))
+    has_units = tensor.layout is torch.strided and not tensor.is_nested
     values = stored_elements(_without_repeats(tensor) if tensor.is_sparse else tensor)
     if not (values.is_complex() or dtype_name(values) in CODES):
         raise UnreadableError(f"the dtype {dtype_name(values)} is not supported")
@@ -77,6 +76,11 @@ def reals(values: Tensor) -> Tensor:
     return values.abs() if values.is_complex() else values
 
 
+def floats(values: Tensor) -> Tensor:
+    """Return the `reals`, but leave float16 and bfloat16 as they are."""
+    return values if values.dtype in (torch.float16, torch.bfloat16) else reals(values)
+
+
 def chunks(values: Tensor, most: int) -> Iterator[Tensor]:
     """Yield views of at most ``most`` elements, which together cover the tensor."""
     if values.is_contiguous():
@@ -104,8 +108,14 @@ def distinct(stream: DeviceStream, values: Tensor) -> Iterator[tuple[Tensor, int
 
 
 def take(values: Tensor, places: Tensor) -> Tensor:
-    """Return the elements at these flat indices, for any dtype."""
-    return _as_bits(values).take(places).view(values.dtype)
+    """Return the elements at these flat indices, for any dtype. MPS has no `torch.take`."""
+    if values.is_contiguous():
+        return _as_bits(values).view(-1)[places].view(values.dtype)
+    indices = []
+    for size in values.shape[:0:-1]:
+        indices.append(places % size)
+        places = places // size
+    return _as_bits(values)[places, *indices[::-1]].view(values.dtype)
 
 
 def stack(rows: Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
-"""Reduces tensors to their moments, counts and a sample on the device, and finishes on the host.
+"""Reduces tensors with PyTorch's operations on the device, and finishes on the host.
 
 Small tensors of one size are reduced together as the rows of a matrix, and a large one in chunks.
+This is for devices without the kernel, so it uses only operations that Apple's MPS has too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ from layerscope._frameworks.torch.device_streams import DeviceStream
 from layerscope._frameworks.torch.memory import BITS
 from layerscope._record.torch.device import elements
 from layerscope._record.torch.device.elements import UnitLayout
+from layerscope._record.torch.device.kernel.choice import launcher_for
 from layerscope._stats.dtypes import CODES, FLOAT32
 from layerscope._stats.layout import COUNT_BASE
 from layerscope._stats.sampling import sample_positions, scattered
@@ -52,12 +54,12 @@ def most_elements(values: Tensor) -> int:
 
 def reduce_rows(stream: DeviceStream, rows: Tensor, units: UnitLayout) -> DeviceReduction:
     """Reduce a matrix in which each row is one flattened tensor."""
-    rows, count = elements.reals(rows), rows.size(1)
+    rows, count = elements.floats(rows), rows.size(1)
     if count <= WHOLE:
         sample = rows.clone()
     else:
         sample = rows.index_select(1, elements.positions(stream, sample_positions, count))
-    parts = [_figures(rows)[:, None], sample]
+    parts = [_figures(rows)[:, None], elements.reals(sample)]
     if units.number:
         parts.append(rows[:, elements.unit_positions(stream, count, units)].ne(0).any(2))
     return DeviceReduction([count], parts, count // (units.number or count))
@@ -70,7 +72,7 @@ def reduce_in_chunks(stream: DeviceStream, values: Tensor, units: UnitLayout) ->
         return elements.reals(elements.take(values, places))[None]
 
     count = values.numel()
-    sizes, times, figures = _chunk_figures(elements.distinct(stream, values))
+    sizes, times, figures = _chunk_figures(stream, elements.distinct(stream, values))
     parts = [figures, at(elements.positions(stream, sample_positions, count))]
     if units.number:
         parts.append(at(elements.unit_positions(stream, count, units)).ne(0).any(2))
@@ -89,38 +91,43 @@ def reduce_strata(
         if number
     ]
     pieces = (chosen, 1.0), (sample, (count - len(chosen)) / max(len(sample), 1))
-    sizes, times, figures = _chunk_figures(piece for piece in pieces if len(piece[0]))
+    sizes, times, figures = _chunk_figures(stream, (piece for piece in pieces if len(piece[0])))
     return DeviceReduction(sizes, [figures, elements.reals(torch.cat(shown))[None]], 1, times)
 
 
-def _chunk_figures(pieces: Iterable[tuple[Tensor, float]]) -> tuple[list[int], list[float], Tensor]:
+def _chunk_figures(
+    stream: DeviceStream, pieces: Iterable[tuple[Tensor, float]]
+) -> tuple[list[int], list[float], Tensor]:
     """Return the size, the weight and the `_figures` of each chunk of these weighted pieces."""
-    sizes, times, figures = [], [], []
+    sizes, times, figures, launcher = [], [], [], launcher_for(stream)
     for values, repeats in pieces:
         for chunk in elements.chunks(values, most_elements(values)):
             sizes.append(chunk.numel())
             times.append(repeats)
-            figures.append(_figures(elements.reals(chunk).reshape(1, -1)))
+            chunk = elements.floats(chunk)
+            figures.append(launcher.figures(chunk) if launcher else _figures(chunk.reshape(1, -1)))
     return sizes, times, torch.stack(figures, 1)
 
 
 def _figures(rows: Tensor) -> Tensor:
-    """Return ten numbers for each row of a float matrix, using one temporary of the matrix's size.
+    """Return ten numbers for each row of a float matrix, in at least float32.
 
     They are the minimum, the maximum, a scale, a centre, the sums of the offsets from that centre,
     of their squares and of the magnitudes, and the counts of non-zero, non-finite and NaN elements.
+    What needs no rounding is done in the matrix's own format, which moves fewer bytes.
     """
-    work = torch.nan_to_num(rows, inf, inf, inf)
-    low = work.amin(1, True)
-    high = torch.nan_to_num(rows, -inf, -inf, -inf, out=work).amax(1, True)
-    nonzero = vector_norm(rows, 0, 1, True)
-    non_finite = vector_norm(torch.mul(rows, 0, out=work), 0, 1, True)
-    nans = torch.ne(rows, rows, out=work).sum(1, True)
+    real = torch.promote_types(rows.dtype, torch.float32)
+    work = torch.nan_to_num(rows, -inf, -inf, -inf)
+    high = work.amax(1, True).to(real)
+    low = torch.nan_to_num(rows, inf, inf, inf, out=work).amin(1, True).to(real)
+    nonzero = vector_norm(rows, 0, 1, True, dtype=real)
+    non_finite = work.eq_(inf).sum(1, True, dtype=real)
+    nans = torch.ne(rows, rows, out=work).sum(1, True, dtype=real)
+    work = work if rows.dtype is real else torch.empty_like(rows, dtype=real)
 
     # Dividing by a power of two near the largest magnitude is exact, and keeps squares in range.
-    bits = torch.maximum(low.abs(), high.abs()).view(BITS[rows.itemsize])
-    unit = (bits & _EXPONENT_BITS[rows.itemsize]).view(rows.dtype)
-    unit = unit.clamp_(min=torch.finfo(rows.dtype).tiny)
+    bits = torch.maximum(low.abs(), high.abs()).view(BITS[real.itemsize])
+    unit = (bits & _EXPONENT_BITS[real.itemsize]).view(real).clamp_(min=torch.finfo(real).tiny)
     total = torch.div(rows, unit, out=work).nan_to_num_(0, 0, 0).sum(1, True)
     magnitudes = work.abs_().sum(1, True)
     # Summing offsets from a first guess at the mean keeps a small spread from cancelling.

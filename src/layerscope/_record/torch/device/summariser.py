@@ -2,10 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -13,58 +12,33 @@ from torch import Tensor
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.device_streams import DeviceStream, finish_copies, widest_real
-from layerscope._frameworks.torch.memory import UnreadableError, is_sparse
+from layerscope._frameworks.torch.memory import UnreadableError, is_dense, is_sparse
 from layerscope._record.device_rows import is_device_path_forced
 from layerscope._record.metrics import as_number
 from layerscope._record.session import Session
 from layerscope._record.torch.device import elements, reductions
-from layerscope._record.torch.device.elements import UnitLayout
-from layerscope._record.torch.device.transfer import DeviceRow, StepTransfer
+from layerscope._record.torch.device.baselines import DeviceBaseline
+from layerscope._record.torch.device.captured import CapturedRows
+from layerscope._record.torch.device.groups import GroupQueue
+from layerscope._record.torch.device.kernel import choice
+from layerscope._record.torch.device.kernel.jobs import Job
+from layerscope._record.torch.device.rows import DeviceRow
+from layerscope._record.torch.device.transfer import GradientNorms, StepTransfer
 from layerscope._record.torch.device.updates import DeviceUpdateCheck, reduce_table
 from layerscope._stats.layout import UPDATE_SAMPLE
 from layerscope._stats.row_buffer import UnitHistory
 from layerscope._stats.rows import Series
-from layerscope._stats.sampling import update_positions
 from layerscope._stats.strides import is_inflated
 
 # The factor that undoes a loss scale: a float, or a device tensor that nothing will change.
 Scale = float | Tensor
 
-# Reducing a tensor takes about 35 kernel launches, and copying it takes one. So a small tensor is
-# copied, and reduced later together with the others of its size.
-_MOST_COPIED_ELEMENTS = 1 << 20
-_MOST_HELD_BYTES = 1 << 25
-# A step with more rows than this takes several copies.
-_MOST_ROWS = 4096
-
-
-@dataclass(slots=True)
-class DeviceBaseline:
-    """A sample of a weight from before its update, against which the update is measured."""
-
-    sample: Tensor
-    count: int
-    check: DeviceUpdateCheck | None = None
-
-
-class _GroupKey(NamedTuple):
-    """What tensors must have in common to be reduced together."""
-
-    stream: DeviceStream
-    dtype: torch.dtype
-    size: int
-    units: UnitLayout = UnitLayout()
-    implied_zeros: int = 0
-    is_change: bool = False
-
-
-class _QueuedTensor(NamedTuple):
-    """A flattened tensor that waits to be reduced with its group, and the row that it is for."""
-
-    row: DeviceRow
-    values: Tensor
-    # For an update, the earlier sample that is subtracted from the values.
-    before: Tensor
+# A step with more rows or logged numbers than this takes several copies.
+_MOST_ROWS, _MOST_ACTIONS = 4096, 512
+# Up to this size, the kernel reads a broadcast view as it is. Of a larger one, only its memory.
+_MOST_INFLATED = 1 << 28
+_REPEATED_KINDS = frozenset({"activation", "activation_grad", "input", "input_grad"})
+_IN_GRAPH = "it is part of a CUDA graph"
 
 
 class DeviceSummariser:
@@ -75,11 +49,13 @@ class DeviceSummariser:
 
     def __init__(self, session: Session) -> None:
         self.forced = is_device_path_forced()
+        # From the latest rows that have arrived. Read it only in an action that follows them.
+        self.gradient_norms: GradientNorms = {}
         self._session = session
         self._lock = threading.RLock()
         self._transfer: StepTransfer | None = None
-        self._groups: dict[_GroupKey, list[_QueuedTensor]] = {}
-        self._queued_bytes = 0
+        self._groups: GroupQueue | None = None
+        self._captured: CapturedRows | None = None
         self._in_batch = False
         # By name, for the weights that are too large to keep a full copy of.
         self._checks: dict[str, DeviceUpdateCheck] = {}
@@ -95,8 +71,9 @@ class DeviceSummariser:
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        """Promise that the tensors observed in this block do not change during it, which saves
-        copies.
+        """Promise that the tensors observed in this block do not change during it.
+
+        The kernel then reads them all in one launch, and PyTorch's operations need no copies.
         """
         with self._lock:
             self._in_batch = True
@@ -122,29 +99,41 @@ class DeviceSummariser:
         ``scale`` undoes a loss scale, and ``review`` is called with the finished row.
         """
         with self._lock, internals.unseen_by_modes():
-            stream = _usable_stream(tensor)
+            stream = DeviceStream.of(tensor.device)
+            captured = self._capture_of(stream, tensor)
             values, units = elements.elements_of(tensor, unit_axis)
-            zeros = tensor.numel() - values.numel() if is_sparse(tensor) else 0
+            is_plain = is_dense(tensor)
+            zeros = tensor.numel() - values.numel() if not is_plain and is_sparse(tensor) else 0
             if zeros and not values.numel():
                 values, zeros = values.new_zeros(1), zeros - 1
-            row = self._new_row(stream, step, series, call, values)
+            row = self._new_row(stream, step, series, call, values, captured)
             row.scale, row.history, row.review = scale, history, review
             if series.kind == "grad" and (check := self._checks.get(series.name)):
                 row.review = check.evenness.note_gradient
-            transfer, count = self._open_transfer(), values.numel()
-            if isinstance(scale, Tensor):
-                transfer.add(DeviceStream.of(scale.device), scale)
+            target, count = captured or self._open_transfer(), values.numel()
+            if isinstance(scale, Tensor) and captured is None:
+                self._open_transfer().add(DeviceStream.of(scale.device), scale)
             if not count:
                 row.leave_empty()
-            elif count > reductions.most_elements(values) or is_inflated(
-                values.shape, values.stride()
-            ):
+                return
+            if is_plain and series.kind in _REPEATED_KINDS:
+                row.same_as = target.repeats.original_of(row, tensor, (stream, units))
+                if row.same_as is not None:
+                    return
+            inflated = not values.is_contiguous() and is_inflated(values.shape, values.stride())
+            if captured or (self._has_kernel(stream) and not (inflated and count > _MOST_INFLATED)):
+                values = elements.reals(values) if values.is_complex() else values
+                target.jobs.add(stream, Job(values, units, self._in_batch), row, zeros)
+                if not self._in_batch:
+                    target.jobs.launch()
+            elif inflated or count > reductions.most_elements(values):
+                transfer = self._open_transfer()
                 with stream.timed(transfer.spans):
                     reduced = reductions.reduce_in_chunks(stream, values, units)
                 transfer.add_reduced(stream, reduced, [row], zeros)
             else:
-                self._queue(
-                    _GroupKey(stream, values.dtype, count, units, zeros), row, values, tensor
+                self._open_groups().add(
+                    stream, row, values, units, zeros, self._in_batch and is_plain
                 )
 
     def observe_table(
@@ -166,17 +155,11 @@ class DeviceSummariser:
         """
         with self._lock, internals.unseen_by_modes():
             stream, (values, _) = _usable_stream(weight), elements.elements_of(weight)
-            places = elements.positions(stream, update_positions, values.numel())
-            baseline = DeviceBaseline(elements.take(values, places), values.numel())
-            is_float = values.is_floating_point() or values.is_complex()
-            if update is not None and baseline.count > UPDATE_SAMPLE and is_float:
-                if update.name not in self._checks:
-                    journal, what = self._session.journal, f"update {update.name!r}"
-                    note = partial(journal.unobserved, self._session.step, what)
-                    self._checks[update.name] = DeviceUpdateCheck(note)
-                baseline.check = self._checks[update.name]
-                with stream.timed(self._open_transfer().spans):
-                    baseline.check.begin(stream, _flat_reals(values))
+            transfer, check = self._open_transfer(), self._check_of(update, values)
+            by_kernel = values.numel() > 0 and not values.is_complex() and self._has_kernel(stream)
+            baseline = DeviceBaseline(transfer, stream, values, check, by_kernel)
+            if not self._in_batch:
+                transfer.jobs.launch()
             return baseline
 
     def see_gradient(self, weight: Tensor, baseline: DeviceBaseline, *gradients: Tensor) -> None:
@@ -190,6 +173,7 @@ class DeviceSummariser:
             with self._lock, internals.unseen_by_modes(), stream.timed(self._open_transfer().spans):
                 flat = [elements.elements_of(each)[0].reshape(-1) for each in (weight, *gradients)]
                 baseline.check.see_gradient(stream, *flat)
+            self._sketch_late(stream, weight, baseline)
 
     def see_rows(self, weight: Tensor, baseline: DeviceBaseline, rows: Tensor) -> None:
         """Like `see_gradient`, but for the rows of a contiguous weight that a sparse gradient
@@ -199,46 +183,57 @@ class DeviceSummariser:
             stream = _usable_stream(weight)
             with self._lock, internals.unseen_by_modes(), stream.timed(self._open_transfer().spans):
                 baseline.check.see_rows(stream, weight.detach().view(len(weight), -1), rows)
+            self._sketch_late(stream, weight, baseline)
 
     def observe_update(
         self, step: int, series: Series, call: int, weight: Tensor, baseline: DeviceBaseline
     ) -> None:
         """Queue the summary of a weight's change since its baseline, and renew the baseline."""
-        before, after = baseline.sample, self.remember(weight).sample
-        was = before.device, before.dtype, baseline.count
-        if was != (after.device, after.dtype, weight.numel()):
-            return
-        baseline.sample, stream = after, DeviceStream.of(after.device)
-        with self._lock:
-            row = self._new_row(stream, step, series, call, after)
-            if not baseline.count:
+        with self._lock, internals.unseen_by_modes():
+            stream, (values, _) = _usable_stream(weight), elements.elements_of(weight)
+            if baseline.form != (values.device, values.dtype, count := values.numel()):
+                return
+            if baseline.geometry is not None and not self._has_kernel(stream):
+                return  # The kernel has failed since, perhaps before it took the baseline.
+            row = self._new_row(stream, step, series, call, values)
+            if not count:
                 row.leave_empty()
                 return
-            if baseline.check is not None:
-                transfer = self._open_transfer()
-                with internals.unseen_by_modes(), stream.timed(transfer.spans):
-                    flat = _flat_reals(elements.elements_of(weight)[0])
-                    measured = baseline.check.measure(stream, flat, before, after)
-                row.review, row.numbers, reduced, zeros = measured
-                for number in row.numbers:
-                    transfer.add(stream, number)
-                if reduced is not None:
-                    row.is_estimate = True
-                    transfer.add_reduced(stream, reduced, [row], zeros)
-                    return
-            row.stands_for = baseline.count if baseline.count > UPDATE_SAMPLE else 0
-            key = _GroupKey(stream, after.dtype, len(after), is_change=True)
-            self._add_to_group(key, _QueuedTensor(row, after, before), 2 * after.nbytes)
+            transfer, check = self._open_transfer(), baseline.check
+            row.stands_for = count if count > UPDATE_SAMPLE else 0
+            if baseline.geometry is None:
+                groups = self._open_groups()
+                sampled_change = baseline.renew_by_operations(transfer, stream, values, row, groups)
+            else:
+                sampled_change = baseline.renew_by_kernel(transfer, stream, values, row)
+            if not self._in_batch:
+                transfer.jobs.launch()
+            if check is None:
+                return
+            with stream.timed(transfer.spans) if check.has_saved else nullcontext():
+                measured = check.measure(
+                    stream, values, sampled_change, baseline.sketch is not None
+                )
+            row.review, row.numbers = measured.judge, [*measured.numbers, *row.numbers]
+            for number in measured.numbers:
+                transfer.add(stream, number)
+            if measured.reduced is not None:
+                row.is_estimate, row.stands_for = True, 0
+                transfer.add_reduced(stream, measured.reduced, [row], measured.implied_zeros)
 
     def add_number(self, step: int, series: Series, call: int, value: Tensor) -> None:
         """Queue the row of a single number on a device, such as the loss."""
         self.observe(step, series, call, self.copy_number(value))
 
-    def copy_number(self, value: Tensor) -> Tensor:
-        """Return a copy of a one-element tensor, still on its device."""
+    def copy_number(self, value: Tensor, is_scale: bool = False) -> Tensor:
+        """Return a copy of a one-element tensor, still on its device.
+
+        Only a loss scale may be copied in a CUDA graph, since its rows wait for a replay too.
+        """
         if value.numel() != 1 or value.is_complex():
             raise TypeError(f"a {value.dtype} tensor of {value.numel()} elements is not a number")
-        _usable_stream(value)
+        if not is_scale:
+            _usable_stream(value)
         value = value.detach()
         if internals.has_own_dispatch(value):  # Only such a subclass can tell its own value.
             return torch.tensor(as_number(value), dtype=torch.float64, device="cpu")
@@ -250,6 +245,10 @@ class DeviceSummariser:
 
     def defer(self, action: Callable[..., None], values: Sequence[Any]) -> None:
         """Have ``action`` called with these values as floats, once they have reached the host."""
+        if self._captured is not None and any(map(self.holds, values)):
+            what, reason = "numbers inside a CUDA graph", "they have no value until a replay"
+            self._session.journal.unobserved(self._session.step, what, reason)
+            return
         numbers = [self.copy_number(v) if self.holds(v) else as_number(v) for v in values]
         with self._lock:
             transfer = self._open_transfer()
@@ -257,6 +256,8 @@ class DeviceSummariser:
                 if isinstance(number, Tensor):
                     transfer.add(DeviceStream.of(number.device), number)
             transfer.add_action(action, numbers)
+            if transfer.actions >= _MOST_ACTIONS:
+                self.ship()
 
     def when_arrived(self, action: Callable[[NDArray[Any]], None], values: Tensor) -> None:
         """Call ``action`` with a new tensor's values: now if it is on the host, and else later."""
@@ -271,27 +272,101 @@ class DeviceSummariser:
         captured.
         """
         with self._lock:
-            if self._transfer is None or self._transfer.is_capturing():
+            if self._transfer is None or self._captured or self._transfer.is_capturing():
                 return
             try:
                 self._reduce_queued()
             finally:
-                transfer, self._transfer = self._transfer, None
+                transfer, self._transfer, self._groups = self._transfer, None, None
                 with internals.unseen_by_modes():
                     transfer.send()
 
-    def wait_until_idle(self) -> None:
-        """Wait until none of the recorder's threads has anything left to wait for on a device."""
+    def begin_capture(self) -> CapturedRows:
+        """Have the kernel's launches go into the CUDA graph whose capture is about to begin.
+
+        A capture fails if another thread waits for an event meanwhile, as the recorder's threads do
+        (see ``capture_error_mode`` in ``torch/cuda/graphs.py``). So this waits for them first.
+        """
         self._session.device_rows.catch_up()
         finish_copies()
+        index = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        device = torch.device("cpu") if index is None else torch.device("cuda", index)
+        with self._lock, internals.unseen_by_modes():
+            self._captured = CapturedRows(device, self._has_kernel(DeviceStream.of(device)))
+            return self._captured
+
+    def end_capture(self) -> None:
+        self._captured = None
+
+    def add_replay(
+        self, captured: CapturedRows, renew: Callable[[DeviceRow], DeviceRow | None]
+    ) -> None:
+        """Add the rows of a graph's replay, as `CapturedRows.add_replay` does."""
+        with self._lock, internals.unseen_by_modes():
+            if self._transfer is not None and len(self._transfer.rows) >= _MOST_ROWS:
+                self.ship()
+            captured.add_replay(self._open_transfer(), renew)
+
+    def _capture_of(self, stream: DeviceStream, tensor: Tensor) -> CapturedRows | None:
+        """Return the capture that a tensor is part of, if any, or raise if it cannot be read."""
+        if not stream.is_capturing():
+            return None
+        captured = self._captured
+        if captured is None or not is_dense(tensor) or captured.jobs.launcher_for(stream) is None:
+            raise UnreadableError(_IN_GRAPH)
+        return captured
+
+    def _has_kernel(self, stream: DeviceStream) -> bool:
+        """Tell whether the kernel reads this stream's tensors, and warn if it has failed."""
+        if choice.launcher_for(stream) is not None:
+            return True
+        if failure := choice.failure_on(stream.device):
+            self._session.boundary.warn(
+                "the kernel",
+                f"layerscope does without its Triton kernel on {stream.device}, since {failure}. "
+                "PyTorch's operations give the same statistics, at a higher cost.",
+            )
+        return False
+
+    def _check_of(self, update: Series | None, values: Tensor) -> DeviceUpdateCheck | None:
+        """Return a large weight's check, prepared for a new update, or None if it needs none."""
+        is_float = values.is_floating_point() or values.is_complex()
+        if update is None or values.numel() <= UPDATE_SAMPLE or not is_float:
+            return None
+        if update.name not in self._checks:
+            journal, what = self._session.journal, f"update {update.name!r}"
+            note = partial(journal.unobserved, self._session.step, what)
+            self._checks[update.name] = DeviceUpdateCheck(note)
+        self._checks[update.name].begin()
+        return self._checks[update.name]
+
+    def _sketch_late(self, stream: DeviceStream, weight: Tensor, baseline: DeviceBaseline) -> None:
+        """Sketch a weight that is about to change, if only its gradient has shown the need."""
+        if baseline.sketch is None and baseline.check and baseline.check.has_saved_runs:
+            with self._lock, internals.unseen_by_modes():
+                transfer = self._open_transfer()
+                baseline.take_sketch(transfer, stream, elements.elements_of(weight)[0])
+                transfer.jobs.launch()
 
     def _open_transfer(self) -> StepTransfer:
         if self._transfer is None:
-            self._transfer = StepTransfer(self._session.device_rows, self._session.step)
+            self._transfer = StepTransfer(
+                self._session.device_rows, self._session.step, self.gradient_norms
+            )
         return self._transfer
 
+    def _open_groups(self) -> GroupQueue:
+        self._groups = self._groups or GroupQueue(self._open_transfer())
+        return self._groups
+
     def _new_row(
-        self, stream: DeviceStream, step: int, series: Series, call: int, values: Tensor
+        self,
+        stream: DeviceStream,
+        step: int,
+        series: Series,
+        call: int,
+        values: Tensor,
+        captured: CapturedRows | None = None,
     ) -> DeviceRow:
         if self._transfer is not None and len(self._transfer.rows) >= _MOST_ROWS:
             self.ship()
@@ -300,59 +375,24 @@ class DeviceSummariser:
         row = DeviceRow(
             step, series, call, self._session.row_buffer.length, elements.format_of(values)
         )
-        self._open_transfer().rows.append(row)
+        (captured or self._open_transfer()).rows.append(row)
         return row
 
-    def _queue(self, key: _GroupKey, row: DeviceRow, values: Tensor, tensor: Tensor) -> None:
-        """Add a tensor to its group, copied if it might change. One too large to copy is reduced
-        now.
-        """
-        if self._in_batch and values.is_contiguous() and tensor.layout is torch.strided:
-            self._add_to_group(key, _QueuedTensor(row, values.view(-1), values), 0)
-        elif key.size <= _MOST_COPIED_ELEMENTS:
-            copy = values.clone(memory_format=torch.contiguous_format).view(-1)
-            self._add_to_group(key, _QueuedTensor(row, copy, copy), copy.nbytes)
-        else:
-            self._reduce(key, [_QueuedTensor(row, values.reshape(-1), values)])
-
-    def _add_to_group(self, key: _GroupKey, queued: _QueuedTensor, own_bytes: int) -> None:
-        """Add a tensor to its group, and reduce once the group is full or too much memory is
-        held.
-        """
-        group = self._groups.setdefault(key, [])
-        group.append(queued)
-        self._queued_bytes += own_bytes
-        if (len(group) + 1) * key.size > reductions.most_elements(queued.values):
-            self._reduce(key, self._groups.pop(key))
-        if self._queued_bytes > _MOST_HELD_BYTES:
-            self._reduce_queued()
-
     def _reduce_queued(self) -> None:
-        # Empty the queue first, so that a failure leaves no tensor to be reduced after it changed.
-        groups, self._groups, self._queued_bytes = self._groups, {}, 0
-        while groups:
-            self._reduce(*groups.popitem())
-
-    def _reduce(self, key: _GroupKey, group: list[_QueuedTensor]) -> None:
-        transfer, stream = self._open_transfer(), key.stream
-        with internals.unseen_by_modes(), stream.timed(transfer.spans):
-            rows = elements.stack([queued.values for queued in group])
-            if key.is_change:
-                rows = elements.widened(rows)
-                rows = rows - elements.widened(elements.stack([queued.before for queued in group]))
-            reduced = reductions.reduce_rows(stream, rows, key.units)
-        transfer.add_reduced(stream, reduced, [queued.row for queued in group], key.implied_zeros)
-
-
-def _flat_reals(values: Tensor) -> Tensor:
-    """Return a weight as a real vector of the same norm, with a complex number as its two parts."""
-    reals = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return reals.reshape(-1)
+        with internals.unseen_by_modes():
+            try:
+                if self._captured is not None:
+                    self._captured.jobs.launch()
+                if self._transfer is not None:
+                    self._transfer.jobs.launch()
+            finally:
+                if self._groups is not None:
+                    self._groups.reduce()
 
 
 def _usable_stream(tensor: Tensor) -> DeviceStream:
     """Return the tensor's current stream, or raise if that is capturing a CUDA graph."""
     stream = DeviceStream.of(tensor.device)
     if stream.is_capturing():
-        raise UnreadableError("it is part of a CUDA graph")
+        raise UnreadableError(_IN_GRAPH)
     return stream

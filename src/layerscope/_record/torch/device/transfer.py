@@ -3,11 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -20,52 +18,34 @@ from layerscope._frameworks.torch.device_streams import (
 )
 from layerscope._frameworks.torch.memory import dtype_name
 from layerscope._record.device_rows import PendingDeviceRows
+from layerscope._record.torch.device.kernel.choice import launcher_for
+from layerscope._record.torch.device.kernel.queue import JobQueue
 from layerscope._record.torch.device.reductions import DeviceReduction, packed_vectors
+from layerscope._record.torch.device.rows import DeviceRow, Repeats
 from layerscope._stats import layout as at
 from layerscope._stats.packing import Packed
 from layerscope._stats.row_buffer import RowBuffer, UnitHistory
 from layerscope._stats.rows import Series
 
+GradientNorms = dict[Series, tuple[int, float]]
+
 _NO_HISTORY = UnitHistory()
-_NO_ELEMENTS = np.zeros(at.PACKED_FIELDS)
 _NAN_DIGITS = slice(at.PACKED_COUNTS + 4, at.PACKED_COUNTS + 6)
-
-
-@dataclass(slots=True)
-class DeviceRow:
-    """A row whose numbers are still on a device. If its reduction fails, ``vector`` stays None."""
-
-    step: int
-    series: Series
-    call: int
-    # The length of the host's row buffer when this tensor was observed, which keeps the order.
-    place: int
-    dtype: str
-    scale: float | Tensor = 1.0
-    history: UnitHistory | None = None
-    # If only a sample was reduced, the number of elements that it represents.
-    stands_for: int = 0
-    units: int = 0
-    vector: NDArray[np.float64] | None = None
-    is_estimate: bool = False
-    # Called with the finished row's fields and the values of `numbers`.
-    review: Callable[..., None] | None = None
-    numbers: Sequence[Tensor] = ()
-
-    def leave_empty(self) -> None:
-        """Make this the row of a tensor with no elements."""
-        self.vector = _NO_ELEMENTS
 
 
 class StepTransfer:
     """The device tensors of one step, on their way to becoming rows on the host.
 
-    It keeps the tensors until the copy has arrived, so that no stream can reuse their memory.
+    It keeps the tensors until the copy has arrived, so that no stream can reuse their memory. The
+    step and norm of each gradient's first row go into ``norms``.
     """
 
-    def __init__(self, pending: PendingDeviceRows, step: int) -> None:
+    def __init__(self, pending: PendingDeviceRows, step: int, norms: GradientNorms) -> None:
+        self._norms = norms
         self.rows: list[DeviceRow] = []
         self.spans: list[EventPair] = []
+        self.untimed_seconds = 0.0
+        self.jobs, self.repeats = JobQueue(launcher_for, self.spans), Repeats()
         self._pending, self._step_rows = pending, pending.open(step)
         self._tensors: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
         self._streams: dict[torch.device, set[DeviceStream]] = defaultdict(set)
@@ -73,9 +53,15 @@ class StepTransfer:
         self._copies: list[tuple[torch.device, Tensor, Callable[[], None]]] = []
         self._arrived: dict[int, NDArray[Any]] = {}
 
+    @property
+    def actions(self) -> int:
+        """The number of actions that wait for the copy."""
+        return len(self._step_rows.actions)
+
     def is_capturing(self) -> bool:
         """Return whether any of the devices is capturing a CUDA graph."""
-        return any(DeviceStream.of(device).is_capturing() for device in self._streams)
+        devices = {*self._streams, *(block.stream.device for block in self.jobs.blocks)}
+        return any(DeviceStream.of(device).is_capturing() for device in devices)
 
     def add(self, stream: DeviceStream, tensor: Tensor) -> None:
         """Include a contiguous tensor in the copy. Nothing may change it afterwards."""
@@ -106,6 +92,9 @@ class StepTransfer:
         later.
         """
         try:
+            for block in self.jobs.blocks:
+                block.memory = block.memory[: block.used]
+                self.add(block.stream, block.memory)
             for device, tensors in self._tensors.items():
                 stream = copy_stream_after(device, self._streams[device])
                 with stream.entered():
@@ -118,13 +107,19 @@ class StepTransfer:
     def _make_rows(self, buffer: RowBuffer) -> None:
         """Wait for the copies, and add the finished rows to a row buffer."""
         self._read_copies()
-        if self.spans:
-            self._pending.charge(self._step_rows.step, seconds_in(self.spans))
+        if self.spans or self.untimed_seconds:
+            seconds = seconds_in(self.spans) + self.untimed_seconds
+            self._pending.charge(self._step_rows.step, seconds)
+        for block in self.jobs.blocks:
+            block.finish_rows(self._arrived[id(block.memory)])
+        # These come second, since a better estimate of an update replaces the kernel's.
         for reduced, rows, zeros in self._reductions:
             parts = [self._arrived[id(part)] for part in reduced.parts]
             for row, vector in zip(rows, packed_vectors(reduced, parts, zeros), strict=True):
                 row.vector, row.units = vector, sum(flags.shape[1] for flags in parts[2:])
         for row in self.rows:
+            if row.same_as is not None:
+                row.vector, row.units = row.same_as.vector, row.same_as.units
             if row.vector is None:
                 continue
             packed = Packed(row.vector, row.dtype, (), row.units, row.stands_for)
@@ -132,6 +127,10 @@ class StepTransfer:
             numbers = [self._number(number) for number in row.numbers]
             with buffer.lock:
                 finite = buffer.add_packed(row.step, row.series, row.call, packed, scale, history)
+                if row.series.kind == "grad" and row.call == 0:
+                    fields = buffer.latest()
+                    spoilt = math.nan if fields[at.NANS] else math.inf
+                    self._norms[row.series] = row.step, float(fields[at.NORM]) if finite else spoilt
                 if row.is_estimate:
                     buffer.latest()[at.ESTIMATED] = 1
                 if row.review is not None:

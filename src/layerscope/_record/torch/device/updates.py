@@ -28,6 +28,7 @@ from layerscope._stats.updates.check import most_chosen, signs, wide_picks
 from layerscope._stats.updates.evenness import Evenness, Row
 
 _CHUNK = 1 << 21
+_WIDENING = ("cuda", "meta")
 
 
 class MeasuredUpdate(NamedTuple):
@@ -75,16 +76,24 @@ class DeviceUpdateCheck:
 
     def __init__(self, on_absent: Callable[[str], None]) -> None:
         self.evenness = Evenness(on_absent)
-        self._sketch: Tensor | None = None
         self._before: _SavedRuns | _SavedRows | None = None
         # The runs that were read last time and how much each changed. Momentum moves them again.
         self._moved: tuple[Tensor, Tensor] | None = None
         self._named: Tensor | None = None
 
-    def begin(self, stream: DeviceStream, flat: Tensor) -> None:
-        """Prepare for an update, sketching the weight if a check is due."""
+    @property
+    def has_saved(self) -> bool:
+        """Whether any runs or rows were saved, which `measure` will read again."""
+        return self._before is not None
+
+    @property
+    def has_saved_runs(self) -> bool:
+        """Whether runs were saved for the coming update. Only a sketch can vouch for those."""
+        return isinstance(self._before, _SavedRuns)
+
+    def begin(self) -> None:
+        """Prepare for an update."""
         self._before = None
-        self._sketch = _sketch(stream, flat) if self.evenness.needs_sketch else None
 
     def see_gradient(self, stream: DeviceStream, flat: Tensor, *gradients: Tensor) -> None:
         """Save the runs of the weight where a dense gradient and any momentum are largest."""
@@ -111,36 +120,37 @@ class DeviceUpdateCheck:
         )
 
     def measure(
-        self, stream: DeviceStream, flat: Tensor, old: Tensor, new: Tensor
+        self,
+        stream: DeviceStream,
+        weight: Tensor,
+        sampled_change: Callable[[], Tensor],
+        sketched: bool,
     ) -> MeasuredUpdate:
-        """Measure the update that has just been made.
+        """Measure the update that has just been made to a weight's elements.
 
-        ``old`` and ``new`` are the ordinary samples of the weight from before and after it.
+        ``sampled_change`` returns the change of the ordinary sample. If the weight was
+        ``sketched``, the caller adds the sketches' norm to the numbers.
         """
-        before, earlier, self._before, self._sketch = self._before, self._sketch, None, None
-        numbers = []
-        if earlier is not None and earlier.device == flat.device:
-            self._sketch = _sketch(stream, flat)
-            gap = self._sketch - earlier
-            numbers.append(torch.where(gap[-1] > 0, torch.nan, gap[:-1].norm()))
+        before, self._before = self._before, None
+        judge = self.evenness.judge_sketched if sketched else self.evenness.judge_sample
+        if before is None:
+            return MeasuredUpdate(judge, [])
+        flat = flat_reals(weight)
         if isinstance(before, _SavedRows):
             table = flat.view(-1, before.values.size(1))
-            change = _difference(table[before.rows], before.values)
+            change = difference(table[before.rows], before.values)
             change = torch.where(_is_first(before.rows)[:, None], change, 0)
             sampled = elements.positions(stream, update_positions, len(flat)) // table.size(1)
-            strayed = _any_outside(_difference(new, old).abs() > 0, sampled, before.named)
+            strayed = _any_outside(sampled_change().abs() > 0, sampled, before.named)
             strayed |= _any_outside((change.abs() > 0).any(1), before.rows, before.named)
             reduced = reductions.reduce_in_chunks(stream, change, elements.UnitLayout())
-            numbers.insert(0, strayed.float())
-            return MeasuredUpdate(self._judge_sparse, numbers, reduced, len(flat) - change.numel())
-        judge = self.evenness.judge_sketched if numbers else self.evenness.judge_sample
-        if before is None:
-            return MeasuredUpdate(judge, numbers)
-        change = _difference(_read(flat, before.runs), before.values)
+            zeros = len(flat) - change.numel()
+            return MeasuredUpdate(self._judge_sparse, [strayed.float()], reduced, zeros)
+        change = difference(_read(flat, before.runs), before.values)
         self._moved = before.runs, _run_sizes(change)
         sample, chosen = change.tensor_split([before.sampled * UPDATE_RUN])
         return MeasuredUpdate(
-            judge, numbers, reductions.reduce_strata(stream, chosen, sample, len(flat))
+            judge, [], reductions.reduce_strata(stream, chosen, sample, len(flat))
         )
 
     def _judge_sparse(self, row: Row, strayed: float, norm: float | None = None) -> None:
@@ -165,8 +175,6 @@ class DeviceUpdateCheck:
             # Convert indices among the runs that were not chosen into indices among all runs.
             gaps = chosen - torch.arange(room, device=chosen.device)
             sample = sample + torch.searchsorted(gaps, sample, right=True)
-        if self._sketch is None:
-            self._sketch = _sketch(stream, flat)
         runs = torch.cat([sample, chosen])
         self._before = _SavedRuns(runs, len(sample), _read(flat, runs))
 
@@ -180,7 +188,19 @@ def reduce_table(stream: DeviceStream, table: Tensor, rows: Tensor) -> DeviceRed
     return reductions.reduce_strata(stream, table[rows].view(-1), sample, table.numel())
 
 
-def _sketch(stream: DeviceStream, flat: Tensor) -> Tensor:
+def flat_reals(values: Tensor) -> Tensor:
+    """Return a weight as a real vector of the same norm, with a complex number as its two parts."""
+    reals = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return reals.reshape(-1)
+
+
+def norm_between(earlier: Tensor, later: Tensor) -> Tensor:
+    """Return the norm of the change between two sketches, or NaN if an element went bad."""
+    gap = later - earlier
+    return torch.where(gap[-1] > 0, torch.nan, gap[:-1].norm())
+
+
+def sketch(stream: DeviceStream, flat: Tensor) -> Tensor:
     """Return ``SKETCH`` randomly signed sums of the finite elements, and a count of the others."""
     real = widest_real(flat.device)
     table = elements.positions(stream, _sign_table).unfold(0, SKETCH, 1)
@@ -215,7 +235,13 @@ def _as_runs(flat: Tensor) -> Tensor:
 
 def _run_sizes(flat: Tensor) -> Tensor:
     """Return the sum of the magnitudes in each run of elements."""
-    chunks = _as_runs(flat).split(_CHUNK // UPDATE_RUN)
+    runs = _as_runs(flat)
+    # CUDA widens these as it reads them, where other devices would copy all of them first.
+    is_narrow = flat.dtype in (torch.float16, torch.bfloat16) and flat.device.type in _WIDENING
+    if is_narrow or flat.dtype is torch.float32:
+        sizes: Tensor = torch.linalg.vector_norm(runs, 1, 1, dtype=torch.float32)
+        return sizes
+    chunks = runs.split(_CHUNK // UPDATE_RUN)
     return torch.cat([elements.reals(chunk).abs().sum(1) for chunk in chunks])
 
 
@@ -224,7 +250,7 @@ def _read(flat: Tensor, runs: Tensor) -> Tensor:
     return torch.cat([_as_runs(flat)[runs].view(-1), flat[len(flat) // UPDATE_RUN * UPDATE_RUN :]])
 
 
-def _difference(after: Tensor, before: Tensor) -> Tensor:
+def difference(after: Tensor, before: Tensor) -> Tensor:
     return elements.widened(after) - elements.widened(before)
 
 

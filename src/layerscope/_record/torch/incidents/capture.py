@@ -28,6 +28,7 @@ from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.trees import MOST_LEAVES, tensor_leaves
 from layerscope._record.session import Session
 from layerscope._record.spike_detector import Spike
+from layerscope._record.torch.device.elements import take
 from layerscope._record.torch.incidents.arguments import encode_argument, encoded_size
 from layerscope._record.torch.incidents.finiteness import float_values, non_finite
 from layerscope._record.torch.incidents.loss_terms import POWER, LossTerm, Output, find_terms
@@ -45,6 +46,9 @@ from layerscope._stats.layout import UPDATE_SAMPLE
 _DEFAULT_HELD_BYTES = 64 * 10**6
 _MOST_PLAIN_BYTES = 1 << 20
 _MOST_CALLS = 1024
+# To read the whole gradient of a language model's logits would double a light step's cost on a GPU.
+# It has come through a softmax, which spreads a NaN over its row, so a part of each row will do.
+_HUGE_BYTES, _MANY_CLASSES, _CLASSES_READ = 1 << 27, 8192, 64
 _LARGE_PRIME = 2_654_435_761
 # Where `forward` is called directly, each inner layer is an outermost call.
 _MOST_LAYER_CALLS = 8
@@ -597,5 +601,8 @@ def _sample_of(gradient: Tensor) -> Tensor:
     gradient, total = gradient.detach(), gradient.numel()
     places = torch.arange(min(total, UPDATE_SAMPLE), device=gradient.device) * _LARGE_PRIME % total
     values = float_values(gradient)
+    is_huge = values is not None and not values.is_cpu and values.nbytes >= _HUGE_BYTES
+    if values is not None and is_huge and values.size(-1) >= _MANY_CLASSES:
+        values = values[..., : values.size(-1) // _CLASSES_READ]
     peak = torch.linalg.vector_norm(gradient if values is None else values, torch.inf)
-    return torch.cat([peak.to(gradient.dtype)[None], gradient.take(places)])
+    return torch.cat([peak.to(gradient.dtype)[None], take(gradient, places)])

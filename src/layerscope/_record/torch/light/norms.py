@@ -29,7 +29,7 @@ def gradient_norms(
         if gradient is not None and (values := _values_of(gradient)) is not None:
             groups[values.device, values.dtype][probe] = values
     for (device, dtype), group in groups.items():
-        if device.type != "meta" and not DeviceStream.of(device).is_capturing():
+        if not (next(iter(group.values())).is_meta or DeviceStream.of(device).is_capturing()):
             # In half precision, a norm would have three digits, or overflow.
             wide = torch.promote_types(dtype, torch.float32)
             yield list(group), torch.stack(internals.norms_of(list(group.values()), 2, dtype=wide))

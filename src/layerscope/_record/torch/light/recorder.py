@@ -39,6 +39,8 @@ class _Measured:
 
     checks: list[Check] = field(default_factory=list)
     norms: dict[Series, float] = field(default_factory=dict)
+    # The gradients whose norms are taken from their rows, which saves a device a second reading.
+    from_rows: list[Series] = field(default_factory=list)
     # None unless the step is timed.
     spans: list[EventPair] | None = None
 
@@ -97,6 +99,11 @@ class LightRecorder:
         if not probes:
             return True
         self.has_results = True
+        if "grad" in self._session.plan.measured:
+            held = self._device.holds
+            self._measured.from_rows += [p.gradient.series for p in probes if held(p.parameter)]
+            if not (probes := [probe for probe in probes if not held(probe.parameter)]):
+                return True
         with torch.no_grad(), internals.unseen_by_modes(), self._timed(probes[0].parameter):
             for group, norms in gradient_norms(probes):
                 if isinstance(unscale, Tensor):
@@ -148,6 +155,10 @@ class LightRecorder:
     def _write(self, step: int, measured: _Measured, is_scaled: bool, *clipped: float) -> None:
         """Write a step's results. If they came from a device, this runs on a background thread."""
         session, norms = self._session, measured.norms
+        for series in measured.from_rows:
+            seen_in, norm = self._device.gradient_norms.get(series, (None, 0.0))
+            if seen_in == step:
+                norms[series] = norm
         if measured.spans:
             self._device_seconds = seconds_in(measured.spans)
         if measured.checks:

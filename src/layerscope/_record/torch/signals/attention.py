@@ -70,8 +70,8 @@ def measure_rows(reading: Reading, module: nn.Module, result: Any) -> AttentionR
         even = _even_rows(batch, heads, length, spread, first.device)
         rows = torch.cat([even, promise.argmax(-1, keepdim=True)], -1).unsqueeze(-1)
     logits = _fused_logits(reading, first, rows) if reading.form == FUSED else _pick(first, rows)
-    logs = logits.log_softmax(-1, torch.float32)
-    entropy = (logs.exp() * logs).nansum(-1).neg_()
+    shares = logits.softmax(-1, torch.float32)
+    entropy = shares.xlogy_(shares).nansum(-1).neg_()
     return AttentionRows(torch.stack([logits.amax(-1).float(), entropy]), spread, batch * length)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.device_streams import DeviceStream
 from layerscope._frameworks.torch.memory import is_dense
 from layerscope._frameworks.torch.sharding import is_dtensor, local_values
 from layerscope._record.session import Session
@@ -59,6 +60,8 @@ class ClippingRecord:
             self._note(weights, torch.nn.utils.get_total_norm(dense))
 
     def _note(self, weights: Iterable[Tensor], norm: Tensor) -> None:
+        if DeviceStream.of(norm.device).is_capturing():
+            return
         ours = self._registry.structure.parameters
         first = next((id(weight) for weight in weights if id(weight) in ours), None)
         if first is not None and first not in self.norms and (own := _own_share(norm)) is not None:
