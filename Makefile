@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+# The one that this torch brings on a GPU.
+TRITON ?= triton==3.7.1
 NEWEST ?= .venv-newest
 OLDEST ?= .venv-oldest
 
@@ -22,7 +24,7 @@ CORE_TESTS := $(addprefix tests/,store query dashboard views api/test_dask.py \
 demo: $(VENV)/.installed
 	@$(BIN)/layerscope demo
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev .tools/triton/.installed
 	$(BIN)/pytest -n 2 $(ARGS)
 
 # The newest zarr and icechunk need a newer Python. There is no framework in that environment.
@@ -69,6 +71,12 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --editable ".[$(EXTRAS)]" --group dev
 	$(INSTALL) --no-deps tf_keras
+	@touch $@
+
+# Only the kernel's tests load Triton: beside TensorFlow it can crash, and it changes torch.compile.
+.tools/triton/.installed: pyproject.toml | $(VENV)/.installed
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(INSTALL) --no-deps --no-compile --target $(@D) "$(TRITON); sys_platform == 'linux'"
 	@touch $@
 
 $(NEWEST)/.installed: pyproject.toml

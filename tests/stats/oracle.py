@@ -71,9 +71,10 @@ def assert_figures(row, array, tolerance=SINGLE_TOLERANCE):
     # A mean far from zero has to be good to a small part of the spread, not just of itself.
     mean_error = tolerance * min(abs_mean, 32 * std) + 1e-14 * abs_mean + grain
     assert row["mean"] == approx(float(scaled.mean()) * unit, rel=0, abs=mean_error)
-    assert row["std"] == approx(std, rel=5 * tolerance, abs=1e-15 * abs_mean * (std > 0) + grain)
+    # At the top of float64's range, one rounding decides whether a deviation or a norm is infinite.
+    found, std = np.minimum([row["std"], std], sys.float_info.max)
+    assert found == approx(std, rel=5 * tolerance, abs=1e-15 * abs_mean * (std > 0) + grain)
     assert row["abs_mean"] == approx(abs_mean, rel=tolerance, abs=grain)
-    # At the top of float64's range, one rounding decides whether a norm is infinite.
     found, norm = np.minimum(
         [row["norm"], float(np.linalg.norm(scaled)) * unit], sys.float_info.max
     )

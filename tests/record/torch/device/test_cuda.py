@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,12 +10,75 @@ import torch
 from torch import nn
 
 import layerscope
+from layerscope._frameworks.torch.device_streams import DeviceStream
 from layerscope._frameworks.torch.rng_autocast import RandomState
+from layerscope._record.torch.device.kernel import choice
 from tests.record import jobs
 from tests.record.oracle import assert_row, only_row, record, whole_run
 from tests.record.torch.device import devices
+from tests.record.torch.device.kernel import graphs, kernel_rows
+from tests.stats import test_figures as properties
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, params=["kernel", "operations"])
+def has_kernel(request, monkeypatch):
+    if request.param == "kernel":
+        pytest.importorskip("triton")
+        stream = DeviceStream.of(torch.device("cuda", torch.cuda.current_device()))
+        assert choice.launcher_for(stream), choice.failure_on(stream.device)
+    else:
+        monkeypatch.setenv("LAYERSCOPE_TRITON", "0")
+        monkeypatch.setattr(choice, "_verdicts", {})
+        monkeypatch.setattr(choice, "_launchers", {})
+    return request.param == "kernel"
+
+
+only_the_kernel = pytest.mark.parametrize("has_kernel", ["kernel"], indirect=True)
+
+
+@only_the_kernel
+def test_the_cpu_kernels_properties(monkeypatch):
+    monkeypatch.setattr(properties, "row_of", partial(kernel_rows.row_of, device="cuda"))
+    for name in (name for name in properties.NAMES if hasattr(torch, name)):
+        properties.test_any_bits_at_every_boundary(name)
+        properties.test_ordinary_values_at_every_boundary(name)
+        properties.test_constants_have_no_spread(name)
+    for case in properties.test_hard_scales.pytestmark[0].args[1]:
+        properties.test_hard_scales(*case)
+    properties.test_parts_grow_once_there_are_too_many(2**24 + 1)
+    properties.test_special_values_mixed_in()
+    properties.test_nearly_constant_arrays_with_awkward_values()
+    properties.test_blocks_of_unlike_scale()
+    properties.test_implied_zeros()
+    properties.test_scale()
+
+
+def test_the_same_tensor_has_the_same_row_every_time(tmp_path):
+    values = torch.randn(3001, 4099, device="cuda")
+    rows = devices.rows_for([values.detach() for _ in range(200)], tmp_path / "run")
+    assert len(rows[[*devices.ROUNDED, "min", "max", "zeros"]].drop_duplicates()) == 1
+
+
+@only_the_kernel
+@pytest.mark.parametrize("form", ["step", "passes", "callables"])
+@pytest.mark.parametrize("every", [1, 2])
+def test_replays_of_a_graph_give_the_eager_run(tmp_path, form, every):
+    graphs.assert_graph_gives_the_eager_run(tmp_path, "cuda", form, every=every)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_model_has_its_rows(tmp_path, mode):
+    job, x = jobs.plain(), torch.randn(5, 4, device="cuda")
+    compiled = torch.compile(job.model.cuda(), mode=mode)
+    with layerscope.watch(job.model, job.optimizer, path=tmp_path / "run", budget=None):
+        for _ in range(4):
+            job.optimizer.zero_grad()
+            (output := compiled(x)).sum().backward()
+            job.optimizer.step()
+        assert output.is_cuda
+    assert_row(only_row(whole_run(tmp_path / "run"), "activation", "", 3), output.cpu())
 
 
 def test_hard_numbers_have_numpys_figures(tmp_path):

@@ -1,11 +1,16 @@
 """The device path, run on the CPU, must give NumPy's figures and the kernel's rows."""
 
+import re
+import sys
 import weakref
 from contextlib import nullcontext
+from pathlib import Path
+from traceback import walk_stack
 
 import numpy as np
 import pytest
 import torch
+import torchgen
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -13,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 import layerscope
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.device_streams import DeviceStream
+from layerscope._record.boundary import GUARDED_CODE
 from layerscope._record.torch.device import reductions
 from layerscope._record.torch.device.elements import UnitLayout
 from layerscope._stats.packing import Packed
@@ -115,7 +121,7 @@ def test_scratch_is_eight_chunks_at_most(path, monkeypatch):
     """Sizes are a thirty-second of the real ones, where eight chunks are 256 MB."""
     assert 8 * reductions.CHUNK_BYTES == 256 << 20
     monkeypatch.setattr(reductions, "CHUNK_BYTES", 1 << 20)
-    monkeypatch.setattr("layerscope._record.torch.device.summariser._MOST_HELD_BYTES", 1 << 20)
+    monkeypatch.setattr("layerscope._record.torch.device.groups._MOST_HELD_BYTES", 1 << 20)
     large = torch.ones(1 << 22)
     tensors = [large, large.half()[::2], torch.ones(1 << 20, dtype=torch.complex64)]
     tensors += [large[: 100_000 + size] for size in range(30)] + [large[:50_000]] * 30
@@ -156,3 +162,39 @@ def test_a_further_layer_takes_few_further_operations(tmp_path, monkeypatch):
     deep, shallow = (launches(depth, True) - launches(depth, False) for depth in (12, 2))
     # A copy of the output and of its gradient, and two samples of the weight and of the bias.
     assert (deep - shallow) / 10 == 6
+
+
+def operations_on_mps():
+    """Return the operations that PyTorch's own table gives a kernel for MPS, or for any device."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = {e.partition("(")[0]: e for e in table.read_text().split("\n- func: ")[1:]}
+
+    def is_there(entry):
+        if re.search(r"^    [\w, ]*(MPS|Composite)", entry, re.M):
+            return True
+        if delegate := re.search(r"structured_delegate: (\S+)", entry):
+            return is_there(entries[delegate[1]])
+        return "  dispatch:" not in entry
+
+    return {name for name, entry in entries.items() if is_there(entry)}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_only_operations_that_mps_has_are_used(tmp_path, monkeypatch):
+    used = set()
+
+    class Lister(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if any(frame.f_code is GUARDED_CODE for frame, _ in walk_stack(sys._getframe())):
+                used.add(function.name().removeprefix("aten::"))
+            return function(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(internals, "unseen_by_modes", nullcontext)
+    monkeypatch.setattr(reductions, "CHUNK_BYTES", 1 << 14)
+    table = jobs.job_for(nn.Embedding(600, 32), lambda model: model(torch.tensor([7])).sum())
+    with Lister():
+        record(devices.busy_job("cpu"), tmp_path / "busy", quiet=True)
+        record(table, tmp_path / "table", quiet=True)
+        devices.rows_for([torch.ones(300, 300).half()[::2, ::2]], tmp_path / "strided")
+    assert "topk" in used and "take" not in operations_on_mps()
+    assert used - operations_on_mps() == set()

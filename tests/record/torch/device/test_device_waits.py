@@ -15,6 +15,7 @@ from layerscope._record.torch.device import summariser as device
 from tests.record import jobs
 from tests.record.oracle import unobserved, whole_run
 from tests.record.torch.device import devices
+from tests.record.torch.device.kernel import graphs
 
 aten = torch.ops.aten
 # These return a number, or a tensor whose size depends on values.
@@ -181,16 +182,41 @@ def test_no_thread_waits_for_the_device_once_a_capture_has_begun(path, streams, 
 
     waits, job = [], jobs.plain()
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda graph: None)
     monkeypatch.setattr(streams.Event, "synchronize", synchronize)
     with layerscope.watch(job.model, job.optimizer, path=path, snapshot_every=1):
         for _ in range(3):
             job.step()
-        torch.cuda.CUDAGraph.capture_begin(None)
+        torch.cuda.CUDAGraph.capture_begin(graph := nn.Identity())
         time.sleep(0.5)
         streams.capturing = False
+        torch.cuda.CUDAGraph.capture_end(graph)
     assert waits and not any(waits)
     assert set(whole_run(path).stats()["step"]) == {0, 1, 2}
     assert torch.cuda.CUDAGraph.capture_begin is begin
+
+
+def test_without_the_kernel_a_replay_is_still_a_step(path, monkeypatch):
+    graphs.simulate(monkeypatch)
+    graphs.train(path, "cpu", "step")
+    run = whole_run(path)
+    assert set(run.stats()["kind"]) == {"weight", "update"}
+    assert run.stats("update", "fc.bias")["step"].tolist() == [0, 1, 2]
+    assert "CUDA graph" in unobserved(run)
+
+
+def test_numbers_do_not_pile_up_under_a_graph_that_came_first(path, monkeypatch):
+    streams, job = graphs.simulate(monkeypatch), jobs.plain()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = job.step()
+    with layerscope.watch(job.model, job.optimizer, path=path) as recorder:
+        for _ in range(3):
+            graph.replay()
+            recorder.log(loss=loss)
+        assert streams.copies == 2
+        for _ in range(device._MOST_ACTIONS):
+            recorder.log(loss=loss)
+        assert streams.copies == 3
 
 
 def test_a_device_without_float64_logs_a_count_exactly(path, monkeypatch):
