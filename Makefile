@@ -3,6 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 # The one that this torch brings on a GPU.
 TRITON ?= triton==3.7.1
+STACKS ?= bitsandbytes==0.51.0 deepspeed==0.20.4 lomo-optim==0.1.1 opacus==1.6.0 peft==0.22.0 schedulefree==1.4.1 torchao==0.18.0
 NEWEST ?= .venv-newest
 OLDEST ?= .venv-oldest
 
@@ -24,7 +25,7 @@ CORE_TESTS := $(addprefix tests/,store query dashboard views api/test_dask.py \
 demo: $(VENV)/.installed
 	@$(BIN)/layerscope demo
 
-test: $(VENV)/.installed-dev .tools/triton/.installed
+test: $(VENV)/.installed-dev .tools/triton/.installed .tools/stacks/.installed
 	$(BIN)/pytest -n 2 $(ARGS)
 
 # The newest zarr and icechunk need a newer Python. There is no framework in that environment.
@@ -73,10 +74,17 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --no-deps tf_keras
 	@touch $@
 
-# Only the kernel's tests load Triton: beside TensorFlow it can crash, and it changes torch.compile.
+# tests/support/child_tests.py says why these two have folders of their own.
 .tools/triton/.installed: pyproject.toml | $(VENV)/.installed
 	rm -rf $(@D) && mkdir -p $(@D)
 	$(INSTALL) --no-deps --no-compile --target $(@D) "$(TRITON); sys_platform == 'linux'"
+	@touch $@
+
+# The second line has what they need beyond the dev group.
+.tools/stacks/.installed: pyproject.toml | $(VENV)/.installed
+	rm -rf $(@D) && mkdir -p $(@D)
+	[ "$$(uname)" != Linux ] || DS_BUILD_OPS=0 $(INSTALL) --no-deps --target $(@D) $(STACKS) \
+		einops hjson ninja py-cpuinfo
 	@touch $@
 
 $(NEWEST)/.installed: pyproject.toml

@@ -20,6 +20,7 @@ nav:
       - keras.md
       - jax.md
       - distributed.md
+      - stacks.md
       - storage.md
   - Analyse:
       - diagnosis.md
