@@ -240,6 +240,7 @@ def report(name):
             figures = f"{each.launches:6} launches{each.bytes / 1e9:8.2f} GB"
             print(f"  {label:6}{part:22}{figures}{1e3 * each.seconds:8.2f} ms")
     full, light = totals
+    print(f"  a light step adds {light.seconds / bare:.1%} to the bare one")
     stride = stride_for(bare, full.seconds, light.seconds)
     share = (full.seconds + (stride - 1) * light.seconds) / stride / bare
     results = [
