@@ -60,6 +60,8 @@ class OriginLog:
         self._written: dict[str, Any] | None = None
         # What held an infinity in the step before, as a mask does in every step.
         self._infinite: set[tuple[str, str]] = set()
+        # What has held a NaN that went no further, as a batch with missing values does.
+        self._harmless: set[tuple[str, str]] = set()
 
     def add(self, step: int, checks: Sequence[Check]) -> dict[str, Any]:
         """Take a step's checks in their order, and return the data of its event."""
@@ -74,6 +76,8 @@ class OriginLog:
             "partial": list(dict.fromkeys(c.layer for c in forward if c.is_partial))[:1],
         }
         self._infinite = {(c.of, c.layer) for c in forward if not (c.is_finite or c.has_nan)}
+        if first and forward[-1].is_finite and last is None:
+            self._harmless |= {(c.of, c.layer) for c in forward if c.has_nan}
         if data != self._written:
             self._written = data
             self._journal.event(step, ORIGIN_EVENT, **data)
@@ -81,11 +85,12 @@ class OriginLog:
         return data
 
     def _first_bad(self, checks: list[Check]) -> Check | None:
-        """Return the first check that found a NaN, or an infinity that is no mask."""
+        """Return the first check that found a NaN or an infinity which is not usual there."""
         for place, check in enumerate(checks):
-            if check.has_nan:
+            key = check.of, check.layer
+            if check.has_nan and key not in self._harmless:
                 return check
-            if check.is_finite or (check.of, check.layer) in self._infinite:
+            if check.is_finite or (key in self._infinite and not check.has_nan):
                 continue
             following = next((c for c in checks[place + 1 :] if c.of == "output"), None)
             is_absorbed = following is not None and following.is_finite

@@ -238,6 +238,22 @@ def test_an_overflow_that_a_scaler_skips_is_no_fault(path, place):
     assert layerscope.open_run(path).incident is None
 
 
+def test_missing_values_that_the_model_fills_in_are_not_blamed(path, place):
+    class Filling(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.nan_to_num())
+
+    def call(x):
+        x[0, 0, 0] = math.nan
+        return model(x)
+
+    model = Filling(*small())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(budget.Suspicion, "notice", lambda _: None)  # So that step BAD is light.
+        train(model, path, lambda *_: model[2].spring("forward"), call=call)
+    assert_origin(path, "forward", "2")
+
+
 def test_show_has_the_first_nan_of_a_light_step(path):
     model = small()
     train(model, path, lambda *_: model[2].spring("forward"))
