@@ -6,7 +6,7 @@ and nothing is timed.
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -73,7 +73,8 @@ class DeviceStream(NamedTuple):
 
     def is_capturing(self) -> bool:
         """Return whether work that is queued now would become part of the user's CUDA graph."""
-        if self.stream is None:
+        # The default stream cannot be captured, and asking takes several microseconds.
+        if self.stream is None or self.stream.cuda_stream == 0:
             return False
         api = streams_of(self.device)
         with api.device(self.device):  # PyTorch answers for the current device.
@@ -159,8 +160,10 @@ def copy_stream_after(device: torch.device, others: Iterable[DeviceStream]) -> D
     return DeviceStream(device, stream)
 
 
-def seconds_in(spans: Iterable[EventPair]) -> float:
-    """Return the total device time between each pair of finished events."""
+def seconds_in(spans: Sequence[EventPair]) -> float:
+    """Return the total device time between each pair of events, waiting for them if need be."""
+    for _, end in spans:
+        end.synchronize()
     return float(sum(start.elapsed_time(end) for start, end in spans)) / 1000
 
 

@@ -139,6 +139,8 @@ class Streams:
         outer = self
 
         class Stream:
+            cuda_stream = 1
+
             def __init__(self, device=None):
                 pass
 

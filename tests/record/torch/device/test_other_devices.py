@@ -11,6 +11,8 @@ from layerscope._frameworks.torch import device_streams
 from layerscope._frameworks.torch.rng_autocast import RandomState, random_state_kept
 from layerscope._profile.torch import trial_trainer
 from layerscope._profile.torch.device_asserts import CheckedArguments
+from layerscope._record import budget
+from tests.record import jobs
 from tests.record.oracle import whole_run
 from tests.record.torch.device import devices
 
@@ -62,6 +64,24 @@ def test_no_context_is_made_elsewhere_and_no_copy_holds_up_the_job(path, streams
     assert streams.current in streams.followed
     for step, weight in enumerate(weights):
         np.testing.assert_array_equal(whole_run(path).tensor("fc.weight", step=step), weight)
+
+
+def test_a_light_steps_checks_on_a_side_stream_are_waited_for(path, streams, monkeypatch):
+    class Aside(nn.Linear):
+        def __call__(self, x):
+            with streams.stream(side):
+                return super().__call__(x)
+
+    monkeypatch.setattr(budget, "FIRST_STEPS", 0)
+    monkeypatch.setattr(budget.CostMeter, "add", lambda self, _: setattr(self, "stride", 64))
+    side, job = streams.Stream(), jobs.job_for(nn.Sequential(Aside(4, 4), nn.Linear(4, 2)))
+    with layerscope.watch(job.model, job.optimizer, path=path, budget=0.05, quiet=True) as recorder:
+        for _ in range(4):
+            streams.followed.clear()
+            job.step()
+            recorder.flush()
+    assert not whole_run(path).steps()["recorded"].iloc[-1]
+    assert side in streams.followed
 
 
 def test_a_snapshot_needs_no_room_on_a_full_device(streams, monkeypatch):

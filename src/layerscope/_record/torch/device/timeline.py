@@ -68,7 +68,6 @@ def _measure(start: Any, laps: list[_DeviceLap]) -> Seconds:
     seconds: Seconds = defaultdict(float, {RECORDER: 0.0})
     start.synchronize()
     for phase, end, own_seconds in laps:
-        end.synchronize()
         # Events on different streams may finish out of order.
         elapsed = max(seconds_in([(start, end)]), 0.0)
         own = min(own_seconds, elapsed)

@@ -32,6 +32,8 @@ from layerscope._stats.signals import GRAD_NORM
 _TIMED_ONE_IN = 16
 _MOST_WAITING = 1024
 
+_Extremes = list[tuple[Check, Sequence[Tensor]]]
+
 
 @dataclass
 class _Measured:
@@ -61,8 +63,8 @@ class LightRecorder:
         self._structure: object = None
         self._roots: set[str] = set()
         self._measured, self.has_results = _Measured(), False
-        # The checks whose extremes are still on a device, by device and dtype.
-        self._waiting: dict[object, list[tuple[Check, Sequence[Tensor]]]] = defaultdict(list)
+        # The checks whose extremes are still on a device, by stream and dtype.
+        self._waiting: dict[tuple[DeviceStream, torch.dtype], _Extremes] = defaultdict(list)
         self._light_steps, self._device_seconds = 0, 0.0
 
     def start_step(self, plan: StepPlan) -> None:
@@ -127,9 +129,10 @@ class LightRecorder:
         self._session.device_rows.after_rows(write, *clipped)
 
     def _timed(self, tensor: Tensor) -> AbstractContextManager[None]:
-        spans, stream = self._measured.spans, DeviceStream.of(tensor.device)
-        is_timed = spans is not None and self._device.holds(tensor) and not stream.is_capturing()
-        return stream.timed(spans) if spans is not None and is_timed else nullcontext()
+        if (spans := self._measured.spans) is None or not self._device.holds(tensor):
+            return nullcontext()
+        stream = DeviceStream.of(tensor.device)
+        return nullcontext() if stream.is_capturing() else stream.timed(spans)
 
     def _read(self, check: Check, values: Tensor) -> None:
         self._measured.checks.append(check)
@@ -139,18 +142,20 @@ class LightRecorder:
             return
         with self._timed(values):
             extremes = _extremes(check, values)
-        (waiting := self._waiting[values.device, values.dtype]).append((check, extremes))
+        waiting = self._waiting[DeviceStream.of(values.device), values.dtype]
+        waiting.append((check, extremes))
         if len(waiting) >= _MOST_WAITING:
             self._send()
 
     def _send(self) -> None:
         """Put the waiting extremes into the step's copy to the host."""
         waiting, self._waiting = self._waiting, defaultdict(list)
-        for group in waiting.values():
-            with internals.unseen_by_modes():
+        for (stream, _), group in waiting.items():
+            # Another stream could read the extremes too early, or after their memory's reuse.
+            with internals.unseen_by_modes(), stream.entered():
                 values = torch.stack([value for _, extremes in group for value in extremes])
                 values = values.to(torch.promote_types(values.dtype, torch.float32))
-            self._device.when_arrived(partial(_fill_checks, [c for c, _ in group]), values)
+                self._device.when_arrived(partial(_fill_checks, [c for c, _ in group]), values)
 
     def _write(self, step: int, measured: _Measured, is_scaled: bool, *clipped: float) -> None:
         """Write a step's results. If they came from a device, this runs on a background thread."""
