@@ -20,6 +20,7 @@ Elements = tuple[Tensor, int, int, int]
 # By item size, an integer dtype through which any tensor's bits can be viewed.
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CODES = {getattr(torch, name): code for name, code in CODES.items() if hasattr(torch, name)}
+_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in _CODES}
 _PLAIN = (Tensor, nn.Parameter)
 # An address this high cannot be a mere offset, which saves asking for the offset.
 _BEYOND_ANY_OFFSET = 1 << 40
@@ -30,14 +31,15 @@ class UnreadableError(Exception):
     """Raised for a tensor whose values cannot be read. The message says why."""
 
 
-def locate_plain(tensor: Tensor) -> tuple[int, int, int, torch.Size] | None:
+def locate_plain(tensor: Tensor, anywhere: bool = False) -> tuple[int, int, int, torch.Size] | None:
     """Return the address, dtype code, element count and shape of a contiguous CPU tensor.
 
     Any other tensor gives None. This runs for every recorded tensor, between two layers, where the
     processor's caches are cold and each call into PyTorch costs microseconds. So it makes as few
     calls as it can, and finds sparse, nested and wrapped tensors by the errors that they raise.
+    With ``anywhere``, the tensor may be on any device.
     """
-    if type(tensor) not in _PLAIN or not tensor.is_cpu:
+    if type(tensor) not in _PLAIN or not (anywhere or tensor.is_cpu):
         return None
     try:
         code, address, shape = _CODES[tensor.dtype], tensor.data_ptr(), tensor.shape
@@ -88,7 +90,7 @@ def locate(tensor: Tensor) -> Elements:
 
 def dtype_name(tensor: Tensor) -> str:
     """Return the name of a tensor's dtype, such as "float32"."""
-    return str(tensor.dtype).removeprefix("torch.")
+    return _NAMES.get(dtype := tensor.dtype) or str(dtype).removeprefix("torch.")
 
 
 def is_sparse(tensor: Tensor) -> bool:

@@ -19,6 +19,7 @@ from layerscope._frameworks.torch.memory import (
     UnreadableError,
     dtype_name,
     is_packed,
+    locate_plain,
     stored_elements,
 )
 from layerscope._stats.dtypes import CODES, FLOAT32
@@ -40,6 +41,11 @@ def elements_of(tensor: Tensor, unit_axis: int | None = None) -> tuple[Tensor, U
 
     The implied zeros of a sparse tensor are left out.
     """
+    if plain := locate_plain(tensor, anywhere=True):
+        if unit_axis is None or len(shape := plain[3]) < 2 or not plain[2]:
+            return tensor.detach(), UnitLayout()
+        axis = unit_axis % len(shape)
+        return tensor.detach(), UnitLayout(shape[axis], prod(shape[axis + 1 :]))
     has_units = tensor.layout is torch.strided and not tensor.is_nested
     values = stored_elements(_without_repeats(tensor) if tensor.is_sparse else tensor)
     if not (values.is_complex() or dtype_name(values) in CODES):
