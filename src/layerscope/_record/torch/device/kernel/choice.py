@@ -6,10 +6,13 @@ process of its own, since an illegal access would end the training's CUDA contex
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,10 +24,14 @@ from layerscope._record.torch.device.kernel.launcher import Launcher
 from layerscope._store.filesystem.folder import make_private_folder, private_folder
 from layerscope._util.atomic_write import atomic_write
 
+if sys.platform != "win32":
+    import fcntl
+
 PASSED = "passed"
 # The check's exit status if the device had no room for another process. That is not remembered.
 NO_ROOM = 75
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS, _POLL_SECONDS = 300, 0.2
+_SHORTAGES = ("out of memory", "No space left", "quota exceeded")
 _CHECK = f"{__package__}.self_check"
 
 _lock = threading.Lock()
@@ -35,12 +42,15 @@ _verdicts: dict[torch.device, str | None] = {}
 
 def launcher_for(stream: DeviceStream) -> Launcher | None:
     """Return the launcher of a stream, or None if its device does without the kernel."""
-    if stream not in _launchers:
-        with _lock:
-            if stream.device not in _verdicts:
-                _verdicts[stream.device] = _verdict(stream.device)
-            _launchers[stream] = Launcher(stream) if _verdicts[stream.device] == PASSED else None
-    return _launchers[stream]
+    try:
+        return _launchers[stream]
+    except KeyError:
+        pass
+    with _lock:
+        if stream.device not in _verdicts:
+            _verdicts[stream.device] = _verdict(stream.device)
+        has_passed = _verdicts[stream.device] == PASSED
+        return _launchers.setdefault(stream, Launcher(stream) if has_passed else None)
 
 
 def failure_on(device: torch.device) -> str | None:
@@ -66,16 +76,39 @@ def _verdict(device: torch.device) -> str | None:
     if "tensorflow" in sys.modules and "triton" not in sys.modules:
         return "loading Triton after TensorFlow can crash the process, so import triton first"
     file = private_folder("kernel-checks") / _name_for(device, triton)
-    with suppress(OSError):
-        verdict = file.read_text()
-        return verdict if verdict == PASSED else f"{verdict}; to check again, delete {file}"
-    verdict, is_final = _run_check(device)
-    if is_final:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with ExitStack() as stack:
+        if not os.path.exists(file):
+            stack.enter_context(_after_other_checks(deadline))
         with suppress(OSError):
-            make_private_folder("kernel-checks")
-            with atomic_write(file) as temporary:
+            verdict = file.read_text()
+            return verdict if verdict == PASSED else f"{verdict}; to check again, delete {file}"
+        verdict, is_final = _run_check(device, deadline - time.monotonic())
+        if is_final:
+            with suppress(OSError), atomic_write(file) as temporary:
                 Path(temporary).write_text(verdict)
     return verdict
+
+
+@contextmanager
+def _after_other_checks(deadline: float) -> Iterator[None]:
+    """Wait for a check that another rank is running, or else have the others wait for this block.
+
+    Those that have waited go on together, so a check that leaves no verdict forms no queue.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            folder = make_private_folder("kernel-checks")
+            if sys.platform != "win32":
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                kind = fcntl.LOCK_EX
+                while time.monotonic() < deadline:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+                        break
+                    kind = fcntl.LOCK_SH
+                    time.sleep(_POLL_SECONDS)
+        yield
 
 
 def _name_for(device: torch.device, triton: ModuleSpec) -> str:
@@ -85,14 +118,19 @@ def _name_for(device: torch.device, triton: ModuleSpec) -> str:
         kind = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     # Triton's first file holds its version, and reading that is far quicker than importing it.
     files = Path(str(triton.origin)), *sorted(Path(__file__).parent.glob("*.py"))
-    facts = torch.__version__, kind, [file.read_bytes() for file in files]
+    # Triton needs a C compiler, which the user may install after a failure.
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    facts = torch.__version__, kind, has_compiler, [file.read_bytes() for file in files]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def _run_check(device: torch.device) -> tuple[str, bool]:
+def _run_check(device: torch.device, seconds: float) -> tuple[str, bool]:
     """Return the check's verdict, and whether another try would give the same."""
-    command = [sys.executable, "-m", _CHECK, str(device)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
+    if getattr(sys, "frozen", False) or not sys.executable:
+        return "this program has no Python to run its check with", False
+    # Without -P, a file in the working folder could stand in for a module.
+    command = [sys.executable, "-P", "-m", _CHECK, str(device)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
         done = subprocess.run(
             command,
@@ -101,7 +139,7 @@ def _run_check(device: torch.device) -> tuple[str, bool]:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            timeout=seconds,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -109,6 +147,7 @@ def _run_check(device: torch.device) -> tuple[str, bool]:
     if done.returncode == 0 and PASSED in done.stdout.split():
         return PASSED, True
     last = done.stderr.strip().rpartition("\n")[2][:300]
-    # An interrupt, a termination or a kill says nothing about the kernel.
-    is_final = done.returncode not in (NO_ROOM, -2, -9, -15)
+    # A hang-up, an interrupt, a kill or a termination says nothing about the kernel.
+    is_final = done.returncode not in (NO_ROOM, -1, -2, -9, -15)
+    is_final &= not any(words in done.stderr for words in _SHORTAGES)
     return f"its check failed ({last or f'exit status {done.returncode}'})", is_final

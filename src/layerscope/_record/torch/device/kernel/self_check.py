@@ -100,12 +100,8 @@ def main() -> None:
     except RuntimeError as error:  # The device is full, or serves only one process.
         print(str(error).partition("\n")[0], file=sys.stderr)
         sys.exit(NO_ROOM)
-    try:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            check(device)
-    except torch.OutOfMemoryError:
-        print("the device is out of memory", file=sys.stderr)
-        sys.exit(NO_ROOM)
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        check(device)
     print(PASSED)
 
 
