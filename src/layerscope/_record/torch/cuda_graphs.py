@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ import torch
 
 from layerscope._frameworks.patches import Patches
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.trees import MOST_LEAVES, tensor_leaves
 from layerscope._record.plan import StepPlan
 from layerscope._record.steps import OPEN
 from layerscope._record.torch.device.captured import CapturedRows
@@ -79,12 +81,20 @@ class GraphRecords:
             if getattr(found, "__module__", None) == "torch.cuda.graphs":
                 patches.wrap(module, _MAKE_GRAPHED, partial(_between, begin, end, end))
 
-    def enter(self, probe: LayerProbe, trains: bool) -> StepPlan | None:
+    def enter(self, probe: LayerProbe, inputs: Any, trains: bool) -> StepPlan | None:
         """Return the plan for an outermost call in a rehearsal."""
         if self._capture is None or not trains:
             return None
         self._capture.entry = self._capture.entry or probe
+        leaves = islice(tensor_leaves(inputs), MOST_LEAVES)
+        self._capture.rows.inputs += [tensor.detach() for _, tensor in leaves]
         return self._plan
+
+    def _prepare_layers(self) -> None:
+        # While an autograd graph lives, the parameters' gradients are accumulated on its stream.
+        # A capture that had to wait for that stream would fail.
+        self._watcher.end_survey()
+        self._watcher.hook_all_layers()
 
     def _begin_warm_up(self, callables: Any) -> None:
         """Take the hooks off the modules for `make_graphed_callables`, which refuses any.
@@ -92,7 +102,7 @@ class GraphRecords:
         Those modules' own calls stay outside the graph, where the hooks see them again.
         """
         self.is_rehearsing = self._is_warming_up = True
-        self._watcher.hook_all_layers()
+        self._prepare_layers()
         for module in callables if isinstance(callables, tuple) else (callables,):
             if probe := self._watcher.registry.layers.get(id(module)):
                 probe.detach()
@@ -114,7 +124,7 @@ class GraphRecords:
         # A capture in the middle of a model's call, as a compiler makes, leaves that call alone.
         if self._state.outermost is not None or internals.in_backward_pass():
             return
-        watcher.hook_all_layers()
+        self._prepare_layers()
         gradients = self._state.gradients
         for owner, name, value in (
             (session, "plan", StepPlan(self._plan.step, False, kinds)),

@@ -297,6 +297,11 @@ class TorchWatcher(Watcher):
         """Give every layer both its hooks, until the next step or call sets them anew."""
         self._set_hooks(HookLevel.ALL)
 
+    def end_survey(self) -> None:
+        """Stop tracing which layer feeds which, and so let go of the step's autograd graph."""
+        if self._call_state.survey is not None:
+            self._write_dataflow(self._call_state.survey)
+
     def enter_replay(self, entry: LayerProbe) -> None:
         """Open the step for a call of a model that a CUDA graph is about to replay."""
         if self._first_entry is not None:
@@ -392,7 +397,8 @@ class TorchWatcher(Watcher):
         session = self.session
         self._signals.abandon_call()
         if self._graphs.is_rehearsing:
-            return self._graphs.enter(probe, torch.is_grad_enabled() or self._is_inference())
+            trains = torch.is_grad_enabled() or self._is_inference()
+            return self._graphs.enter(probe, (args, kwargs), trains)
         self.policy.before_call(probe)
         if is_tracing() or torch.compiler.is_compiling():
             return None

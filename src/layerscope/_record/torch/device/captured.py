@@ -21,10 +21,15 @@ class CapturedRows:
 
     Make it before the capture begins, and keep it for as long as the graph may be replayed, since
     the graph writes to its memory. It holds nothing of the model or the session.
+
+    Attributes:
+        inputs: The model's arguments. The graph reads them even if the model does not, so the user
+            must not be able to free them.
     """
 
     def __init__(self, device: torch.device, has_kernel: bool) -> None:
         self.rows: list[DeviceRow] = []
+        self.inputs: list[Tensor] = []
         self.jobs, self.repeats = JobQueue(self._launcher_for, None), Repeats()
         self._device = device
         # Memory from the graph's own pool could be overwritten early in a replay.

@@ -22,6 +22,7 @@ from layerscope._record.torch.device.captured import CapturedRows
 from layerscope._record.torch.device.groups import GroupQueue
 from layerscope._record.torch.device.kernel import choice
 from layerscope._record.torch.device.kernel.jobs import Job
+from layerscope._record.torch.device.kernel.launcher import loaded_job
 from layerscope._record.torch.device.rows import DeviceRow
 from layerscope._record.torch.device.transfer import GradientNorms, StepTransfer
 from layerscope._record.torch.device.updates import DeviceUpdateCheck, reduce_table
@@ -39,6 +40,7 @@ _MOST_ROWS, _MOST_ACTIONS = 4096, 512
 _MOST_INFLATED = 1 << 28
 _REPEATED_KINDS = frozenset({"activation", "activation_grad", "input", "input_grad"})
 _IN_GRAPH = "it is part of a CUDA graph"
+_NOT_LOADED = f"{_IN_GRAPH}, and no step before the capture had a tensor of its dtype and layout"
 
 
 class DeviceSummariser:
@@ -116,14 +118,21 @@ class DeviceSummariser:
             if not count:
                 row.leave_empty()
                 return
+            job = None
+            if captured:
+                job = loaded_job(elements.reals(values) if values.is_complex() else values, units)
+                if job is None:
+                    raise UnreadableError(_NOT_LOADED)
             if is_plain and series.kind in _REPEATED_KINDS:
                 row.same_as = target.repeats.original_of(row, tensor, (stream, units))
                 if row.same_as is not None:
                     return
             inflated = not values.is_contiguous() and is_inflated(values.shape, values.stride())
-            if captured or (self._has_kernel(stream) and not (inflated and count > _MOST_INFLATED)):
+            if not job and self._has_kernel(stream) and not (inflated and count > _MOST_INFLATED):
                 values = elements.reals(values) if values.is_complex() else values
-                target.jobs.add(stream, Job(values, units, self._in_batch), row, zeros)
+                job = Job(values, units, self._in_batch)
+            if job:
+                target.jobs.add(stream, job, row, zeros)
                 if not self._in_batch:
                     target.jobs.launch()
             elif inflated or count > reductions.most_elements(values):
@@ -292,7 +301,10 @@ class DeviceSummariser:
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         device = torch.device("cpu") if index is None else torch.device("cuda", index)
         with self._lock, internals.unseen_by_modes():
-            self._captured = CapturedRows(device, self._has_kernel(DeviceStream.of(device)))
+            stream = DeviceStream.of(device)
+            if launcher := choice.launcher_for(stream):
+                self._session.boundary.guard("a CUDA graph", launcher.load_usual)()
+            self._captured = CapturedRows(device, self._has_kernel(stream))
             return self._captured
 
     def end_capture(self) -> None:

@@ -10,14 +10,16 @@ from torch.utils._pytree import tree_leaves
 import layerscope
 from layerscope._frameworks.torch import device_streams, internals
 from layerscope._record.torch.device.kernel import launcher
+from layerscope._record.torch.device.kernel.jobs import JOB_FIELDS, LAUNCH_FIELDS
 from tests.record import jobs
 from tests.record.oracle import whole_run
 from tests.record.torch.device import devices
 
 
 def simulate(monkeypatch):
-    """As on CUDA, a capture changes no tensor, and a replay runs no Python of the model's."""
+    """As on CUDA, a capture changes no tensor and loads no kernel, and a replay runs no Python."""
     streams, start, capturing = devices.Streams(), launcher.start_kernel, []
+    loaded = set()
 
     class Graph(TorchDispatchMode):
         def capture_begin(self):
@@ -52,9 +54,12 @@ def simulate(monkeypatch):
                 work()
 
     def start_kernel(*arguments):
+        constants = arguments[1][LAUNCH_FIELDS + JOB_FIELDS :]
         if capturing:
+            assert constants in loaded
             capturing[0].work.append(lambda: start(*arguments))
         else:
+            loaded.add(constants)
             start(*arguments)
 
     @contextmanager
@@ -68,6 +73,7 @@ def simulate(monkeypatch):
     monkeypatch.setattr(device_streams, "streams_of", lambda device: streams)
     monkeypatch.setattr(internals, "unseen_by_modes", nullcontext)
     monkeypatch.setattr(launcher, "start_kernel", start_kernel)
+    monkeypatch.setattr(launcher, "_loaded", set())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", graph)
     monkeypatch.setattr(torch.cuda.graphs, "graph_pool_handle", lambda: None)

@@ -1,6 +1,9 @@
 """Trainings that are recorded through the Triton kernel. See test_kernel.py."""
 
 import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,8 +95,75 @@ def test_a_graph_that_outlives_its_recorder_reads_nothing(path, monkeypatch):
     assert (block.memory == 7).all()
 
 
+def test_a_capture_reads_with_the_kernels_that_are_loaded(path, monkeypatch):
+    graphs.simulate(monkeypatch)
+    base = torch.randn(6, 32)
+    tensors = [base[:, :16], base[::2, ::3], base[1, 1], base.double(), base.to(torch.int8)]
+    layers = nn.ModuleList(devices.Show() for _ in tensors)
+    with layerscope.watch(layers, path=path, kinds=["activation"], budget=None, quiet=True):
+        layers[3](tensors[3])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for layer, tensor in zip(layers, tensors, strict=True):
+                layer(tensor)
+        graph.replay()
+    rows = devices.table(path).query("kind == 'activation' and step == 1")
+    devices.assert_true_rows(rows, tensors[:4])
+    assert "no step before the capture" in unobserved(whole_run(path))
+
+
+def test_a_graph_keeps_an_input_that_only_the_recorder_reads(path, monkeypatch):
+    class Ignores(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x)
+
+    graphs.simulate(monkeypatch)
+    model, x, mask = Ignores(4, 2), torch.ones(3, 4), torch.ones(3)
+    memory = weakref.ref(mask.untyped_storage())
+    with layerscope.watch(model, path=path, quiet=True):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            model(x, mask)
+        del mask
+        assert memory() is not None
+        graph.replay()
+
+
+def test_a_capture_inherits_no_node_from_a_warm_up(path, monkeypatch):
+    def accumulator():
+        return job.model.fc.weight.view(-1).grad_fn.next_functions[0][0]
+
+    graphs.simulate(monkeypatch)
+    job = jobs.plain()
+    with layerscope.watch(job.model, job.optimizer, path=path, kinds=["activation"], quiet=True):
+        output = job.model(torch.ones(5, 4))
+        accumulator().metadata["stream"] = "the warm-up's"
+        del output
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            assert not accumulator().metadata
+
+
+def test_ranks_share_one_self_check(tmp_path, monkeypatch):
+    code = f"import time; open({str(tmp_path / 'runs')!r}, 'a').write('x'); time.sleep(0.5)"
+    (tmp_path / "slow_check.py").write_text(f"{code}; print('passed')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("LAYERSCOPE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(choice, "_CHECK", "slow_check")
+    with ThreadPoolExecutor(8) as ranks:
+        assert list(ranks.map(choice._verdict, [CPU] * 8)) == [choice.PASSED] * 8
+    assert (tmp_path / "runs").read_text() == "x"
+
+
+def test_a_frozen_program_is_not_started_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERSCOPE_HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(subprocess, "run", None)
+    assert "no Python" in choice._verdict(CPU)
+
+
 def test_the_self_check_passes_once_in_a_process_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERSCOPE_HOME", str(tmp_path))
+    (tmp_path / "random.py").write_text("raise SystemExit('a file of the user')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
     assert choice._verdict(CPU) == choice.PASSED
     monkeypatch.setattr(subprocess, "run", None)
     assert choice._verdict(CPU) == choice.PASSED
@@ -116,6 +186,7 @@ def test_the_self_check_notices_a_wrong_result(monkeypatch):
         ("raise SystemExit('it differs')", "it differs", True),
         ("import os; os._exit(139)", "exit status 139", True),
         (f"raise SystemExit({choice.NO_ROOM})", "exit status", False),
+        ("raise RuntimeError('Triton Error [CUDA]: out of memory')", "out of memory", False),
     ],
 )
 def test_a_failed_check_falls_back_with_a_warning(tmp_path, monkeypatch, code, words, is_kept):

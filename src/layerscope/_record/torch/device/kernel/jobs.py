@@ -67,6 +67,8 @@ class Geometry(NamedTuple):
 class Job:
     """One tensor for the kernel to read. It holds all the memory that the launch will touch.
 
+    With ``any_layout``, it takes its format's slowest variant, which can read every tensor.
+
     Attributes:
         values: The tensor, or a copy if it has too many axes.
         geometry: How its elements are read.
@@ -84,9 +86,11 @@ class Job:
         *("out", "sketch", "units", "values"),
     )
 
-    def __init__(self, values: Tensor, units: UnitLayout, is_listed: bool) -> None:
-        strides = None if values.is_contiguous() else values.stride()
-        is_aligned = values.data_ptr() % 16 == 0
+    def __init__(
+        self, values: Tensor, units: UnitLayout, is_listed: bool, any_layout: bool = False
+    ) -> None:
+        strides = None if values.is_contiguous() and not any_layout else values.stride()
+        is_aligned = values.data_ptr() % 16 == 0 and not any_layout
         geometry = _geometry(values.dtype, values.shape, strides, is_aligned, is_listed)
         if geometry is None:
             values = values.contiguous()
@@ -180,4 +184,4 @@ def _merged_axes(shape: torch.Size, strides: tuple[int, ...]) -> tuple[list[int]
         elif size > 1:
             sizes.append(size)
             steps.append(stride)
-    return sizes, steps
+    return sizes or [1], steps or [1]

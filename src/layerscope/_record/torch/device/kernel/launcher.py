@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,10 @@ from layerscope._stats.sampling import POINTS
 from layerscope._stats.schema import SAMPLE
 
 _NO_JOB = (0,) * at.JOB_FIELDS
+_USUAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
+
+# The variants for a single job that have been launched on each device, and so are loaded there.
+_loaded: set[tuple[torch.device, Variant]] = set()
 
 
 class Launcher:
@@ -40,6 +44,7 @@ class Launcher:
         if len(jobs) == 1 or self._gate is not None:
             for job in jobs:
                 self._start(job.programs, job.variant, 0, 0, job.fields())
+                _loaded.add((self._stream.device, job.variant))
             return
         groups: dict[Variant, list[Job]] = {}
         for job in jobs:
@@ -52,9 +57,17 @@ class Launcher:
                 table = self._stream.upload(np.array(rows, np.int64))
                 self._start(programs, variant, table.data_ptr(), len(some), _NO_JOB)
 
-    def figures(self, values: Tensor) -> Tensor:
+    def load_usual(self) -> None:
+        """Load enough variants for `loaded_job` to read any tensor of a usual dtype."""
+        device = self._stream.device
+        for dtype, any_layout in product(_USUAL_DTYPES, (False, True)):
+            values = torch.zeros(1, dtype=dtype, device=device)
+            if (device, Job(values, UnitLayout(), False, any_layout).variant) not in _loaded:
+                self.figures(values, any_layout)
+
+    def figures(self, values: Tensor, any_layout: bool = False) -> Tensor:
         """Return the ten `reductions._figures` of a real tensor, as one row."""
-        job = Job(values, UnitLayout(), False)
+        job = Job(values, UnitLayout(), False, any_layout)
         out = values.new_empty((1, job.output_length), dtype=torch.float64)
         job.out = out.data_ptr()
         self.launch([job])
@@ -73,9 +86,21 @@ class Launcher:
         start_kernel(programs, (*memory, listed, *fields, *variant, listed > 0), variant.options)
 
 
+def loaded_job(values: Tensor, units: UnitLayout) -> Job | None:
+    """Return a job whose variant is loaded already, if there is one, for use in a CUDA graph.
+
+    CUDA may refuse to load a kernel during a capture, as in vllm-project/vllm#36634.
+    """
+    jobs = (Job(values, units, False, any_layout) for any_layout in (False, True))
+    return next((job for job in jobs if (values.device, job.variant) in _loaded), None)
+
+
 def start_kernel(programs: int, arguments: Sequence[int], options: dict[str, int]) -> None:
     """Start the kernel on the current device and stream, compiling its variant if need be."""
-    _kernel()[(programs,)](*arguments, **options)
+    kernel = _kernel()
+    kernel[(programs,)](*arguments, **options)
+    # At each launch, `JITFunction.run` would check that none of these constants has changed.
+    getattr(kernel, "used_global_vals", {}).clear()
 
 
 @cache
