@@ -120,7 +120,8 @@ class Run:
         Beside the recorder's settings, it has ``format_version``, ``created``, ``status``,
         ``error`` and ``attempts``. What is lacking is listed under ``gaps``, ``missing_ranks``,
         ``unobserved``, ``thinned``, ``thinned_snapshots`` and ``damaged``. ``status`` is
-        ``"running"`` while the recorder lives.
+        ``"running"`` while the recorder lives. ``grad`` tells whether that kind is taken
+        ``"before_clipping"`` or ``"after_clipping"``.
         """
         reader, catalog = self._source.reader, self._source.catalog()
         reader.check_footers()

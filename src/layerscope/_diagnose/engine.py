@@ -72,6 +72,7 @@ RULES: tuple[Rule, ...] = (
     rounding.loss_scale_collapse,
     losses.loss_spike,
     skips.skipped_updates,
+    skips.withheld_updates,
     losses.divergence,
     outcome.plateau,
     outcome.crashed,
@@ -223,7 +224,7 @@ def _apply_rules(history: RunHistory) -> list[Finding]:
         except CannotCheckError as error:
             unchecked[str(error)].append(rule.__name__)
     findings += _apply_quietly(SIGNAL_RULES, history)
-    if any(finding.kind == "non_finite" for finding in findings):
+    if any(f.kind == "non_finite" and f.severity != "info" for f in findings):
         unchecked.pop("too few steps were recorded", None)  # The NaN is why.
         if len(history.recorded_steps) and not len(history.usable_steps):
             unchecked.clear()  # It spoiled the very first step, so no other rule has a sound one.

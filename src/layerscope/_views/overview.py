@@ -198,6 +198,7 @@ def as_data(overview: Overview) -> dict[str, Any]:
     data = {
         "path": overview.path,
         "status": meta["status"],
+        "grad": meta.get("grad"),
         "steps": {
             "first": steps[0] if len(steps) else None,
             "last": steps[-1] if len(steps) else None,

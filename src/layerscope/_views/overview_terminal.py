@@ -74,6 +74,8 @@ def render(overview: Overview, width: int, *, ascii_only: bool = False) -> Rende
         f"Latest value, then its course over {span}, each line on its own scale.\n"
         f"{glyphs.zero} zero   {glyphs.non_finite} NaN or Inf   {glyphs.missing} not recorded"
     ) + (f"   {ESTIMATE_MARK} {ESTIMATE_MEANING}" if _has_estimates(overview) else "")
+    if stage := overview.meta.get("grad"):
+        legend += f"\nGradients are taken {printable(stage.replace('_', ' '))}."
     return Group(*parts, Text(), Text(legend, "dim"))
 
 

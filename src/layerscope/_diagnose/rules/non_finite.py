@@ -1,5 +1,6 @@
 """Finds where the first NaN or infinity that did harm was made."""
 
+import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from layerscope._diagnose import phrases
 from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.grid import Steps
 from layerscope._diagnose.history import RunHistory
 from layerscope._diagnose.nan_origins import (
     BAD_BATCH,
@@ -21,6 +23,7 @@ from layerscope._diagnose.nan_origins import (
 from layerscope._diagnose.phrases import REPLAY, REPLAY_LOSS, Phrase
 from layerscope._diagnose.singularities import Singularity, find_singularity
 from layerscope._diagnose.structure import RecordedModel
+from layerscope._diagnose.withheld import Withheld, series_of
 from layerscope._store.tables.missing_ranks import name_ranks
 from layerscope._util.text import counted
 
@@ -49,15 +52,60 @@ _OVERFLOWS = (_HALF_OVERFLOW, phrases.GRADIENT_OVERFLOWS)
 
 def non_finite(history: RunHistory) -> Iterator[Finding]:
     """Find the first NaN or infinity that harmed the training, and the layer that made it."""
-    if (step := _first_harm(history)) is not None:
-        yield explain_non_finite(history, step)
+    withheld = Withheld(history)
+    if (step := _first_harm(history, withheld)) is None:
+        return
+    hopeless = withheld.hopeless()
+    # A guard that gives up lets through what began with its first skip.
+    before = [each for each in series_of(withheld.caught) if each[-1] == step - 1]
+    if step in hopeless or (before and step - 1 in withheld.non_finite):
+        series = hopeless if step in hopeless else before[0]
+        found = explain_series(history, series)
+        yield dataclasses.replace(
+            found,
+            message=f"{found.message} {_what_was_skipped(history, series, withheld.last)}",
+            evidence=found.evidence | {"skipped_steps": len(series)},
+        )
+        return
+    found = explain_non_finite(history, step)
+    if found.evidence["phase"] == "weights" and step - 1 in withheld.non_finite:
+        advice = f"The loss scaler rejected step {step - 1}. Keep the old weights in such a step."
+        found = dataclasses.replace(found, advice=advice)
+    yield found
+
+
+def explain_series(history: RunHistory, series: Steps) -> Finding:
+    """Return the finding for the first of some steps that share the cause of their NaN.
+
+    If that step was not recorded, or may only have overflowed at its loss scale, a later one tells.
+    """
+    found = explain_non_finite(history, int(series[0]))
+    phase, later = found.evidence["phase"], np.intersect1d(series[1:], history.recorded_steps)
+    is_scaled = "loss_scale" in history.facts and np.isfinite(found.evidence.get("loss", 0))
+    if len(later) and (phase == "unknown" or is_scaled):
+        other = explain_non_finite(history, int(later[-1 if is_scaled else 0]))
+        if phase == "unknown" or other.evidence["phase"] in ("backward", "loss"):
+            return dataclasses.replace(other, step=found.step)
+    return found
+
+
+def _what_was_skipped(history: RunHistory, series: Steps, last: int) -> str:
+    skips = counted(len(series), "update")
+    if series[-1] == last:
+        return (
+            f"From then on every update was skipped, {len(series):,} in all, so nothing is learnt."
+        )
+    if history.end == series[-1] + 1:
+        return f"The optimizer skipped {skips}, and then let it into the weights."
+    return f"That had {skips} in a row skipped."
 
 
 def explain_non_finite(history: RunHistory, step: int) -> Finding:
     """Return the finding that says where a step's NaN or infinity was made."""
     rows = history.rows_at(step)
     earlier = history.recorded_steps[history.recorded_steps < step][-1:]
-    before = history.rows_at(int(earlier[0])) if len(earlier) else []
+    sound = np.setdiff1d(history.recorded_steps, history.skipped_steps)
+    before = history.rows_at(int(sound[sound < step][-1])) if (sound < step).any() else []
     loss = (
         history.logged["loss"].between(step, step + 1) if "loss" in history.logged else np.zeros(0)
     )
@@ -152,12 +200,13 @@ def _ranks_at_fault(history: RunHistory, step: int, origin: Attribution) -> tupl
     return sorted(bad), f" It began on {name_ranks(sorted(bad))}."
 
 
-def _first_harm(history: RunHistory) -> int | None:
+def _first_harm(history: RunHistory, withheld: Withheld) -> int | None:
     """Return the first step at which a NaN or infinity reached the loss, a gradient or a weight.
 
-    Values that never reach one of those, such as a mask's, do no harm.
+    Values that never reach one of those, such as a mask's, do no harm. Nor do those that a
+    guard has caught, until it skips one step after another.
     """
-    found, left_out = history.non_finite_steps, list(history.catalog.skips)
+    found, left_out = history.non_finite_steps, [*history.catalog.skips, *withheld.caught]
     applied = np.setdiff1d(history.recorded_steps, left_out)
     steps = [found["update"], found["weight"], np.setdiff1d(found["grad"], history.skipped_steps)]
     at, norms = history.gradient_norm
@@ -173,24 +222,9 @@ def _first_harm(history: RunHistory) -> int | None:
             if any(row["nans"] and history.model.is_root(row["layer"]) for row in outputs):
                 steps.append(np.array([step]))
                 break
-    steps.append(_hopeless_skips(history))
-    harmful = np.concatenate(
-        [steps[0], steps[1], np.setdiff1d(np.concatenate(steps[2:]), left_out)]
-    )
+    others = np.setdiff1d(np.concatenate(steps[2:]), left_out)
+    harmful = np.concatenate([steps[0], steps[1], others, withheld.hopeless()[:1]])
     return int(harmful.min()) if len(harmful) else None
-
-
-def _hopeless_skips(history: RunHistory) -> Any:
-    """Return, as an array, the first step of a stretch of skips that no loss scale ends, if any.
-
-    A gradient that overflows even at a tiny loss scale has another cause.
-    """
-    scale, skipped = history.facts.get("loss_scale"), history.skipped_steps
-    if scale is None or not len(skipped):
-        return skipped[:0]
-    hopeless = skipped[scale.at(skipped) < 2.0**-8][:1]
-    starts = np.setdiff1d(skipped, skipped + 1)
-    return starts[starts <= hopeless[0]][-1:] if len(hopeless) else hopeless
 
 
 def _is_bad(row: Row) -> bool:

@@ -21,6 +21,7 @@ TreePath = tuple[str, ...]
 COLLECTIONS = ("params", "batch_stats")
 # Flax's wrappers around one array.
 _BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
+_LOOKAHEAD = ("optax", "LookaheadParams")
 
 
 class Leaf(NamedTuple):
@@ -59,10 +60,16 @@ def key_name(key: Any) -> str:
 
 
 def leaves_of(tree: Any) -> list[Leaf]:
-    """Return the numeric arrays of a pytree, which may be an NNX module or contain some."""
+    """Return the numeric arrays of a pytree, which may be an NNX module or contain some.
+
+    ``optax.LookaheadParams`` stands for its fast weights, which the model runs on.
+    """
     found = []
     for keys, node in jax.tree.leaves_with_path(tree, _is_whole):
         path = tuple(map(key_name, keys))
+        if is_a(node, *_LOOKAHEAD):
+            found += [leaf._replace(path=(*path, *leaf.path)) for leaf in leaves_of(node.fast)]
+            continue
         parts = [((), node)]
         if is_a(node, "flax.nnx", "Module"):
             graph = sys.modules["flax.nnx"].iter_graph(node)
@@ -88,8 +95,8 @@ def _has_numbers(value: Any) -> bool:
 
 
 def _is_whole(node: Any) -> bool:
-    """Return whether the node is a Flax variable or NNX module, which is not to be flattened."""
-    return any(is_a(node, *box) for box in (*_BOXES, ("flax.nnx", "Module")))
+    """Return whether the node is one that `leaves_of` opens itself."""
+    return any(is_a(node, *box) for box in (*_BOXES, _LOOKAHEAD, ("flax.nnx", "Module")))
 
 
 def _kind_of(node: Any, path: TreePath) -> str | None:

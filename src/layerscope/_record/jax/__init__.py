@@ -11,9 +11,11 @@ tensors become rows. The optimizer's ``update`` marks the end of a step.
 adapter.py           checks the arguments of ``watch``, and starts the watcher
 watcher.py           installs and removes the wrappers, and answers the session
 optax_optimizer.py   wraps ``update``, to send weights, gradients and updates and end the step
-optax_states.py      reads learning rates, skipped steps and accumulation from optax's state
+optax_outcome.py     tells whether a call of ``update`` ended a step, or skipped it
+optax_states.py      reads learning rates, accumulated gradients and frozen weights
 optax_closures.py    finds Adam and clipping among an optimizer's closures
 optax_signals.py     sends Adam's RMS and the norm before clipping from inside ``update``
+loss_scale.py        follows Flax's ``DynamicScale``
 attention.py         finds attention as it is traced, and sends its signals
 flax_modules.py      hooks the calls of Linen and NNX modules, and finds each one's path
 layers.py            marks the inputs and outputs of layers, and implements ``tap``

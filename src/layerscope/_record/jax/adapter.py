@@ -72,6 +72,7 @@ class JaxAdapter:
             "framework": "jax",
             "framework_version": jax.__version__,
             "models": {"": self._type},
+            "grad": "before_clipping",
             "optimizers": list(map(_describe, self._optimizers)),
         }
 

@@ -19,17 +19,23 @@ _CLIPS = ("clip", "clip_by_global_norm", "clip_by_block_rms", "adaptive_grad_cli
 _SCALINGS = ("scale", "trace", "ema")
 # The optimizers whose settings can be read through `inject_hyperparams`.
 _INJECTED_ADAMS = (*_ADAMS, "adam", "adamw", "amsgrad", "radam", "lamb")
+# SAM's inner optimizer, whose moves are undone.
+_UPHILL = "adv_optimizer"
 
 
 class Listening:
     """Copies an optimizer's ``update``, with wrappers around its Adams and its gradients' clipping.
 
     Only optax's own functions are opened, and only what leads to a wrapper is copied. A wrapper is
-    called with the original function and its arguments.
+    called with the original function and its arguments. ``around_flatten`` is for
+    ``optax.flatten``, inside which the gradients are one vector.
     """
 
-    def __init__(self, around_adam: Function, around_clip: Function) -> None:
+    def __init__(
+        self, around_adam: Function, around_clip: Function, around_flatten: Function
+    ) -> None:
         self._around_adam, self._around_clip = around_adam, around_clip
+        self._around_flatten = around_flatten
         self._has_gradients = True
         self._open: set[int] = set()
 
@@ -79,7 +85,7 @@ class Listening:
             if name == "inner_factory" and is_update:  # That of `inject_hyperparams`.
                 cells[index] = CellType(partial(copy.copy(self)._made_by, enclosed[name]))
                 self._has_gradients = False
-            elif (new := self.copy_of(old)) is not old:
+            elif name != _UPHILL and (new := self.copy_of(old)) is not old:
                 cells[index] = CellType(new)
         if not _differ(cells, function.__closure__ or ()):
             return function
@@ -87,7 +93,8 @@ class Listening:
             function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
         )
         made.__kwdefaults__ = function.__kwdefaults__
-        return made
+        is_flatten = maker == "flatten" and function.__name__.startswith("update")
+        return partial(self._around_flatten, made) if is_flatten else made
 
     def _made_by(self, factory: Function, /, **settings: Any) -> Any:
         return copy.copy(self).copy_of(factory(**settings))
@@ -96,7 +103,7 @@ class Listening:
 def adam_settings(optimizer: Any) -> list[dict[str, float]]:
     """Return one group with the ``eps`` and ``b2`` of an optimizer's Adams, if they all agree."""
     found = []
-    for function in _functions_in([optimizer.init, optimizer.update], set()):
+    for function in (part for part in parts_of(optimizer) if isinstance(part, FunctionType)):
         settings = enclosed_by(function)
         if getattr(settings.get("inner_factory"), "__name__", None) in _INJECTED_ADAMS:
             if "numeric_hps" in settings:
@@ -111,21 +118,26 @@ def adam_settings(optimizer: Any) -> list[dict[str, float]]:
     return [group] if group else []
 
 
-def _functions_in(value: Any, seen: set[int]) -> Iterator[FunctionType]:
-    """Yield the functions of optax's that a part of an optimizer holds, however deeply."""
+def parts_of(optimizer: Any) -> Iterator[Any]:
+    """Yield the functions and objects of optax's that an optimizer holds, the outermost first."""
+    return _parts_in([optimizer.init, optimizer.update], set())
+
+
+def _parts_in(value: Any, seen: set[int]) -> Iterator[Any]:
     if id(value) in seen:
         return
     seen.add(id(value))
     members: Any = value if isinstance(value, tuple | list) else ()
     if isinstance(value, FunctionType) and _is_optaxs(value):
         yield value
-        members = enclosed_by(value).values()
+        members = [member for name, member in enclosed_by(value).items() if name != _UPHILL]
     elif isinstance(value, MethodType) and _is_optaxs(value):
+        yield value.__self__
         members = vars(value.__self__).values()
     elif isinstance(value, dict):
         members = value.values()
     for member in members:
-        yield from _functions_in(member, seen)
+        yield from _parts_in(member, seen)
 
 
 def _is_optaxs(value: Any) -> bool:

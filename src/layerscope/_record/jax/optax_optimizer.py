@@ -10,7 +10,7 @@ import copy
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from layerscope._frameworks.jax.trees import Leaf, TreePath, is_numeric, leaves_
 from layerscope._frameworks.patches import Function
 from layerscope._record.jax import exporting, internals, optax_states
 from layerscope._record.jax.channel import CancellableMessage, JaxChannel
+from layerscope._record.jax.optax_outcome import Outcome, outcome_of
 from layerscope._record.jax.optax_signals import OptaxSignals
 from layerscope._record.jax.registry import JaxReceiver, LayerRegistry
 from layerscope._record.jax.wiring import StateChanges, applied_rate, state_digest
@@ -41,7 +42,7 @@ class _PendingUpdate(NamedTuple):
     first: weakref.ref[Any]
     # Records the updates as they were returned, unless the weights turn up and cancel it.
     fallback: CancellableMessage
-    # From `optax_states.ends_accumulation`.
+    # As in `Outcome`.
     ends: Any = None
     # For an eager call, the series and values that the fallback records.
     unapplied: tuple[list[TensorSeries], list[Any]] | None = None
@@ -68,11 +69,12 @@ class OptimizerProgress:
 
     def keep(self, paths: list[TreePath], *weights: NDArray[Any]) -> None:
         """Keep the weights after the latest step, for the snapshot at the end of the run."""
-        self.latest = list(map(Leaf, paths, weights))
+        if not self._receiver.is_undone:
+            self.latest = list(map(Leaf, paths, weights))
 
     def raise_if_non_finite(self, labels: list[str], is_bad: NDArray[np.bool_]) -> None:
         """Raise `NonFiniteError` if any flag is set, naming the first tensor that has one."""
-        if is_bad.any():
+        if is_bad.any() and not self._receiver.is_undone:
             session = self._receiver.session
             session.steps.open()
             raise NonFiniteError(
@@ -97,12 +99,13 @@ class OptimizerProgress:
         session, self.has_stepped = self._receiver.session, True
         session.steps.open()
         self._receiver.passes.claim()
-        if self.states:
+        is_undone = self._receiver.is_undone
+        if self.states and not is_undone:
             self.states.add(before, after)
         held, self._held = self._held, []
         if not ends.any():
             return
-        for action in held:
+        for action in () if is_undone else held:
             action()
         if skipped.any():
             session.steps.skip_update()
@@ -142,6 +145,7 @@ class OptimizerProbe:
         self._stops_at_nan = registry.receiver.session.options.on_non_finite == "raise"
         self._registry, self._channel = registry, channel
         self._known_weights = known_weights
+        self._accumulator = optax_states.accumulator_of(optimizer)
         self._known_paths: Any = None
         self._pending: _PendingUpdate | None = None
         self._signals = OptaxSignals(registry, channel, number, self.progress.hold)
@@ -157,12 +161,18 @@ class OptimizerProbe:
         update = guard("the optimizer's signals", self._prepare)(updates) or self.original.update
         result = update(updates, state, params, **extra)
         guard("the frozen weights", self._find_frozen_weights)(updates, state, params, extra)
-        guard("gradients and updates", self._observe)(updates, state, params, *result)
+        is_alone, is_scaled = (
+            self._number == 0 and self.progress.is_last,
+            self._registry.has_loss_scaler,
+        )
+        read = guard("skipped steps", outcome_of)
+        outcome = read(state, result[1], result[0], is_alone, is_scaled) or Outcome()
+        guard("gradients and updates", self._observe)(updates, state, params, *result, outcome.ends)
         if self._stops_at_nan:
             withhold = guard("the check for NaNs", self._withhold_if_non_finite)
-            result = withhold(updates, state, *result) or result
-        guard("updates", self._await_application)(params is not None, *result)
-        guard("a step", self._finish)(state, *result)
+            result = withhold(updates, state, *result, outcome.skipped) or result
+        guard("updates", self._await_application)(params is not None, result[0], outcome.ends)
+        guard("a step", self._finish)(state, *result, outcome)
         return result
 
     def note_applied(self, params: Any, updates: list[Leaf]) -> bool:
@@ -188,7 +198,7 @@ class OptimizerProbe:
                 if receiver.wants(target):
                     receiver.take(target, np.asarray(value))
 
-    def _await_application(self, has_params: bool, updates: Any, after: Any) -> None:
+    def _await_application(self, has_params: bool, updates: Any, ends: Any) -> None:
         """Remember the updates, so that `note_applied` can recognise them.
 
         Without ``params``, the weights are first seen in ``apply_updates``. In case that is never
@@ -201,7 +211,7 @@ class OptimizerProbe:
             fallback.cancel()
             self._pending = _PendingUpdate(first, fallback)
             return
-        ends, unapplied = optax_states.ends_accumulation(after), None
+        unapplied = None
         if self._session.may_want("update"):
             targets, values = self._without_weights(leaves, fallback)
             if internals.is_tracing():
@@ -256,7 +266,9 @@ class OptimizerProbe:
             self._known_paths = paths
 
             def changes(given: Any) -> list[Any]:
-                updates = self.original.update(given, state, params, **extra)[0]
+                # SAM would call the user's function once more, which may draw random numbers.
+                stand_in = {"grad_fn": lambda *_: given} if "grad_fn" in extra else {}
+                updates = self.original.update(given, state, params, **extra | stand_in)[0]
                 found = {leaf.path: leaf.value for leaf in leaves_of(updates)}
                 return [found.get(leaf.path, np.float32(1)) for leaf in leaves]
 
@@ -266,7 +278,9 @@ class OptimizerProbe:
             )
         self._on_traced()
 
-    def _observe(self, gradients: Any, state: Any, params: Any, updates: Any, after: Any) -> None:
+    def _observe(
+        self, gradients: Any, state: Any, params: Any, updates: Any, after: Any, ends: Any
+    ) -> None:
         """Send the weights, optimizer state, gradients and updates of one call."""
         self.has_params |= params is not None
         if self._session.wants_signals and optax_states.has_adam(state):
@@ -276,19 +290,29 @@ class OptimizerProbe:
         self._channel.send(list(map(self._registry.receiver.overruling, targets)), values)
         if not (targets or self._session.may_want("grad")):
             self._channel.signal(self._registry.receiver.open_step)
+        if self._registry.has_loss_scaler:
+            # They may be the sum of several passes, of which only an earlier one overflowed.
+            are_finite = [jnp.isfinite(leaf.value).all() for leaf in leaves_of(gradients)]
+            self._channel.signal(self._registry.receiver.note_verdict, jnp.stack(are_finite))
         if self._session.may_want("optimizer_state"):
-            self._send_state(leaves_of(state))
-        gathered = optax_states.accumulated(self.original.update, gradients, state)
-        if gathered is None:
+            self._send_state(leaves_of(state) + optax_states.slow_weights(params))
+        gathered = optax_states.accumulated(self._accumulator, gradients, state, after)
+        if gathered is None and optax_states.accumulates(state):
+            what = f"the accumulated gradient of optimizer {self._number}"
+            reason = "MultiSteps is inside another transformation, so grad is each batch's"
+            self._session.journal.unobserved(self._session.step, what, reason)
             self._send_gradients(gradients)
+        elif gathered is None:
+            gathered = gradients
 
         def at_end_of_step() -> None:
             self._send_gradients(gathered)
             if params is not None:
                 guides = leaves_of(gradients if gathered is None else gathered)
-                self._send_updates(weights, leaves_of(updates), guides)
+                start = optax_states.unperturbed(after)
+                self._send_updates(weights, leaves_of(updates), guides, start)
 
-        _at_end_of_step(optax_states.ends_accumulation(after), at_end_of_step)
+        _at_end_of_step(ends, at_end_of_step)
 
     def _send_gradients(self, gradients: Any) -> None:
         if self._session.may_want("grad"):
@@ -308,10 +332,17 @@ class OptimizerProbe:
                 values.append(leaf.value)
         self._channel.send(targets, values)
 
-    def _send_updates(self, weights: list[Leaf], updates: list[Leaf], guides: list[Leaf]) -> None:
+    def _send_updates(
+        self,
+        weights: list[Leaf],
+        updates: list[Leaf],
+        guides: list[Leaf],
+        start: Sequence[Leaf] = (),
+    ) -> None:
         """Send how much each weight changes when its update is added.
 
         ``guides``, usually the gradients, show which elements of a large weight are worth sampling.
+        ``start`` has the weights that earlier calls of this step have moved, as they were before.
         """
         changes = {leaf.path: leaf.value for leaf in updates}
         held = [leaf for leaf in weights if leaf.path in changes]
@@ -319,7 +350,12 @@ class OptimizerProbe:
         select = partial(self._registry.select, "update", self.prefix)
         if self._session.may_want("update"):
             guide_of = {leaf.path: leaf.value for leaf in guides}.get
-            chosen = [leaf for leaf in held if self._registry.chooses_leaf(self.prefix, leaf)]
+            earlier = {leaf.path: leaf for leaf in start}
+            chosen = [
+                earlier.get(leaf.path, leaf)
+                for leaf in held
+                if self._registry.chooses_leaf(self.prefix, leaf)
+            ]
             given = *select(chosen), [guide_of(leaf.path) for leaf in chosen]
             self._channel.send_updates(*given, lambda: select(moved)[1])
         if self._session.options.snapshot_every and not self._channel.packs:
@@ -329,7 +365,7 @@ class OptimizerProbe:
             )
 
     def _withhold_if_non_finite(
-        self, gradients: Any, state: Any, updates: Any, after: Any
+        self, gradients: Any, state: Any, updates: Any, after: Any, skipped: Any
     ) -> tuple[Any, Any]:
         """Return zero updates and the old state if any gradient or update is not finite.
 
@@ -342,7 +378,7 @@ class OptimizerProbe:
                 name = self._registry.layout.entry(self.prefix, leaf).name
                 labels.append(f"{kind} of {name!r}")
                 flags.append(~jnp.all(jnp.isfinite(leaf.value)))
-        is_bad = jnp.stack(flags) & ~optax_states.is_skipped(after)
+        is_bad = jnp.stack(flags) & ~skipped
         self._channel.signal(partial(self.progress.raise_if_non_finite, labels), is_bad)
 
         def unless_bad(new: Any, old: Any) -> Any:
@@ -353,10 +389,9 @@ class OptimizerProbe:
             jax.tree.map(unless_bad, after, state),
         )
 
-    def _finish(self, before: Any, updates: Any, state: Any) -> None:
+    def _finish(self, before: Any, updates: Any, state: Any, outcome: Outcome) -> None:
         """Signal the end of the update to `OptimizerProgress.on_stepped`."""
-        ends = optax_states.ends_accumulation(state)
-        facts = np.True_ if ends is None else ends, optax_states.is_skipped(state)
+        facts = np.True_ if outcome.ends is None else outcome.ends, outcome.skipped
         rates = optax_states.learning_rates(state)
         digests = [np.False_, np.False_]
         if self.progress.states:
@@ -371,9 +406,7 @@ class OptimizerProbe:
 
 
 def _at_end_of_step(ends: Any, action: Callable[[], None]) -> None:
-    """Run ``action`` only if this update ends a step, as told by
-    `optax_states.ends_accumulation`.
-    """
+    """Run ``action`` only if this update ends a step, as `Outcome.ends` tells."""
     if isinstance(ends, jax.core.Tracer):
         jax.lax.cond(ends, action, lambda: None)
     elif ends is None or ends:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from types import FunctionType
 from typing import Any
 
 import jax.numpy as jnp
 
-from layerscope._frameworks.jax.trees import TreePath, leaves_of
+from layerscope._frameworks.jax.trees import Leaf, TreePath, leaves_of
 from layerscope._frameworks.patches import Function
 from layerscope._record.jax.channel import JaxChannel
 from layerscope._record.jax.optax_closures import Listening, enclosed_by
@@ -32,12 +33,15 @@ class OptaxSignals:
         self._registry, self._channel, self._number, self._hold = registry, channel, number, hold
         self._prefix: TreePath = ()
         self._has_seen_adam = False
+        # While `optax.flatten` runs, the gradients that it has joined.
+        self._joined: list[Leaf] = []
         self._guard = partial(registry.receiver.boundary.guard, "the optimizer's signals")
 
     def listening(self, update: Function, prefix: TreePath) -> Function:
         """Return a function that does what ``update`` does, and also sends its signals."""
         self._prefix = prefix
-        wrapped: Function = Listening(self._around_adam, self._around_clip).copy_of(update)
+        wrappers = self._around_adam, self._around_clip, self._around_flatten
+        wrapped: Function = Listening(*wrappers).copy_of(update)
         return wrapped
 
     def expect_adam(self) -> None:
@@ -58,12 +62,28 @@ class OptaxSignals:
         self._guard(self._send_norm)(gradients)
         return update(gradients, *args, **kw)
 
+    def _around_flatten(self, update: FunctionType, gradients: Any, *args: Any, **kw: Any) -> Any:
+        outer = self._joined
+        self._joined = outer or self._guard(leaves_of)(gradients) or []
+        try:
+            return update(gradients, *args, **kw)
+        finally:
+            self._joined = outer
+
+    def _leaves_of(self, tree: Any) -> list[Leaf]:
+        """Return a tree's arrays by weight, also where `optax.flatten` has made one of them."""
+        if not self._joined:
+            return leaves_of(tree)
+        [vector], sizes = leaves_of(tree), [leaf.value.size for leaf in self._joined]
+        parts = zip(self._joined, jnp.split(vector.value, [*accumulate(sizes)][:-1]), strict=True)
+        return [leaf._replace(value=part.reshape(leaf.value.shape)) for leaf, part in parts]
+
     def _send_adam(self, settings: dict[str, Any], gradients: Any, state: Any) -> None:
         registry, self._has_seen_adam = self._registry, True
-        moments = {leaf.path: leaf.value for leaf in leaves_of(state.nu)}
+        moments = {leaf.path: leaf.value for leaf in self._leaves_of(state.nu)}
         leaves = [
             leaf
-            for leaf in leaves_of(gradients)
+            for leaf in self._leaves_of(gradients)
             if leaf.value.size and registry.chooses_leaf(self._prefix, leaf)
         ]
         if leaves:
@@ -75,7 +95,7 @@ class OptaxSignals:
             self._channel.summarise(take, partial(adam_ratios, jnp), *given, *numbers)
 
     def _send_norm(self, gradients: Any) -> None:
-        registry, leaves = self._registry, leaves_of(gradients)
+        registry, leaves = self._registry, self._leaves_of(gradients)
         entries = [registry.layout.entry(self._prefix, leaf) for leaf in leaves]
         if any(map(registry.is_shard, entries, leaves)):
             session = registry.receiver.session

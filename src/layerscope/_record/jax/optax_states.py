@@ -1,6 +1,4 @@
-"""Reads facts about a step from an optax optimizer: learning rates, skips, accumulation,
-freezing.
-"""
+"""Reads facts from an optax optimizer: learning rates, accumulated gradients, frozen weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,68 +9,82 @@ import numpy as np
 import optax
 from jax.extend.core import Literal
 
+from layerscope._frameworks.jax.trees import Leaf, is_numeric, leaves_of
 from layerscope._record.jax import features
+from layerscope._record.jax.optax_closures import parts_of
 
 # Primitives whose result is zero if any operand is.
 _KEEPS_ZEROS = {"broadcast_in_dim", "convert_element_type", "reshape", "neg", "pvary", "mul"}
 
 
-def _states(state: Any, *kinds: type) -> list[Any]:
+def outermost(state: Any, *kinds: type) -> list[Any]:
+    """Return the states of these classes inside an optimizer's state, but none inside those."""
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kinds))
+    return [node for node in nodes if isinstance(node, kinds)]
+
+
+def states_in(state: Any, *kinds: type) -> list[Any]:
     """Return the states of these classes inside an optimizer's state, the outermost first."""
-    found: list[Any] = [
-        node
-        for node in jax.tree.leaves(state, lambda node: isinstance(node, kinds))
-        if isinstance(node, kinds)
-    ]
-    return found + [inner for node in found for inner in _states(tuple(node), *kinds)]
+    found = outermost(state, *kinds)
+    members = [jax.tree.leaves(node, lambda part, node=node: part is not node) for node in found]
+    return found + [inner for each in members for inner in states_in(each, *kinds)]
+
+
+def counts_in(state: Any) -> list[Any]:
+    """Return the counters in an optimizer's state."""
+    leaves = filter(is_numeric, jax.tree.leaves(state))
+    return [leaf for leaf in leaves if not leaf.shape and leaf.dtype == np.int32]
 
 
 def learning_rates(state: Any) -> list[Any]:
     """Return the learning rates that ``optax.inject_hyperparams`` keeps in the state."""
-    injected = _states(state, optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
+    injected = states_in(state, optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
     return [s.hyperparams["learning_rate"] for s in injected if "learning_rate" in s.hyperparams]
-
-
-def is_skipped(state: Any) -> Any:
-    """Return whether ``apply_if_finite`` or ``MultiSteps`` rejected the latest gradients."""
-    flags = [jnp.logical_not(s.last_finite) for s in _states(state, optax.ApplyIfFiniteState)]
-    for accumulator in _states(state, optax.MultiStepsState):
-        if isinstance(accumulator.skip_state, dict) and "should_skip" in accumulator.skip_state:
-            flags.append(accumulator.skip_state["should_skip"])
-    return jnp.any(jnp.stack(flags)) if flags else np.False_
-
-
-def ends_accumulation(state: Any) -> Any:
-    """Return whether the update that gave this state ended a round of gradient accumulation.
-
-    The result may be a tracer. It is None without ``MultiSteps``, where every update ends a step.
-    """
-    counts = [s.mini_step for s in _states(state, optax.MultiStepsState)]
-    return jnp.any(jnp.stack(counts) == 0) if counts else None
 
 
 def has_adam(state: Any) -> bool:
     """Return whether a state holds the moments of an optimizer like Adam."""
-    return bool(_states(state, optax.ScaleByAdamState))
+    return bool(states_in(state, optax.ScaleByAdamState))
 
 
-def accumulates(update: Any) -> bool:
-    """Return whether this is the ``update`` method of an ``optax.MultiSteps``."""
-    return isinstance(getattr(update, "__self__", None), optax.MultiSteps)
+def accumulates(state: Any) -> bool:
+    """Return whether a state holds that of a ``MultiSteps``."""
+    return bool(outermost(state, optax.MultiStepsState))
 
 
-def accumulated(update: Any, gradients: Any, state: Any) -> Any:
-    """Return the gradients that ``MultiSteps`` has accumulated, including these latest ones.
+def accumulator_of(optimizer: Any) -> Any:
+    """Return an optimizer's outermost ``optax.MultiSteps``, or None."""
+    return next((part for part in parts_of(optimizer) if isinstance(part, optax.MultiSteps)), None)
 
-    Returns None for any other optimizer. The state after the update cannot tell, since the last
+
+def accumulated(accumulator: Any, gradients: Any, before: Any, after: Any) -> Any:
+    """Return the gradients that ``MultiSteps`` has accumulated, or the latest if it rejects them.
+
+    Returns None unless it is given these very gradients. Its new state cannot tell, since the last
     update of a round resets it (see ``optax/transforms/_accumulation.py``).
     """
-    if not (accumulates(update) and features.ACCUMULATION.works):
+    while isinstance(before, optax.ApplyIfFiniteState):
+        before, after = before.inner_state, after.inner_state
+    is_outermost = accumulator and isinstance(before, optax.MultiStepsState)
+    if not (is_outermost and features.ACCUMULATION.works):
         return None
-    gather = update.__self__._acc_update
-    return jax.tree.map(
-        lambda new, old: gather(new, old, n_acc=state.mini_step), gradients, state.acc_grads
-    )
+    emits = after.gradient_step != before.gradient_step
+
+    def gather(new: Any, old: Any) -> Any:
+        return jnp.where(emits, accumulator._acc_update(new, old, n_acc=before.mini_step), new)
+
+    return jax.tree.map(gather, gradients, before.acc_grads)
+
+
+def unperturbed(state: Any) -> list[Leaf]:
+    """Return the weights as they were before the calls in which SAM has moved them uphill."""
+    found = states_in(state, optax.contrib.SAMState)
+    return [leaf for each in found for leaf in leaves_of(each.cache)]
+
+
+def slow_weights(params: Any) -> list[Leaf]:
+    """Return the weights that Lookahead keeps beside the model's, which are part of its state."""
+    return leaves_of({"slow": params.slow}) if isinstance(params, optax.LookaheadParams) else []
 
 
 def always_zero(compute: Callable[[Any], Sequence[Any]], gradients: Any) -> list[bool]:

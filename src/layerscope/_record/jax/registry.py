@@ -10,6 +10,8 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+from numpy.typing import NDArray
+
 from layerscope._frameworks.jax.trees import Leaf, ParameterEntry, ParameterLayout, TreePath
 from layerscope._frameworks.layer_filter import LayerFilter, LayerNames
 from layerscope._record.receiver import Receiver, Value
@@ -17,6 +19,7 @@ from layerscope._record.series import TensorSeries
 from layerscope._record.traced_passes import TracedPass
 
 _ONCE_A_STEP = ("weight", "buffer")
+_SCALED = ("activation_grad", "input_grad")
 
 
 class JaxReceiver(Receiver):
@@ -29,6 +32,31 @@ class JaxReceiver(Receiver):
     has_seen_weights = False
     # The latest step in which a copy of the model was trained.
     _shared_step = -1
+    _is_in_scaled_pass = False
+    # The latest loss scale, and the latest step whose gradients a scaler rejected.
+    _loss_scale, _rejected_step = 1.0, -1
+
+    @property
+    def is_undone(self) -> bool:
+        """Whether a loss scaler has told the loop to throw away this step's update."""
+        return self._rejected_step == self.session.steps.number
+
+    def begin_scaled_pass(self, scale: NDArray[Any]) -> None:
+        """Note a pass's loss scale. A new one after a rejection tells that the step is over."""
+        earlier, self._loss_scale = self._loss_scale, float(scale.flat[0])
+        # The loop may have left out the call of the optimizer, which would have ended the step.
+        if self.is_undone and not 1 < self._loss_scale == earlier:
+            self.session.steps.complete()
+        self.open_step()
+        self._is_in_scaled_pass = True
+        self.journal.scalar(self.session.step, "loss_scale", self._loss_scale)
+
+    def note_verdict(self, is_finite: NDArray[Any]) -> None:
+        """Note whether gradients that were made under a loss scale are finite."""
+        self._is_in_scaled_pass = False
+        if not is_finite.all():
+            self._rejected_step = self.session.steps.number
+            self.session.steps.skip_update()
 
     def wants(self, target: TensorSeries) -> bool:
         """Open the step, and tell whether to record this tensor. Weights count once in a step."""
@@ -36,6 +64,8 @@ class JaxReceiver(Receiver):
         # An update may be seen as it is applied, after its step is complete.
         if kind != "update":
             session.steps.open()
+        elif self.is_undone:
+            return False
         self.has_seen_weights |= kind == "weight"
         # Both the model and the optimizer send the weights, since either may be without them.
         if kind in _ONCE_A_STEP and (target.base or target).step == session.steps.number:
@@ -55,7 +85,12 @@ class JaxReceiver(Receiver):
                 return True
             target = target.base
             target.step = -1
+        if target.series.kind in _SCALED and self._is_in_scaled_pass and self._loss_scale:
+            unscale /= self._loss_scale
         return super().take(target, value, unscale, shape)
+
+    def take_change(self, update: TensorSeries, weight: NDArray[Any]) -> bool:
+        return self.is_undone or super().take_change(update, weight)
 
     def overruling(self, target: TensorSeries) -> TensorSeries:
         """Return the series under which the optimizer sends a weight.
@@ -85,6 +120,8 @@ class LayerRegistry:
 
     def __init__(self, layout: ParameterLayout, receiver: JaxReceiver) -> None:
         self.layout, self.receiver = layout, receiver
+        # Whether a pass under Flax's `DynamicScale` has been traced.
+        self.has_loss_scaler = False
         self.filter = LayerFilter(receiver.session.options)
         self._types: dict[str, type | None] = {"": None}
         self._sizes: Counter[str] = Counter()

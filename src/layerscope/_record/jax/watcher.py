@@ -27,6 +27,7 @@ from layerscope._record.jax import (
 )
 from layerscope._record.jax.attention import AttentionProbes
 from layerscope._record.jax.channel import CancellableMessage, JaxChannel
+from layerscope._record.jax.loss_scale import LossScaleProbe
 from layerscope._record.jax.optax_optimizer import OptimizerProbe
 from layerscope._record.jax.registry import LayerRegistry
 from layerscope._record.jax.wiring import JaxWiring, StateChanges
@@ -71,6 +72,7 @@ class JaxWatcher(Watcher):
         self._records = TracedRecords(registry.receiver)
         self._wiring = JaxWiring(registry, self._channel, self._records, self._layers)
         self._attention = AttentionProbes(registry, self._channel, self._layers)
+        self._loss_scale = LossScaleProbe(registry, self._channel)
         self._probes: list[OptimizerProbe] = []
         self._filters_checked = False
         # The updates in the program being traced that may be those of a copy of the model.
@@ -146,6 +148,7 @@ class JaxWatcher(Watcher):
             patches.wrap(optax, "apply_updates", partial(_around_apply, note))
         if nnx := sys.modules.get("flax.nnx"):
             patches.wrap(nnx, "clone", optax_optimizer.around_clone)
+        undo.callback(self._loss_scale.attach(patches))
         if self._records.wanted and check_features(session, features.LOSSES):
             self._wiring.attach(patches)
         if session.wants_signals and check_features(session, features.ATTENTION):
@@ -167,7 +170,7 @@ class JaxWatcher(Watcher):
         """Return what to train with: a new transformation, or the patched NNX optimizer."""
         is_holder = is_a(optimizer, "flax.nnx", "Optimizer")
         inner = optimizer.tx if is_holder else optimizer
-        if optax_states.accumulates(inner.update):
+        if optax_states.accumulator_of(inner):
             check_features(self._session, features.ACCUMULATION)
         probe = OptimizerProbe(
             inner, number, is_last, self._registry, self._channel, self._on_traced, self._weights

@@ -19,6 +19,7 @@ from layerscope._record.jax import exporting, internals
 from layerscope._record.jax.channel import JaxChannel
 from layerscope._record.jax.layers import LayerMarker
 from layerscope._record.jax.operations import Converter
+from layerscope._record.jax.optax_states import counts_in
 from layerscope._record.jax.registry import LayerRegistry
 from layerscope._record.wiring.messages import Message
 from layerscope._record.wiring.nodes import Node, in_order, numbered
@@ -281,7 +282,7 @@ def _origin_of(factor: Any) -> object:
 def state_digest(state: Any) -> Any:
     """Return a few numbers that change with an optimizer's state: its counts, or else a moment."""
     leaves = [leaf for leaf in jax.tree.leaves(state) if is_numeric(leaf)]
-    if counts := [leaf for leaf in leaves if not leaf.shape and leaf.dtype == np.int32]:
+    if counts := counts_in(state):
         return jnp.stack(counts) if len(counts) > 1 else counts[0]
     small = [leaf for leaf in leaves if leaf.size <= _DIGESTED**2]
     return small[-1] if small else np.False_

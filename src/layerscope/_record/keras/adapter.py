@@ -60,6 +60,7 @@ class KerasAdapter:
             "framework_version": str(keras.__version__),
             "backend": keras.backend.backend(),
             "models": {name: type(model).__name__ for name, model in self._models.items()},
+            "grad": "after_clipping",
             "optimizers": list(map(_describe, self._optimizers)),
         }
 

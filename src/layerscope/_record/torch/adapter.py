@@ -45,6 +45,7 @@ class TorchAdapter:
     def describe(self) -> dict[str, Any]:
         return {
             "framework": "torch",
+            "grad": "after_clipping",
             "framework_version": str(torch.__version__),
             "models": {
                 name: type(root).__name__
