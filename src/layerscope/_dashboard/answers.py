@@ -134,6 +134,7 @@ class RunAnswers:
         first, last = outline.files.span() or (None, None)
         recorded = reader.manifest["meta"]
         meta = {key: recorded.get(key) for key in ("framework", "models", "optimizers")}
+        meta["grad"] = str(recorded.get("grad", "")).replace("_", " ") or None
         missing = [
             gap | {"what": "statistics", "reason": f"{name_ranks(gap['ranks'])}: {gap['reason']}"}
             for gap in missing_ranks(reader)

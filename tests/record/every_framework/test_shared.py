@@ -14,3 +14,8 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_shared(driver, case, request):
     report_case(request, {"DRIVER": driver, **DRIVERS[driver][2]})
+
+
+@pytest.mark.parametrize("case", cases_in(Path(__file__).with_name("side_by_side_cases.py")))
+def test_side_by_side(case, request):
+    report_case(request, {"KERAS_BACKEND": "jax"})

@@ -170,6 +170,8 @@ def test_a_step_is_a_step_and_its_update_is_the_weights_change(tmp_path, name):
     elif name == "guard-around-accumulation":
         gradients = (gradients[::2] + gradients[1::2]) / 2
     np.testing.assert_allclose(recorded(run, "grad"), norms(gradients), 1e-4)
+    frozen = run.tensors.query("role == 'weight' and frozen == True")["name"]
+    assert list(frozen) == ["params/a/kernel"] * ("frozen" in name)
     if name in ("sam", "flatten"):
         assert set(run.signals("adam_rms")["layer"]) == {"a", "b", "c"}
         assert run.steps()["grad_norm_before_clip"].notna().all()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from math import hypot, sqrt
 
 import numpy as np
 
@@ -51,8 +52,10 @@ def withheld_updates(history: RunHistory) -> Iterator[Finding]:
     if len(steps := withheld.repaired):
         what = f"The optimizer replaced such values in {counted(len(steps), 'step')}."
         seen = np.union1d(history.recorded_steps, history.gradient_norm.steps)
-        is_fault = _is_frequent(steps, len(seen)) or np.isin(steps, withheld.bad_losses).any()
-        yield _caught(history, steps, steps, what, bool(is_fault))
+        is_long = max(map(len, series_of(np.searchsorted(seen, steps)))) >= LONG
+        is_fault = is_long or _is_frequent(steps, len(seen))
+        is_fault |= bool(np.isin(steps, withheld.bad_losses).any())
+        yield _caught(history, steps, steps, what, is_fault)
     yield from _refused(history, withheld)
 
 
@@ -84,29 +87,38 @@ def _refused(history: RunHistory, withheld: Withheld) -> Iterator[Finding]:
         longest = max(longest, len(series))
         if not (is_long and (is_endless or is_late)):
             continue
-        rows = [
-            row
-            for step in np.intersect1d(series, history.recorded_steps)[:1]
-            for row in history.rows_at(int(step))
-            if row["kind"] == "grad"
-        ]
-        largest = max(rows, key=lambda row: row["norm"], default=None)
+        name, layer, norm = _largest_gradient(history, series)
         message = f"The optimizer skipped {len(series):,} updates in a row"
         message += ", up to the last step." if is_endless else "."
-        if largest:
-            message += f" The gradients were finite, and that of {largest['name']!r} was the "
-            message += f"largest, with a norm of {largest['norm']:.3g}."
+        advice = "Record the gradients of every step, to see whether they are finite."
+        if name:
+            message += f" The gradients were finite, and that of {name!r} was the largest, with a "
+            message += f"norm of {norm:.3g}."
+            advice = (
+                "Loosen the condition on which it skips, or clip the gradients instead. A skipped "
+                "step leaves the weights as they were, so the next gradient is much the same."
+            )
         yield Finding(
             kind="not_updated",
             severity="error" if is_endless else "warning",
-            layer=largest["layer"] if largest else None,
+            layer=layer,
             step=int(series[0]),
             message=message,
             evidence={"skipped_steps": len(series)},
-            advice="Loosen the condition on which it skips, or clip the gradients instead. A "
-            "skipped step leaves the weights, and so their gradients, as they were.",
+            advice=advice,
         )
         return
+
+
+def _largest_gradient(history: RunHistory, series: Steps) -> tuple[str, str | None, float]:
+    """Return the name, layer and norm of the largest gradient in a series' first recorded step."""
+    found = [
+        (row["name"], row["layer"], hypot(row["mean"], row["std"]) * sqrt(row["count"]))
+        for step in np.intersect1d(series, history.recorded_steps)[:1]
+        for row in history.rows_at(int(step))
+        if row["kind"] == "grad" and row["count"]
+    ]
+    return max(found, key=lambda each: each[2], default=("", None, 0.0))
 
 
 def _explain_spike(history: RunHistory, step: int) -> Finding:

@@ -266,9 +266,12 @@ class OptimizerProbe:
             self._known_paths = paths
 
             def changes(given: Any) -> list[Any]:
+                update, *rest = optax_states.without_averaging(self.original.update, state, params)
                 # SAM would call the user's function once more, which may draw random numbers.
                 stand_in = {"grad_fn": lambda *_: given} if "grad_fn" in extra else {}
-                updates = self.original.update(given, state, params, **extra | stand_in)[0]
+                # SAM passes no further arguments to its inner optimizer.
+                is_inside_sam = stand_in and update is not self.original.update
+                updates = update(given, *rest, **{} if is_inside_sam else extra | stand_in)[0]
                 found = {leaf.path: leaf.value for leaf in leaves_of(updates)}
                 return [found.get(leaf.path, np.float32(1)) for leaf in leaves]
 

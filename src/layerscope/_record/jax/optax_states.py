@@ -1,6 +1,7 @@
 """Reads facts from an optax optimizer: learning rates, accumulated gradients, frozen weights."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -11,10 +12,17 @@ from jax.extend.core import Literal
 
 from layerscope._frameworks.jax.trees import Leaf, is_numeric, leaves_of
 from layerscope._record.jax import features
-from layerscope._record.jax.optax_closures import parts_of
+from layerscope._record.jax.optax_closures import enclosed_by, parts_of
 
 # Primitives whose result is zero if any operand is.
 _KEEPS_ZEROS = {"broadcast_in_dim", "convert_element_type", "reshape", "neg", "pvary", "mul"}
+# The wrappers that mix a weight with a copy of it. For each class of state: the name of the inner
+# optimizer in the wrapper's closure, and that of its state.
+_AVERAGING = {
+    optax.LookaheadState: ("fast_optimizer", "fast_state"),
+    optax.contrib.ScheduleFreeState: ("base_optimizer", "base_optimizer_state"),
+    optax.contrib.SAMState: ("optimizer", "opt_state"),
+}
 
 
 def outermost(state: Any, *kinds: type) -> list[Any]:
@@ -85,6 +93,18 @@ def unperturbed(state: Any) -> list[Leaf]:
 def slow_weights(params: Any) -> list[Leaf]:
     """Return the weights that Lookahead keeps beside the model's, which are part of its state."""
     return leaves_of({"slow": params.slow}) if isinstance(params, optax.LookaheadParams) else []
+
+
+def without_averaging(update: Any, state: Any, params: Any) -> tuple[Any, Any, Any]:
+    """Return the ``update``, state and weights of the optimizer inside Lookahead and its like.
+
+    A weight that it never changes stays put, which the wrapper's arithmetic would hide.
+    """
+    names = _AVERAGING.get(type(state))
+    if not (names and isinstance(update, FunctionType) and names[0] in enclosed_by(update)):
+        return update, state, params
+    own = params.fast if isinstance(params, optax.LookaheadParams) else params
+    return without_averaging(enclosed_by(update)[names[0]].update, getattr(state, names[1]), own)
 
 
 def always_zero(compute: Callable[[Any], Sequence[Any]], gradients: Any) -> list[bool]:

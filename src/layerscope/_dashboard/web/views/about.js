@@ -3,7 +3,12 @@
 import { h } from "../dom.js";
 import { plain } from "../format.js";
 
-const RECORDING = { framework: "Framework", models: "Models", optimizers: "Optimizers" };
+const RECORDING = {
+  framework: "Framework",
+  models: "Models",
+  optimizers: "Optimizers",
+  grad: "Gradients are taken",
+};
 const MISSING = {
   gaps: "Gaps",
   unobserved: "Not observed",
@@ -41,7 +46,9 @@ export function missingNote({ meta }) {
 
 export function aboutView({ run }) {
   const rows = (titles) =>
-    Object.entries(titles).map(([key, title]) => [title, entries(run.meta[key])]);
+    Object.entries(titles)
+      .filter(([key]) => key !== "grad" || run.meta.grad)
+      .map(([key, title]) => [title, entries(run.meta[key])]);
   return [
     section("Recording", rows(RECORDING)),
     section("What is missing", rows(MISSING)),
