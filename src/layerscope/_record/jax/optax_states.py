@@ -34,8 +34,11 @@ def outermost(state: Any, *kinds: type) -> list[Any]:
 def states_in(state: Any, *kinds: type) -> list[Any]:
     """Return the states of these classes inside an optimizer's state, the outermost first."""
     found = outermost(state, *kinds)
-    members = [jax.tree.leaves(node, lambda part, node=node: part is not node) for node in found]
-    return found + [inner for each in members for inner in states_in(each, *kinds)]
+    return found + [inner for node in found for inner in states_in(_members(node), *kinds)]
+
+
+def _members(node: Any) -> list[Any]:
+    return jax.tree.leaves(node, lambda part: part is not node)
 
 
 def counts_in(state: Any) -> list[Any]:
