@@ -40,6 +40,10 @@ class _Page:
         # Sized for the worst case; the part that is never touched takes no memory.
         self.histograms = np.empty(_PAGE_ROWS * MOST_HISTOGRAM_BYTES, np.uint8)
 
+    def histogram_start(self, index: int) -> int:
+        """Return the offset of the histogram of the row with this index on the page."""
+        return int(self.rows[index - 1, at.HISTOGRAM_END]) if index else 0
+
     def between(self, start: int, stop: int) -> RawRows:
         """Return this page's rows with numbers from ``start`` up to ``stop``, except withdrawn
         ones.
@@ -92,6 +96,14 @@ class UpdateBaseline:
     def remember(self, address: int) -> None:
         """Copy the sample from the weight at this address."""
         entries.remember(address, self.code, self.count, self.address)
+
+
+@dataclass(slots=True)
+class KeptRow:
+    """A copy of a row's fields and histogram, for a tensor that is not going to be read again."""
+
+    fields: NDArray[np.float64]
+    histogram: NDArray[np.uint8]
 
 
 class RowBuffer:
@@ -277,6 +289,25 @@ class RowBuffer:
             entries.repeat(self._address, self.length % _PAGE_ROWS, step, series.index, call, index)
             self.length += 1
         return True
+
+    def keep_latest(self, step: int, series: Series) -> KeptRow | None:
+        """Return a copy of the last row if it belongs to this step and series, for `add_kept`."""
+        with self._lock:
+            if (row := self.latest_of(step, series)) is None:
+                return None
+            page = self._pages[-1 if self.length > self._pages[-1].first else -2]
+            start = page.histogram_start(self.length - 1 - page.first)
+            return KeptRow(row.copy(), page.histograms[start : int(row[at.HISTOGRAM_END])].copy())
+
+    def add_kept(self, step: int, series: Series, kept: KeptRow) -> None:
+        """Add a kept row again, as that of another step."""
+        with self._lock:
+            index, page = self._next_row(), self._pages[-1]
+            start, row = page.histogram_start(index), page.rows[index]
+            end = start + len(kept.histogram)
+            row[:], page.histograms[start:end] = kept.fields, kept.histogram
+            row[at.STEP], row[at.SERIES], row[at.HISTOGRAM_END] = step, series.index, end
+            self.length += 1
 
     def collect(self, stop: int) -> list[RawRows]:
         """Remove and return the rows before number ``stop`` that have not been collected yet."""

@@ -4,6 +4,7 @@ structure.py              a model's layers, parameters and buffers, under their 
 trees.py                  finds and replaces the tensors in nested inputs and outputs
 readings.py               recognises attention and routing among the functions that a model calls
 memory.py                 the address of a tensor's elements, for the statistics kernel
+quantised.py              the real values, shape and count of a quantised tensor
 arrays.py                 tensors as NumPy arrays and back, bit for bit
 restoring.py              leaves a model as it was found, after a trial run
 rng_autocast.py           saves and restores random generators and autocast settings

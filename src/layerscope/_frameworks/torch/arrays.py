@@ -15,6 +15,7 @@ from layerscope._frameworks.torch.memory import (
     dtype_name,
     stored_elements,
 )
+from layerscope._frameworks.torch.quantised import real_values
 from layerscope._stats.dtypes import CODES, numpy_dtype
 
 
@@ -45,6 +46,7 @@ def to_tensor(array: NDArray[Any]) -> Tensor:
 
 def as_dense(tensor: Tensor) -> Tensor:
     """Return the same values as a detached, strided tensor, or raise `UnreadableError`."""
+    tensor = real_values(tensor)
     check_readable(tensor)
     if tensor.is_nested:
         raise UnreadableError("a nested tensor has no single shape")

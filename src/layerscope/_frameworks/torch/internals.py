@@ -68,6 +68,7 @@ in_function_transform: Callable[[], bool] = find(_TRANSFORMS, lambda: False)
 # A context that hides operations from dispatch modes. A selective checkpoint counts those that it
 # sees (`_CachingTorchDispatchMode` in torch/utils/checkpoint.py), so it must not see ours.
 unseen_by_modes: Callable[[], Any] = find(_NO_DISPATCH, nullcontext)
+dispatch_modes: Callable[[], int] = find("torch._C:_len_torch_dispatch_stack", lambda: 1)
 without_function_modes: Callable[[], Any] = find("torch._C:DisableTorchFunction", nullcontext)
 
 # The tensor that a view is a view of, and the autograd node whose backward function is running.

@@ -21,7 +21,7 @@ Elements = tuple[Tensor, int, int, int]
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CODES = {getattr(torch, name): code for name, code in CODES.items() if hasattr(torch, name)}
 _NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in _CODES}
-_PLAIN = (Tensor, nn.Parameter)
+PLAIN = (Tensor, nn.Parameter)
 # An address this high cannot be a mere offset, which saves asking for the offset.
 _BEYOND_ANY_OFFSET = 1 << 40
 _dtype_of, _is_on_cpu = attrgetter("dtype"), attrgetter("is_cpu")
@@ -39,7 +39,7 @@ def locate_plain(tensor: Tensor, anywhere: bool = False) -> tuple[int, int, int,
     calls as it can, and finds sparse, nested and wrapped tensors by the errors that they raise.
     With ``anywhere``, the tensor may be on any device.
     """
-    if type(tensor) not in _PLAIN or not (anywhere or tensor.is_cpu):
+    if type(tensor) not in PLAIN or not (anywhere or tensor.is_cpu):
         return None
     try:
         code, address, shape = _CODES[tensor.dtype], tensor.data_ptr(), tensor.shape
@@ -60,7 +60,7 @@ def locate_all_plain(tensors: Sequence[Any]) -> list[tuple[int, int, int]] | Non
     It is `locate_plain` for a list, at a third of the cost. None means that they have to be located
     one by one, as when one of them is None or is not a contiguous CPU tensor.
     """
-    if not (tensors and set(map(type, tensors)).issubset(_PLAIN) and all(map(_is_on_cpu, tensors))):
+    if not (tensors and set(map(type, tensors)).issubset(PLAIN) and all(map(_is_on_cpu, tensors))):
         return None
     try:
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -88,9 +88,10 @@ def locate(tensor: Tensor) -> Elements:
     return dense, _address(dense), _CODES[dense.dtype], dense.numel()
 
 
-def dtype_name(tensor: Tensor) -> str:
-    """Return the name of a tensor's dtype, such as "float32"."""
-    return _NAMES.get(dtype := tensor.dtype) or str(dtype).removeprefix("torch.")
+def dtype_name(of: Tensor | torch.dtype) -> str:
+    """Return the name of a dtype, or of a tensor's, such as "float32"."""
+    dtype = of if isinstance(of, torch.dtype) else of.dtype
+    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def is_sparse(tensor: Tensor) -> bool:
@@ -104,13 +105,18 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def check_readable(tensor: Tensor) -> None:
-    """Raise `UnreadableError` for a lazy or meta tensor, or a subclass with its own dispatch."""
+    """Raise `UnreadableError` for a tensor whose memory does not hold its values.
+
+    That is a lazy or meta tensor, a subclass with its own dispatch, or the codes of a 4-bit weight.
+    """
     if nn.parameter.is_lazy(tensor):
         raise UnreadableError("its lazy module has not run yet")
     if tensor.is_meta:
         raise UnreadableError("it is on the meta device, and has no values")
     if internals.has_own_dispatch(tensor) and not tensor.is_nested:
         raise UnreadableError(f"tensors of the type {type(tensor).__name__} are not supported")
+    if getattr(tensor, "quant_state", None) is not None:
+        raise UnreadableError("it holds the codes of a quantised weight")
 
 
 def _address(tensor: Tensor) -> int:

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from layerscope._errors import LayerscopeError, LayerscopeWarning, UsageError
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.quantised import real_count
 from layerscope._frameworks.torch.structure import Layer, Structure, unwrap
 from layerscope._frameworks.torch.trees import tensors_in
 from layerscope._profile.model_summary import ModelSummary
@@ -42,7 +43,7 @@ def architecture(layers: Sequence[Layer]) -> str:
 
     def weights_in(*types: type) -> int:
         modules = (layer.module for layer in layers if isinstance(layer.module, types))
-        return sum(weight.numel() for module in modules for weight in module.parameters())
+        return _count(weight for module in modules for weight in module.parameters())
 
     attends = any(word in layer.type.lower() for layer in layers for word in ("attention", "attn"))
     convolving, linear = weights_in(*_CONVOLUTIONS), weights_in(nn.Linear)
@@ -304,7 +305,7 @@ def _swap_in_fakes(
 
 def _count(weights: Iterable[Tensor]) -> int:
     """Return the number of elements in these weights."""
-    return sum(weight.numel() for weight in weights)
+    return sum(map(real_count, weights))
 
 
 def _computes(layer: Layer) -> bool:

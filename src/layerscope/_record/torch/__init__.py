@@ -28,6 +28,7 @@ Tensors
     layer_gradients.py   The gradients of layers' inputs and outputs.
     parameters.py        Parameters and buffers one by one. batched_stats.py takes many at once.
     sparse_tables.py     Embedding tables with sparse gradients.
+    quantised_values.py  Quantised weights and optimizer state.
     observer.py          Turns a tensor into a row.
     dataflow.py          Which layer's output goes where.
     taps.py              `layerscope.tap`.

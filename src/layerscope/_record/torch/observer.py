@@ -18,6 +18,7 @@ from torch import Tensor
 from layerscope._frameworks.torch import internals, memory
 from layerscope._frameworks.torch.arrays import as_dense, host_array, to_array
 from layerscope._frameworks.torch.device_streams import DeviceStream
+from layerscope._frameworks.torch.quantised import quantised, real_form, real_values
 from layerscope._frameworks.torch.rng_autocast import random_state_kept
 from layerscope._frameworks.torch.sharding import local_values
 from layerscope._record.metrics import as_number
@@ -94,9 +95,11 @@ class Observer(TensorSink):
 
     def announce_tensor(self, step: int, target: TensorSeries, tensor: Tensor) -> None:
         """Tell the run a tensor's dtype, and its shape if it has a single one."""
-        shapeless = tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
-        shape = None if shapeless else list(tensor.shape)
-        self.announce(step, target, shape, memory.dtype_name(tensor))
+        if tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+            self.announce(step, target, None, memory.dtype_name(tensor))
+        else:
+            shape, dtype = real_form(tensor)
+            self.announce(step, target, list(shape), memory.dtype_name(dtype))
 
     def observe(
         self, plan: StepPlan, target: TensorSeries, call: int, tensor: Tensor, scale: Any = 1.0
@@ -152,6 +155,7 @@ class Observer(TensorSink):
     @contextmanager
     def _unscaled(self, tensor: Tensor, scale: Scale) -> Iterator[Tensor]:
         """Yield the detached tensor that the taps get, where they cannot disturb the training."""
+        tensor = real_values(tensor)
         memory.check_readable(local_values(tensor))
         with (
             torch.no_grad(),
@@ -170,7 +174,11 @@ class Observer(TensorSink):
     def _observe_general(
         self, plan: StepPlan, target: TensorSeries, call: int, tensor: Tensor, scale: Any
     ) -> bool:
-        """Add the row of a tensor that is on a device, sparse, broadcast or not contiguous."""
+        """Add the row of a tensor that is on a device, quantised, sparse or not contiguous."""
+        if type(tensor) is not Tensor and (found := quantised(tensor)):
+            self.device.check_not_captured(tensor)
+            with self.device.unbatched():
+                return self._observe_general(plan, target, call, found.values(), scale)
         if self.device.holds(tensor) or isinstance(scale, Tensor):
             axis = target.unit_axis
             history = None if axis is None else target.histories[call]

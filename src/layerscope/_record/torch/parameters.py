@@ -4,6 +4,8 @@ In most steps, batched_stats.py does the same for all ordinary parameters at onc
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from math import prod
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch import internals, memory
+from layerscope._frameworks.torch.quantised import Quantised, decoded_state, quantised, real_form, real_values
 from layerscope._frameworks.torch.sharding import local_values
 from layerscope._frameworks.torch.structure import Slot
 from layerscope._frameworks.torch.trees import tensor_leaves
@@ -19,6 +22,7 @@ from layerscope._record.series import TensorSeries
 from layerscope._record.torch.device.baselines import DeviceBaseline
 from layerscope._record.torch.device.summariser import Scale
 from layerscope._record.torch.observer import Observer
+from layerscope._record.torch.quantised_values import QuantisedReader
 from layerscope._record.torch.sparse_tables import SparseTable, rows_named, runs_of
 from layerscope._stats.layout import UPDATE_SAMPLE
 from layerscope._stats.updates.evenness import Evenness
@@ -26,6 +30,7 @@ from layerscope._stats.updates.stratified import DenseMemory
 
 # What PyTorch's optimizers, and those modelled on them, call the average of earlier gradients.
 _MOMENTA = ("exp_avg", "momentum_buffer")
+_AS_USUAL = nullcontext()
 
 
 class BufferProbe:
@@ -66,8 +71,14 @@ class ParameterProbe:
         self._states: dict[str, TensorSeries] = {}
         # Stands in for the update's baseline while the weight is on an accelerator.
         self._on_device: DeviceBaseline | None = None
+        self._owner = slot.layers[0].module
+        shape, dtype = real_form(parameter, self._owner)
+        # Set if it is quantised, or is a subclass, which may yet quantise itself as it is moved.
+        self._reader: QuantisedReader | None = None
+        if type(parameter) not in memory.PLAIN or quantised(parameter, self._owner):
+            self._reader = QuantisedReader(observer, self.weight)
         # Whether its update is measured on a sample, which may need to be checked.
-        self.is_large = parameter.numel() > UPDATE_SAMPLE
+        self.is_large = prod(shape) > UPDATE_SAMPLE
         self._is_embedding = isinstance(slot.layers[0].module, nn.Embedding | nn.EmbeddingBag)
         # Set while its gradients are sparse.
         self.table: SparseTable | None = None
@@ -75,21 +86,26 @@ class ParameterProbe:
         # gradient came.
         self._version: int | None = None
         self._changed_early = False
-        observer.announce_tensor(step, self.weight, parameter)
+        if self._quantised():
+            observer.announce(step, self.weight, list(shape), memory.dtype_name(dtype))
+        else:
+            observer.announce_tensor(step, self.weight, parameter)
 
     def job(self, target: TensorSeries) -> tuple[int, ...] | None:
         """Return the kernel's job for the weight or its update, or None if it cannot be batched.
 
         It can be if it is a contiguous CPU tensor of the dtype and size that its baseline has.
         """
-        plain = self.table is None and memory.locate_plain(self.parameter)
+        plain = self.table is None and self._reader is None and memory.locate_plain(self.parameter)
         if plain and (baseline := self.update.baseline_for(plain[1], plain[2])):
             return target.series.index, plain[0], plain[1], baseline.count, baseline.address
         return None
 
     def take_value(self, plan: StepPlan) -> None:
         """Record the weight, and remember it for its update, as far as the plan wants either."""
-        if "weight" in plan.wanted and self.table is not None:
+        if "weight" in plan.wanted and self._reader and (found := self._quantised()):
+            self._reader.take(plan, found, not self.parameter.requires_grad)
+        elif "weight" in plan.wanted and self.table is not None:
             self.table.take_value(plan, self.weight, self.parameter)
         elif "weight" in plan.wanted:
             self._observer.observe(plan, self.weight, 0, self.parameter)
@@ -138,10 +154,11 @@ class ParameterProbe:
             self._observer.cannot_observe(plan, self.update, reason)
         elif self._on_device is not None:
             device, series = self._observer.device, self.update.series
-            weight = local_values(self.parameter)
-            device.observe_update(plan.step, series, call, weight, self._on_device)
+            with self._one_at_a_time():
+                weight = local_values(self._values())
+                device.observe_update(plan.step, series, call, weight, self._on_device)
         elif self.update.baseline is not None:
-            _held, address, code, count = memory.locate(local_values(self.parameter))
+            _held, address, code, count = memory.locate(local_values(self._values()))
             if baseline := self.update.baseline_for(code, count):
                 values = DenseMemory(address, code, count)
                 return self._observer.add_update(plan.step, self.update, call, values, baseline)
@@ -149,19 +166,37 @@ class ParameterProbe:
 
     def take_optimizer_state(self, plan: StepPlan, state: Mapping[str, Any]) -> None:
         """Record each tensor that the optimizer keeps for this parameter."""
-        for suffix, tensor in tensor_leaves(state):
-            target = self._states.get(suffix)
-            if target is None:
-                target = self._observer.new_series(
-                    "optimizer_state", self.name + suffix, self.layer
-                )
-                self._states[suffix] = target
-                self._observer.announce_tensor(plan.step, target, tensor)
-            self._observer.observe(plan, target, 0, tensor)
+        observer = self._observer
+        usual, moments = decoded_state(state)
+        for suffix, tensor in tensor_leaves(usual):
+            if not (target := self._state_series(suffix)).announced:
+                observer.announce_tensor(plan.step, target, tensor)
+            observer.observe(plan, target, 0, tensor)
+        for key, moment in moments.items():
+            if not (target := self._state_series(f"[{key}]")).announced:
+                observer.announce(plan.step, target, list(moment.parts[0].shape), "float32")
+            QuantisedReader(observer, target).take(plan, moment, is_frozen=False)
 
     def forget(self) -> None:
         """Drop the remembered weight, so that no update is measured against it."""
         self.update.copy, self.update.remembered_in = None, -1
+
+    def _state_series(self, suffix: str) -> TensorSeries:
+        if suffix not in self._states:
+            name = self.name + suffix
+            self._states[suffix] = self._observer.new_series("optimizer_state", name, self.layer)
+        return self._states[suffix]
+
+    def _quantised(self) -> Quantised | None:
+        return quantised(self.parameter, self._owner) if self._reader else None
+
+    def _values(self) -> Tensor:
+        """Return the parameter or, if it is quantised, a decoded copy."""
+        return found.values() if (found := self._quantised()) else self.parameter
+
+    def _one_at_a_time(self) -> AbstractContextManager[None]:
+        """Return a context in which a device does not keep a decoded copy until its batch ends."""
+        return self._observer.device.unbatched() if self._quantised() else _AS_USUAL
 
     def _observe_gradient(self, plan: StepPlan, call: int, gradient: Tensor, scale: Scale) -> bool:
         finite = self._observer.observe(plan, self.gradient, call, gradient, scale)
@@ -187,11 +222,10 @@ class ParameterProbe:
             evenness.is_uneven = True  # The device would tell only after the step.
         if not evenness.is_uneven:
             return
-        state, weight = states.get(self.parameter, {}), local_values(self.parameter)
+        state, weight = states.get(self.parameter, {}), local_values(self._values())
         found = [each for each in (gradient, *map(state.get, _MOMENTA)) if isinstance(each, Tensor)]
-        drivers = [
-            v for v in map(local_values, found) if memory.is_dense(v) and v.shape == weight.shape
-        ]
+        decoded = (real_values(local_values(each)) for each in found)
+        drivers = [v for v in decoded if memory.is_dense(v) and v.shape == weight.shape]
         if drivers and self._on_device is not None:
             self._observer.device.see_gradient(weight, self._on_device, *drivers)
         elif drivers and self.update.check is not None:
@@ -231,12 +265,15 @@ class ParameterProbe:
         self._version = None if self.table is None else internals.version(parameter)
         self._changed_early = False
         try:
+            if (whole := self._values()) is not self.parameter:
+                parameter = whole
             if lossy or "update" in plan.taps:
                 memory.check_readable(parameter)
-                self.update.keep_copy(self.parameter.detach().clone())
+                self.update.keep_copy(whole.detach().clone())
             elif on_device:
                 self.update.keep_copy(None)
-                self._on_device = device.remember(parameter, self.update.series)
+                with self._one_at_a_time():
+                    self._on_device = device.remember(parameter, self.update.series)
             else:
                 _held, address, code, count = memory.locate(parameter)
                 values = DenseMemory(address, code, count)
@@ -250,7 +287,7 @@ class ParameterProbe:
 
     def _take_whole_update(self, plan: StepPlan, call: int, before: Tensor) -> bool:
         """Record the exact difference from a whole copy, and renew the copy."""
-        after, finite = self.parameter.detach(), True
+        after, finite = self._values().detach(), True
         if before.shape == after.shape:
             wide = torch.promote_types(after.dtype, torch.float32)
             change = after.to(wide) - before.to(after.device, wide)

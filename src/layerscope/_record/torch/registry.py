@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from layerscope._frameworks.layer_filter import LayerFilter
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import partitioner_of, sharded_inner
+from layerscope._frameworks.torch.quantised import real_count
 from layerscope._frameworks.torch.structure import Layer, Structure
 from layerscope._record.journal import ModelEvents
 from layerscope._record.plan import StepPlan
@@ -228,12 +229,12 @@ class HookRegistry:
 
 def _describe(layer: Layer) -> dict[str, Any]:
     """Return a layer's record for the run's list of layers."""
-    own = [p for p in layer.module.parameters(recurse=False) if not is_lazy(p)]
+    own = [p for p in layer.module.parameters(recurse=layer.leaf) if not is_lazy(p)]
     return {
         "layer": layer.path,
         "type": layer.type,
         "aliases": layer.paths[1:],
-        "parameters": sum(parameter.numel() for parameter in own),
+        "parameters": sum(real_count(parameter, layer.module) for parameter in own),
         "leaf": layer.leaf,
         "mode_matters": _mode_matters(layer.module),
     }

@@ -85,6 +85,33 @@ class DeviceSummariser:
                 self._in_batch = False
                 self._reduce_queued()
 
+    @contextmanager
+    def unbatched(self) -> Iterator[None]:
+        """Read this block's tensors at once, also in a `batch`, which would keep them alive."""
+        with self._lock:
+            was_in_batch, self._in_batch = self._in_batch, False
+            try:
+                yield
+            finally:
+                self._in_batch = was_in_batch
+
+    def check_not_captured(self, tensor: Tensor) -> None:
+        """Raise `UnreadableError` if work on this tensor would become part of a CUDA graph."""
+        if self.holds(tensor):
+            _usable_stream(tensor)
+
+    def keep_latest(self, step: int, series: Series) -> DeviceRow | None:
+        """Return the row that was queued last if it is this step's and series', for `repeat`."""
+        rows = self._transfer.rows[-1:] if self._transfer else []
+        return next((row for row in rows if (row.step, row.series) == (step, series)), None)
+
+    def repeat(self, step: int, series: Series, original: DeviceRow) -> None:
+        """Queue a row with the numbers of an earlier one, which costs the device nothing."""
+        with self._lock:
+            place = self._session.row_buffer.length
+            row = DeviceRow(step, series, 0, place, original.dtype, same_as=original)
+            self._open_transfer().rows.append(row)
+
     def observe(
         self,
         step: int,

@@ -10,6 +10,7 @@ from torch import Tensor
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.device_streams import DeviceStream
 from layerscope._frameworks.torch.memory import UnreadableError, check_readable, is_sparse
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.sharding import local_values
 from layerscope._record.torch.device.elements import distinct
 from layerscope._stats.strides import is_inflated
@@ -33,10 +34,14 @@ def non_finite_except_masks(tensors: Mapping[Key, Tensor]) -> list[Key]:
 def float_values(tensor: Tensor) -> Tensor | None:
     """Return a tensor's stored numbers as a dense real tensor, or None if none can be non-finite.
 
-    It is also None for a tensor that cannot be read.
+    It is also None for a tensor that cannot be read. A quantised tensor gives only its least and
+    greatest value, which show any NaN, so that no caller keeps it decoded.
     """
     tensor = local_values(tensor)
     try:
+        if found := quantised(tensor):
+            tensor = found.values()
+            tensor = torch.stack(tensor.aminmax()) if tensor.numel() else tensor
         check_readable(tensor)
     except UnreadableError:
         return None

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from layerscope._errors import NonFiniteError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.memory import locate_plain
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.trees import tensor_leaves
 from layerscope._record.live import first_nan
@@ -343,7 +344,8 @@ class NanGuard:
     ) -> None:
         """Check the updated weights. If one is bad, restore backups and save the incident."""
         known = self._initially_bad.get(optimizer, ())
-        if bad := non_finite_except_masks({p: p for p in _parameters(optimizer) if p not in known}):
+        weights = (p for p in _parameters(optimizer) if p.requires_grad or not quantised(p))
+        if bad := non_finite_except_masks({p: p for p in weights if p not in known}):
             for parameter, backup in backups:
                 parameter.detach().copy_(backup)
             self.keep_non_finite("update")

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import layerscope
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.trees import tensors_in
 from layerscope._record.torch.incidents.finiteness import float_values
 
@@ -74,6 +75,8 @@ class NanTracer(internals.DispatchMode):
         self.phase = "forward"
         self._layers = layers
         self._sources = WeakIdKeyDictionary()
+        # By the memory of each quantised weight, its worst value. Views of it show only its codes.
+        self._quantised = WeakIdKeyDictionary()
         # The order in which non-finite weights were first used. The earliest gets the blame.
         self._uses: dict[NanSource, int] = {}
         # Autograd numbers its nodes in order. These map those numbers to forward locations.
@@ -84,6 +87,8 @@ class NanTracer(internals.DispatchMode):
         """Register a tensor that exists before the replay, so that it is named if it is already
         bad.
         """
+        if quantised(tensor):
+            self._quantised[_memory(tensor)] = worst_value(tensor)
         if (found := worst_value(tensor)) and (values := float_values(tensor)) is not None:
             if phase == "input":
                 is_mask = bool((values.isinf() | (values == 0)).all() and values.isfinite().any())
@@ -98,7 +103,8 @@ class NanTracer(internals.DispatchMode):
         """
         ranked = []
         for tensor in tensors:
-            if found := worst_value(tensor):
+            known = self._quantised.get(_memory(tensor)) if self._quantised else None
+            if found := worst_value(tensor) if known is None else known:
                 source = self._sources.get(_memory(tensor))
                 if source is None:
                     is_mask = found is NonFinite.MINUS_INFINITY or (

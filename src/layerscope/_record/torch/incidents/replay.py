@@ -13,6 +13,7 @@ from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.restoring import refill_later
 from layerscope._frameworks.torch.rng_autocast import RandomState, accelerators_of, autocast_as
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.trees import tensor_leaves
 from layerscope._record.torch.incidents.arguments import decode_argument
@@ -285,7 +286,7 @@ def _incident_weights(structure: Structure, incident: StoredIncident) -> Iterato
     """Give the model the incident's weights for the length of a block, and then restore it.
 
     A tensor that was not saved is replaced by a copy, so the model's own memory is never written
-    to.
+    to. A quantised weight, which no forward pass writes to, stays as it is.
     """
     slots = [*structure.parameters.values(), *structure.buffers.values()]
     if absent := incident.state.keys() - {name for slot in slots for name in slot.names}:
@@ -296,7 +297,7 @@ def _incident_weights(structure: Structure, incident: StoredIncident) -> Iterato
                 if isinstance(table, dict):
                     refill_later(table, undo)
         for slot in slots:
-            if (tensor := slot.tensor) is None:
+            if (tensor := slot.tensor) is None or quantised(tensor):
                 continue
             if is_lazy(tensor):
                 raise UsageError("The model has lazy layers. Call it once before the replay.")

@@ -18,6 +18,7 @@ from torch import Tensor
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.arrays import to_array, to_tensor
 from layerscope._frameworks.torch.memory import UnreadableError, check_readable, is_sparse
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._stats.dtypes import NAMES, numpy_dtype
 from layerscope._stats.sampling import scattered
 from layerscope._stats.strides import span, strides_of
@@ -44,7 +45,7 @@ def is_storable(tensor: Tensor) -> bool:
             check_readable(tensor)
         except UnreadableError:
             return False
-    return not (tensor.is_nested or tensor.is_quantized)
+    return not (tensor.is_nested or tensor.is_quantized or quantised(tensor))
 
 
 def bytes_of(value: Value) -> int:

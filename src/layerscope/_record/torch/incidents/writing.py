@@ -13,6 +13,7 @@ from torch import Tensor
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.rng_autocast import accelerators_of
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.sharding import is_split
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.live import print_to_stderr
@@ -323,6 +324,8 @@ def _good_state(step: CapturedStep, structure: Structure, room: int) -> dict[str
     if names := list(non_finite_except_masks(weights)):
         step.note(f"The weights were not kept, since {listed(names, 3)} had already gone bad.")
         return None
+    if any(s.tensor is not None and quantised(s.tensor) for s in structure.parameters.values()):
+        step.note("The quantised weights were not kept, so replay uses those of your model.")
     # Running statistics that this step made non-finite would mislead a replay.
     bad = non_finite_except_masks(buffers)
     return weights | {name: tensor for name, tensor in buffers.items() if name not in bad}

@@ -17,6 +17,7 @@ from torch import Tensor
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import sharded_inner
 from layerscope._frameworks.torch.memory import is_dense
+from layerscope._frameworks.torch.quantised import is_paged, quantised
 from layerscope._frameworks.torch.sharding import local_values
 from layerscope._record.signal_buffer import SignalBuffer
 from layerscope._record.torch.observer import Observer
@@ -27,6 +28,8 @@ from layerscope._stats.signals import ADAM_RMS
 # A parameter that is not plain memory on the host is sampled at this many places, or fewer.
 _PLACES = 2048
 _SMALLEST = float(np.finfo(np.float32).tiny)
+# Quantising rounds a small moment to zero, which would look like an estimate that is far behind.
+_NOT_MEASURED = "adam_rms of some parameters", "their second moment is quantised or paged"
 
 
 # A parameter's layer, Adam's count of its updates, beta2, eps, and its size.
@@ -50,7 +53,13 @@ def record_adam(probe: OptimizerProbe, observer: Observer) -> None:
             if layer is None or not state or (gradient := parameter.grad) is None:
                 continue
             squares, updates = state.get("exp_avg_sq"), state.get("step", shared_count)
-            if squares is not None and updates is not None:
+            if squares is None and getattr(optimizer, "optimizer_name", None) == "adam":
+                squares = state.get("state2")  # Its name in bitsandbytes.
+            if squares is None or updates is None:
+                continue
+            if squares.dtype is torch.uint8 or is_paged(squares) or quantised(squares):
+                observer.session.journal.unobserved(observer.session.step, *_NOT_MEASURED)
+            else:
                 found.append((gradient, squares, layer, updates, beta, eps))
     jobs: list[int] = []
     plain: list[_Moment] = []
@@ -80,7 +89,7 @@ def _is_adam(group: dict[str, Any]) -> bool:
 
 
 def _readable(gradient: Tensor, squares: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Return this rank's values of both, unless one is sparse, factored or quantised."""
+    """Return this rank's values of both, unless one is sparse or factored."""
     gradient, squares = local_values(gradient), local_values(squares)
     is_plain = all(
         is_dense(each) and each.is_floating_point() and not internals.has_own_dispatch(each)

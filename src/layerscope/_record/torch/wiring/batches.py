@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.device_streams import DeviceStream
 from layerscope._frameworks.torch.memory import dtype_name, is_dense, locate_plain
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._record.wiring.data import Pending, Target
 from layerscope._record.wiring.operations import Operation
 from layerscope._record.wiring.samples import Array, Sample, sample_index
@@ -41,6 +42,7 @@ def is_plain(tensor: Tensor) -> bool:
         return plain[2] > 0 and (tensor.is_floating_point() or tensor.dtype in _WHOLE_TYPES)
     return (
         not (nn.parameter.is_lazy(tensor) or internals.has_own_dispatch(tensor))
+        and not quantised(tensor)
         and is_dense(tensor)
         and not (tensor.is_meta or tensor.is_complex())
         and tensor.numel() > 0

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.memory import dtype_name
-from layerscope._frameworks.torch.structure import Structure
+from layerscope._frameworks.torch.memory import UnreadableError, dtype_name, is_dense
+from layerscope._frameworks.torch.quantised import Quantised, quantised, real_form
+from layerscope._frameworks.torch.structure import Slot, Structure
 from layerscope._frameworks.torch.trees import tensors_in
 from layerscope._record.boundary import GUARDED_CODE
 from layerscope._record.wiring.operations import Operation
@@ -25,6 +26,8 @@ from layerscope._record.wiring.source_lines import is_users, line_name
 _MOST_OPERATIONS = 10_000
 _MOST_RESULTS = 16
 _MODULE_GLOBALS = vars(nn.modules.module)
+# Each quantised weight's fingerprint and sample, so that a later trace need not decode it again.
+_DECODED: weakref.WeakKeyDictionary[Slot, tuple[object, Any]] = weakref.WeakKeyDictionary()
 
 _SYNONYMS = {
     **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
@@ -102,6 +105,8 @@ class Tracer:
         # By the id of a tensor, or of a float that was read from one: itself, and its operation.
         self._tensors: dict[int, tuple[Callable[[], Any], int]] = {}
         self._floats: dict[int, tuple[float, int]] = {}
+        # The addresses of quantised weights' codes, views of which pass for ordinary tensors.
+        self._codes: set[int] = set()
 
     @property
     def is_full(self) -> bool:
@@ -171,24 +176,49 @@ class Tracer:
         self.operations.append(operation)
         if tensor is None or nn.parameter.is_lazy(tensor):
             return place
-        if not tensor.is_nested:
+        slot, dtype = self._structure.parameters.get(id(tensor)), tensor.dtype
+        owner = slot.layers[0].module if slot else None
+        if found := quantised(tensor, owner):
+            shape, dtype = real_form(tensor, owner)
+            operation["shape"] = list(shape)
+        elif not tensor.is_nested:
             operation["shape"] = list(tensor.shape)
-        if tensor.dtype is not torch.float32:
-            operation["dtype"] = dtype_name(tensor)
+        if dtype is not torch.float32:
+            operation["dtype"] = dtype_name(dtype)
         if tensor.requires_grad:
             operation["grad"] = True
         # `torch.utils.swap_tensors` refuses a parameter that has a weak reference.
-        is_held = id(tensor) in self._structure.parameters
-        self._tensors[id(tensor)] = (lambda: tensor) if is_held else weakref.ref(tensor), place
+        self._tensors[id(tensor)] = (lambda: tensor) if slot else weakref.ref(tensor), place
         # One number that came from outside could be an example's own.
         is_telling = (
             not operation["in"]
             and not tensor.requires_grad
             and prod(operation.get("shape", ())) < 2
         )
-        if not is_telling and (sample := self._sample(tensor)) is not None:
+        if found:
+            self._codes |= _address(tensor)
+            sample = self._sample_decoded(found, slot) if slot else None
+        elif is_telling or (self._codes and _address(tensor) & self._codes):
+            sample = None
+        else:
+            sample = self._sample(tensor)
+        if sample is not None:
             self.samples[place] = sample
         return place
+
+    def _sample_decoded(self, weight: Quantised, slot: Slot) -> Any:
+        fingerprint, sample = _DECODED.get(slot, (None, None))
+        if fingerprint == (present := weight.fingerprint()):
+            return sample
+        # A selective checkpoint counts operations, and a subclass's cannot be hidden from it.
+        if internals.dispatch_modes():
+            return None
+        try:
+            sample = self._sample(weight.values())
+        except UnreadableError:
+            sample = None
+        _DECODED[slot] = present, sample
+        return sample
 
     def _sources(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], where: Operation
@@ -253,6 +283,12 @@ class Tracer:
                     where["always"] = True
             frame = frame.f_back
         return where
+
+
+def _address(tensor: Tensor) -> set[int]:
+    """Return the address of a tensor's storage, or an empty set if it has none of its own."""
+    has_memory = is_dense(tensor) and not internals.has_own_dispatch(tensor)
+    return {tensor.untyped_storage().data_ptr()} - {0} if has_memory else set()
 
 
 def _contains(value: Any, tensor: Tensor, depth: int = 0) -> bool:
