@@ -114,9 +114,11 @@ class RecordedModel:
     def is_matrix(self, parameter: str) -> bool:
         """Tell whether a parameter is a weight matrix or kernel, rather than a bias or a gain.
 
-        Only a matrix has a size against which its update can be judged.
+        Only a matrix has a size against which its update can be judged. Integers are the codes
+        of a quantised weight, whose size says nothing.
         """
-        shape = self._catalog.tensors.get(("weight", parameter), {}).get("shape") or ()
+        tensor = self._catalog.tensors.get(("weight", parameter), {})
+        shape = () if "int" in str(tensor.get("dtype")) else tensor.get("shape") or ()
         named_so = "weight" in parameter or parameter.endswith("kernel")
         return sum(side > 1 for side in shape) > 1 or (len(shape) == 2 and named_so)
 

@@ -2,6 +2,8 @@
 
 bitsandbytes keeps its codes in an ordinary parameter, whose dtype and shape say nothing of the
 weight. torchao and others use a tensor subclass, which has the weight's shape but no memory.
+
+To add a format, have `quantised` return a `Quantised` for it. Every reader of weights asks there.
 """
 
 import copy
@@ -17,7 +19,7 @@ from torch import Tensor, nn
 
 from layerscope._frameworks.private_names import Feature
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.memory import PLAIN, UnreadableError
+from layerscope._frameworks.torch.memory import PLAIN, UnreadableError, stored_elements
 
 _DECODE_4BIT = "bitsandbytes.functional:dequantize_4bit"
 _UNPACK = "bitsandbytes.functional:_convert_weight_packed_for_cpu_inverse"
@@ -107,7 +109,7 @@ def real_form(
 
 def real_count(tensor: Tensor, owner: nn.Module | None = None) -> int:
     """Return the number of values that a tensor stands for."""
-    return prod(real_form(tensor, owner)[0])
+    return prod(real_form(tensor, owner)[0]) if quantised(tensor, owner) else tensor.numel()
 
 
 def decoded_state(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Quantised]]:
@@ -180,7 +182,10 @@ def _four_bit(tensor: Tensor, state: Any) -> Quantised:
 def _decode_four_bit(tensor: Tensor, state: Any) -> Tensor:
     if internals.has_own_dispatch(tensor) or 2 * tensor.nbytes < prod(state.shape):
         raise UnreadableError("it is quantised, and this rank has only a part of its codes")
-    codes = tensor.data
+    # The library's kernel takes bare addresses, so a wrong one would end the process.
+    codes = stored_elements(tensor.data)
+    if codes.device != state.absmax.device:
+        raise UnreadableError("it is quantised, and its scales are on another device")
     if getattr(state, "packing_format_for_cpu", False):
         # Evaluation rearranges the weight on some processors. The library's way back changes the
         # state and rounds the scales again, so it gets a copy, and only its codes are used.
@@ -212,7 +217,9 @@ def _decode_eight_bit(tensor: Tensor, scales: Tensor) -> Tensor:
 def _subclass(tensor: Tensor) -> Quantised | None:
     """Recognise a subclass that can decode itself, or be decoded by its own kernel."""
     kind = type(tensor)
-    name = next((n for n in _DECODERS if getattr(kind, n, None) is not getattr(Tensor, n, None)), "")
+    name = next(
+        (n for n in _DECODERS if getattr(kind, n, None) is not getattr(Tensor, n, None)), ""
+    )
     if name:
         decode = getattr(tensor, name)
     elif kind.__module__.startswith("torchao.") and kind.__name__.startswith(_KERNEL_LAYOUTS):

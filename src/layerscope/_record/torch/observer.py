@@ -175,7 +175,7 @@ class Observer(TensorSink):
         self, plan: StepPlan, target: TensorSeries, call: int, tensor: Tensor, scale: Any
     ) -> bool:
         """Add the row of a tensor that is on a device, quantised, sparse or not contiguous."""
-        if type(tensor) is not Tensor and (found := quantised(tensor)):
+        if type(tensor) not in memory.PLAIN and (found := quantised(tensor)):
             self.device.check_not_captured(tensor)
             with self.device.unbatched():
                 return self._observe_general(plan, target, call, found.values(), scale)

@@ -5,7 +5,6 @@ In most steps, batched_stats.py does the same for all ordinary parameters at onc
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from math import prod
 from typing import Any
 
 import torch
@@ -13,7 +12,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch import internals, memory
-from layerscope._frameworks.torch.quantised import Quantised, decoded_state, quantised, real_form, real_values
+from layerscope._frameworks.torch.quantised import (
+    Quantised,
+    decoded_state,
+    quantised,
+    real_count,
+    real_form,
+    real_values,
+)
 from layerscope._frameworks.torch.sharding import local_values
 from layerscope._frameworks.torch.structure import Slot
 from layerscope._frameworks.torch.trees import tensor_leaves
@@ -72,13 +78,15 @@ class ParameterProbe:
         # Stands in for the update's baseline while the weight is on an accelerator.
         self._on_device: DeviceBaseline | None = None
         self._owner = slot.layers[0].module
-        shape, dtype = real_form(parameter, self._owner)
-        # Set if it is quantised, or is a subclass, which may yet quantise itself as it is moved.
+        # Set if it is quantised, or may yet quantise itself as it is moved, as in bitsandbytes.
         self._reader: QuantisedReader | None = None
-        if type(parameter) not in memory.PLAIN or quantised(parameter, self._owner):
+        is_subclass = type(parameter) not in memory.PLAIN and not internals.has_own_dispatch(
+            parameter
+        )
+        if is_subclass or quantised(parameter, self._owner):
             self._reader = QuantisedReader(observer, self.weight)
         # Whether its update is measured on a sample, which may need to be checked.
-        self.is_large = prod(shape) > UPDATE_SAMPLE
+        self.is_large = real_count(parameter, self._owner) > UPDATE_SAMPLE
         self._is_embedding = isinstance(slot.layers[0].module, nn.Embedding | nn.EmbeddingBag)
         # Set while its gradients are sparse.
         self.table: SparseTable | None = None
@@ -87,6 +95,7 @@ class ParameterProbe:
         self._version: int | None = None
         self._changed_early = False
         if self._quantised():
+            shape, dtype = real_form(parameter, self._owner)
             observer.announce(step, self.weight, list(shape), memory.dtype_name(dtype))
         else:
             observer.announce_tensor(step, self.weight, parameter)

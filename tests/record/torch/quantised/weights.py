@@ -20,6 +20,8 @@ from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, 
 
 import layerscope
 from layerscope._frameworks.torch.quantised import Quantised
+from layerscope._frameworks.torch.structure import Structure
+from layerscope._record.torch.wiring.tracer import Tracer
 
 IN, OUT = 128, 192
 # The libraries compile some of their operations, which would take most of the time.
@@ -263,6 +265,27 @@ def test_an_incident_does_not_blame_the_codes(name, tmp_path):
         train(model, optimizer, 1, rec)
     result = layerscope.open_run(rec.path).incident.replay(model)
     assert (result.layer, result.operation) == ("up", "log")
+
+
+def test_codes_that_nothing_explains_are_integers_and_raise_no_alarm(tmp_path):
+    model = Adapted(OfHalves)
+    model.base.weight = nn.Parameter(model.base.weight.data, False)
+    optimizer, rec = watch(model, tmp_path / "run")
+    with rec:
+        train(model, optimizer, 30, rec)
+    run = layerscope.open_run(rec.path)
+    assert run.tensors.set_index("name").loc["base.weight", "dtype"] == "uint8"
+    assert [f for f in layerscope.diagnose(run) if f.severity != "info"] == []
+
+
+@pytest.mark.parametrize("name", ["in bfloat16", "ao int8"])
+def test_the_wiring_samples_real_values_and_no_view_of_the_codes(name):
+    layer = LAYERS[name]()
+    tracer = Tracer(Structure({"": layer}), lambda tensor: tensor)
+    tracer.add(torch.detach, (layer.weight,), {}, layer.weight.detach())
+    assert tracer.operations[0]["shape"] == [OUT, IN]
+    assert list(tracer.samples) == [0]
+    np.testing.assert_allclose(tracer.samples[0], matrix_of(layer), atol=1e-3)
 
 
 def test_a_nan_in_the_scales_is_found(tmp_path):

@@ -11,9 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.restoring import refill_later
 from layerscope._frameworks.torch.rng_autocast import RandomState, accelerators_of, autocast_as
-from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.trees import tensor_leaves
 from layerscope._record.torch.incidents.arguments import decode_argument

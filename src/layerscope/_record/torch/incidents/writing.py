@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.rng_autocast import accelerators_of
 from layerscope._frameworks.torch.quantised import quantised
+from layerscope._frameworks.torch.rng_autocast import accelerators_of
 from layerscope._frameworks.torch.sharding import is_split
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.live import print_to_stderr
