@@ -69,7 +69,11 @@ def detached_loss(history: RunHistory, graph: Graph) -> Iterator[Fault]:
     """Find a loss, or a term of it, that was computed from the model but has no gradient."""
     for loss in graph.losses:
         reached = [op for op in loss.before() if op in graph.trained]
-        is_linked = any(op.name in ("parameter", "constant") and op.has_gradient for op in reached)
+        # A custom function may fill its result through a view or a kernel, which leaves no link.
+        is_linked = any(
+            op.has_gradient and (op.name in ("parameter", "constant") or op.record.get("custom"))
+            for op in reached
+        )
         if not is_linked and len(graph.operations) > len(reached) + 1:
             cut = next(_cuts(loss.before()), None) or next(_cuts(graph.operations[::-1]), None)
             if cut is not None:

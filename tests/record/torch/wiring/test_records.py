@@ -38,6 +38,35 @@ def train(path, model, loss_of_step, steps=4, **options):
         assert not layerscope.open_run(path).meta["gaps"]
 
 
+class ChunkedSquare(torch.autograd.Function):
+    """Fills its result through views, as the chunked losses of TRL do."""
+
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        result = torch.empty(x.shape)
+        for row in range(len(x)):
+            result[row].copy_(x[row].square())
+        return result
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * context.saved_tensors[0] * gradient
+
+
+def test_a_custom_function_that_fills_its_result_does_not_detach_the_loss(tmp_path):
+    model = nn.Linear(4, 2)
+
+    def loss_of_step(step):
+        output = model(torch.randn(3, 4))
+        output.detach().mean()  # A metric.
+        return ChunkedSquare.apply(output).mean()
+
+    train(tmp_path / "run", model, loss_of_step)
+    findings = layerscope.diagnose(layerscope.open_run(tmp_path / "run"))
+    assert "no_gradient" not in [finding.kind for finding in findings]
+
+
 class Noisy(nn.Module):
     """Draws from every generator, and keeps statistics, a count and its last output."""
 
