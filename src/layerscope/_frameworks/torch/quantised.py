@@ -117,7 +117,8 @@ def decoded_state(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str
 
     Those are the ones that are 8-bit or paged. The tables and scales of their codes are left out.
     """
-    usual, moments = dict(state), {}
+    usual = dict(state)
+    moments: dict[str, Quantised] = {}
     for number in "12":
         codes = state.get(key := f"state{number}")
         if isinstance(codes, Tensor) and (is_paged(codes) or f"qmap{number}" in state):
