@@ -48,6 +48,17 @@ class ScalarCurve(NamedTuple):
         return self.values[np.maximum(np.searchsorted(self.steps, steps, "right") - 1, 0)]
 
 
+# By kind: when in a step it is observed, and whether that goes from the first stage to the last.
+_PHASES = {
+    "input": (1, 1),
+    "activation": (1, 1),
+    "activation_grad": (2, -1),
+    "input_grad": (2, -1),
+    "grad": (3, 1),
+    "update": (4, 1),
+}
+
+
 class RunHistory:
     """A run's statistics, curves and model structure, read once and bounded in size.
 
@@ -199,7 +210,16 @@ class RunHistory:
         """Return all of a step's rows, in the order observed."""
         columns = [*COLUMNS, "order", "nans", "infs", "min", "max"]
         rows: list[dict[str, Any]] = self.reader.read(columns=columns, steps=step).to_pylist()
-        return sorted(rows, key=lambda row: row["order"])
+        rows.sort(key=lambda row: row["order"])
+        if self.catalog.stages:
+            # Each rank numbers its own rows, so they are put in the order of one model.
+            rows.sort(key=self._place_in_pipeline)
+            rows = [row | {"order": order} for order, row in enumerate(rows)]
+        return rows
+
+    def _place_in_pipeline(self, row: dict[str, Any]) -> tuple[int, int]:
+        phase, direction = _PHASES.get(row["kind"], (0, 1))
+        return phase, direction * self.catalog.stage_of(row["layer"])
 
     def _read(self, steps: Steps) -> None:
         if len(steps):

@@ -35,7 +35,15 @@ class RecordedModel:
         return bool(self._catalog.layers.get(layer, {}).get("parameters"))
 
     def is_root(self, layer: str) -> bool:
+        """Tell whether a layer's output is a model's. Of a pipeline, only the last stage's is."""
+        if stage := self._catalog.stages.get(layer):
+            return bool(stage["index"] == stage["count"] - 1)
         return next(self.ancestors(layer), None) is None
+
+    def takes_batch(self, layer: str) -> bool:
+        """Tell whether a layer's input is a model's. Of a pipeline, only the first stage's is."""
+        stage = self._catalog.stages.get(layer)
+        return stage["index"] == 0 if stage else self.is_root(layer)
 
     def root_of(self, layer: str) -> str:
         """Return the watched model that a layer belongs to."""

@@ -21,7 +21,7 @@ from layerscope._stats.kernel.sampled import MOST_HISTOGRAM_BYTES
 from layerscope._stats.kernel.second_process import second_half
 from layerscope._stats.packing import Packed
 from layerscope._stats.rows import RawRows, Series
-from layerscope._stats.schema import LAST_CALL, MOST_UNITS
+from layerscope._stats.schema import CALLS_PER_REPLICA, LAST_CALL, MOST_UNITS
 from layerscope._stats.threads import KernelThreads
 
 _PAGE_ROWS = 2048
@@ -80,7 +80,8 @@ class UnitHistories(dict[int, UnitHistory]):
     """
 
     def __missing__(self, call: int) -> UnitHistory:
-        return self[LAST_CALL] if call > LAST_CALL else self.setdefault(call, UnitHistory())
+        beyond = call % CALLS_PER_REPLICA - LAST_CALL
+        return self[call - beyond] if beyond > 0 else self.setdefault(call, UnitHistory())
 
 
 class UpdateBaseline:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from layerscope._stats import histogram
 from layerscope._stats import layout as at
 from layerscope._stats.dtypes import FLOAT32, NAMES
-from layerscope._stats.schema import LAST_CALL, SUMMARY_SCHEMA
+from layerscope._stats.schema import CALLS_PER_REPLICA, LAST_CALL, SUMMARY_SCHEMA
 from layerscope._util.arrow import take, to_arrow, to_labels, values_of
 
 _COPIED = {
@@ -117,6 +117,8 @@ class RowTableBuilder:
         step, series, call, code = (
             fields[field].astype(np.int64) for field in (at.STEP, at.SERIES, at.CALL, at.CODE)
         )
+        replica = np.maximum(call, 0) // CALLS_PER_REPLICA
+        call -= replica * CALLS_PER_REPLICA
         _drop_noise(fields, code <= FLOAT32)
         columns = {name: fields[field] for name, field in _COPIED.items()}
         kept = self._withdraw(step, series, call) if call.min() < 0 else None
@@ -136,6 +138,10 @@ class RowTableBuilder:
         if kept is not None:
             chosen = np.flatnonzero(kept)
             table, step, series, call = take(table, chosen), step[kept], series[kept], call[kept]
+            replica = replica[kept]
+        if replica.any():
+            table, first = _join_replicas(table, _call_keys(step, series, call), replica)
+            step, series, call = step[first], series[first], call[first]
         return _one_row_per_call(table, step, series, call) if len(table) else table
 
     def _withdraw(self, step: Numbers, series: Numbers, call: Numbers) -> Mask:
@@ -245,6 +251,28 @@ def _histogram_column(batches: Sequence[RawRows]) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(), len(sizes) - 1, buffers)
 
 
+def _call_keys(step: Numbers, series: Numbers, call: Numbers) -> Numbers:
+    """Return a number for each row that sorts by step, series and call."""
+    keys: Numbers = ((step - step.min()) * (series.max() + 1) + series) * (call.max() + 1) + call
+    return keys
+
+
+def _join_replicas(table: pa.Table, keys: Numbers, replica: Numbers) -> tuple[pa.Table, Numbers]:
+    """Merge the latest rows of each call's replicas. Also return where each call's first row was.
+
+    That first row gives the ``order``, since one replica may be many layers ahead of another.
+    """
+    ranked = np.lexsort((replica, keys))
+    ranked = ranked[np.append((np.diff(keys[ranked]) | np.diff(replica[ranked])) != 0, True)]
+    starts = np.flatnonzero(np.diff(keys[ranked], prepend=-1))
+    first, merged = np.minimum.reduceat(ranked, starts), merge_rows(take(table, ranked), starts)
+    for name in ("order", "calls"):
+        index = table.schema.get_field_index(name)
+        column = to_arrow(values_of(table, name)[first], table.schema.field(name).type)
+        merged = merged.set_column(index, table.schema.field(name), column)
+    return take(merged, np.argsort(first)), np.sort(first)
+
+
 def _one_row_per_call(
     table: pa.Table, step: NDArray[np.int64], series: NDArray[np.int64], call: NDArray[np.int64]
 ) -> pa.Table:
@@ -252,8 +280,7 @@ def _one_row_per_call(
 
     A second backward pass through the same graph observes its gradients again.
     """
-    tensor = (step - step.min()) * (series.max() + 1) + series
-    key = tensor * (call.max() + 1) + call
+    key = _call_keys(step, series, call)
     ranked = np.argsort(key, kind="stable")
     kept = ranked[np.append(np.diff(key[ranked]) != 0, True)]
     late = kept[call[kept] >= LAST_CALL]
@@ -262,7 +289,7 @@ def _one_row_per_call(
     table_of_early = take(table, np.sort(kept[call[kept] < LAST_CALL]))
     if not len(late):
         return table_of_early
-    starts = np.flatnonzero(np.diff(tensor[late], prepend=-1))
+    starts = np.flatnonzero(np.diff(key[late] - call[late], prepend=-1))
     return pa.concat_tables([table_of_early, merge_rows(take(table, late), starts)])
 
 

@@ -17,6 +17,8 @@ KINDS = (
 
 # Calls of a layer from this index on share one row, so a long loop cannot flood the store.
 LAST_CALL = 7
+# Until their rows are joined, a replica's calls are numbered from its own multiple of this.
+CALLS_PER_REPLICA = 1 << 32
 
 LABEL = pa.dictionary(pa.int32(), pa.string())
 

@@ -228,7 +228,7 @@ def test_the_manual_and_the_stored_runs_hold_the_same_parts(pytestconfig):
     for table in ("stats", "scalars", "events", "snapshots"):
         assert set(pq.read_schema(next((newest / "zarr" / table).iterdir())).names) <= words
     types = {name for view in views for name in view["events"]["type"]}
-    for name in ("miswired", "spiked", "light"):
+    for name in ("miswired", "spiked", "light", "piped"):
         types |= set(pq.read_table(newest / name / "events")["type"].to_pylist())
     assert types == set(re.findall(r"^\| `(\w+)` \|", page.split("### events")[1], re.MULTILINE))
 

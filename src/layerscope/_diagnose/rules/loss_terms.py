@@ -185,6 +185,8 @@ def unaveraged_loss(history: RunHistory, graph: Graph) -> Iterator[Fault]:
     terms = [term for term in graph.terms(loss) if abs(term.factor) >= 1]
     cycles = history.wiring.cycles
     passes = sum(event.what == "backward" for event in cycles[0].events) if cycles else 0
+    # A pipeline's schedule averages the micro-batches itself, after their backward passes.
+    passes = 1 if history.catalog.stages else passes
     if terms and passes > 1 and len({each.record.get("at") for each in graph.losses}) == 1:
         yield Fault(
             loss,

@@ -292,7 +292,7 @@ def _forward_origin(
             advice = "Look for a bad batch in validation, or in a checkpoint that was loaded."
             return Attribution("weights", row["layer"], message, [advice], row)
         is_batch = row["kind"] == "input" and (
-            model.is_root(row["layer"]) or row is _first_input(rows, outputs)
+            model.takes_batch(row["layer"]) or row is _first_input(rows, outputs)
         )
         if not (is_batch or row["kind"] == "activation"):
             continue

@@ -139,7 +139,7 @@ def input_scale(history: RunHistory) -> Iterator[Finding]:
     batch = [
         row
         for row, layer in enumerate(inputs.layers)
-        if (model.is_root(layer) or model.place(layer) == 0)
+        if (model.takes_batch(layer) or model.place(layer) == 0)
         and ("float" in inputs.dtypes[row] or inputs.dtypes[row] == "uint8")
         and inputs.names[row] not in computed
     ]

@@ -4,8 +4,7 @@ DDP is DistributedDataParallel, and FSDP is ``fully_shard``. Classes are taken f
 where possible, since importing DTensor or FSDP is slow.
 """
 
-import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -146,20 +145,6 @@ def hides_placement(node: Any) -> bool:
     if isinstance(node, BackwardCFunction):
         return name not in _PASSING
     return any(word in name for word in ("NotImplemented", "AllGather", "Reduce", "AllToAll"))
-
-
-def stage_of(models: Iterable[nn.Module]) -> tuple[int, int] | None:
-    """Return this rank's index and the number of ranks in the pipeline that runs one of the models.
-
-    Returns None unless a stage of ``torch.distributed.pipelining`` holds one.
-    """
-    kind = loaded_class("torch.distributed.pipelining.stage", "_PipelineStageBase")
-    wanted = set(map(id, models))
-    for stage in gc.get_objects() if kind else ():
-        members = vars(stage) if issubclass(type(stage), kind) else {}
-        if "group_size" in members and not wanted.isdisjoint(map(id, stage.submod.modules())):
-            return stage.group_rank, stage.group_size
-    return None
 
 
 def blocking_calls() -> list[tuple[Any, str]]:

@@ -56,6 +56,9 @@ LOADER_INDICES = Feature(
     f"{_LOADER}.__next__",
     f"{_LOADER}._next_index",
 )
+REPLICAS = Feature(
+    "PyTorch", "the replicas of DataParallel", "torch.nn:Module._replicate_for_data_parallel"
+)
 NORMS = Feature("PyTorch", "the gradients' norms between full steps", "torch:_foreach_norm")
 # What every recording needs.
 FEATURES = (TABLES, LAYERS, PHASES, OPERATIONS)
@@ -89,6 +92,8 @@ BACKWARD_ENTRY: tuple[Any, str] = torch.autograd, "_engine_run_backward"
 LOADER_ENTRY: tuple[Any, str] = find(_LOADER), "__next__"
 # The function that draws the indices of each batch.
 INDEX_ENTRY: tuple[Any, str] = find(_LOADER), "_next_index"
+# The function that makes each of DataParallel's shallow copies of a module.
+REPLICA_ENTRY: tuple[Any, str] = nn.Module, "_replicate_for_data_parallel"
 # `clip_grad_norm_` is often imported by name, so patches go on the function that it calls.
 CLIPPING_ENTRY: tuple[Any, str] = find("torch.nn.utils.clip_grad"), "_clip_grads_with_norm_"
 

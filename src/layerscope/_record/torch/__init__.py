@@ -45,6 +45,7 @@ Special cases
     compiled/            ``torch.compile`` and TorchScript.
     device/              Statistics computed on an accelerator.
     distributed/         One rank of a distributed job.
+    replicas.py          The replicas of ``nn.DataParallel``, which run in threads.
     incidents/           Catches, stores, replays and skips the steps that spike or make a NaN.
     trial_runs.py        Runs a model for a profile or comparison, unseen by any recording.
 """

@@ -14,6 +14,7 @@ from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.adapters import optimizer_list, refuse_repeats
 from layerscope._record.options import Options
 from layerscope._record.session import Session
+from layerscope._record.torch.distributed.pipeline import name_stages
 from layerscope._record.torch.incidents.skipping import check_skipping
 from layerscope._record.torch.loops import LoopPolicy
 from layerscope._record.torch.optimizers import unwrap_optimizer
@@ -30,6 +31,7 @@ class TorchAdapter:
         options: Options,
         policy: type[LoopPolicy] = LoopPolicy,
     ) -> None:
+        models = name_stages(models)
         self._models, self._policy = models, policy
         self._optimizers = _as_optimizers(optimizer)
         structure = Structure(models)

@@ -17,7 +17,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
 from layerscope._frameworks.identify import framework_of
+from layerscope._frameworks.patches import Patches
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.pipelining import stages_in
 from layerscope._frameworks.torch.sharding import true_parameters
 from layerscope._record import lifetime
 from layerscope._record.session import Session
@@ -37,12 +39,25 @@ _MOST_MODELS = 100
 def discover(tracking: Tracking, undo: ExitStack) -> None:
     """Install the process-wide hooks that look for models. Closing ``undo`` removes them."""
     finder = _ModelFinder(tracking)
-    on_call = tracking.guard(finder.on_call)
+    on_call, look_at = tracking.guard(finder.on_call), tracking.guard(finder.look_at)
 
     def before_call(module: nn.Module, args: tuple[Any, ...]) -> None:
         if not is_dynamo_compiling() and (id(module) not in finder.known or finder.created):
             on_call(module, args)
 
+    def replicate(original: Any, module: nn.Module) -> Any:
+        is_new = id(module) not in finder.known
+        if is_new or finder.created:
+            look_at(module)
+        # A run that has just begun has patched this function too, and must see this replica.
+        is_found = is_new and id(module) in finder.known
+        replica = (getattr(*internals.REPLICA_ENTRY) if is_found else original)(module)
+        finder.known[id(replica)] = replica
+        return replica
+
+    if internals.REPLICAS.works:
+        undo.callback((patches := Patches()).undo)
+        patches.wrap(*internals.REPLICA_ENTRY, replicate)
     admit_global_hooks([before_call], undo)
     undo.enter_context(register_module_forward_pre_hook(before_call))
     listen_to_optimizers(tracking.guard(finder.created.note), tracking.guard(finder.on_step), undo)
@@ -76,16 +91,23 @@ class _ModelFinder:
 
     def on_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """Examine a module that is about to be called, and observe this very call if it is new."""
-        if internals.in_function_transform() or (self._watcher and not self._is_listening()):
-            return
         hooked_by = self._watcher if self._watcher and self._watcher.holds(module) else None
+        self.look_at(module)
+        watcher = self._watcher
+        if watcher and watcher is not hooked_by and watcher.holds(module):
+            watcher.join_call(module, args, internals.keywords_of_call(module))
+
+    def look_at(self, module: nn.Module) -> None:
+        """Examine a module that is about to be called or replicated, and any new optimizers."""
+        # An export, such as that of a pipeline's tracer, calls the model without training it.
+        if internals.in_function_transform() or torch.compiler.is_compiling():
+            return
+        if self._watcher and not self._is_listening():
+            return
         if self.created:
             self._admit_created()
         if id(module) not in self.known:
             self._examine(module)
-        watcher = self._watcher
-        if watcher and watcher is not hooked_by and watcher.holds(module):
-            watcher.join_call(module, args, internals.keywords_of_call(module))
 
     def on_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """Tell the policy that an optimizer is about to step, after watching it if it is new."""
@@ -177,15 +199,20 @@ class _ModelFinder:
             return
         models: list[nn.Module] = []
         keys: set[int] = set()
-        for model in (found, *heap.models_in_training()):
+        for model in (found, *heap.models_in_training(), *heap.stages_beside(found)):
             own = {id(p) for p in true_parameters(model) if not (watcher and watcher.holds(p))}
             if own - keys and self._is_available(model):
                 models.append(model)
                 keys |= own
                 self._mark_known(model)
+        # Every rank has the same variables, so a pipeline's stages are named by their numbers.
+        stages = {stage.name: stage.module for stage in stages_in(models)}
+        models = [model for model in models if not (stages and stages_in([model]))]
+        self._names.update(stages)
         trained = [m for m in models if heap.optimizers_of([m])] or models[:1]
         alone = trained[0] if len(trained) == 1 and not self._names else None
-        named = {self._choose_name(model, heap, model is alone): model for model in models}
+        named = stages | {self._choose_name(model, heap, model is alone): model for model in models}
+        models = list(named.values())
         self._models_found += len(named)
         optimizers = heap.optimizers_of(models)
         if watcher is None or session is None:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import sharded_inner
+from layerscope._frameworks.torch.pipelining import stages_in
 from layerscope._frameworks.torch.sharding import true_parameters
 from layerscope._frameworks.torch.structure import unwrap
 from layerscope._record.torch.optimizers import parameters_of
@@ -87,6 +88,12 @@ class HeapScan:
         """Return the models that a variable on the call stack holds, and that have an optimizer."""
         named = {id(top): top for top in map(unwrap, self._roots) if id(top) in self._names}
         return [model for model in named.values() if self.optimizers_of([model])]
+
+    def stages_beside(self, model: nn.Module) -> list[nn.Module]:
+        """Return all this rank's stages of a pipeline, if the model is or holds one of them."""
+        groups = [stage.group for stage in stages_in([model])]
+        stages = stages_in(self._roots) if groups else []
+        return [stage.module for stage in stages if stage.group in groups]
 
     def _read_names(self, frame: FrameType) -> None:
         """Note the names that one frame has for models and optimizers.

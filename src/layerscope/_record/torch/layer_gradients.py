@@ -7,7 +7,7 @@ graph, and forbid changing the module's output in place.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,7 @@ class GradientCatcher:
         self._on_node = guard("activation gradients", self._take)
         self._on_leaf = guard("activation gradients", self._take_from_leaf)
         self._on_base = guard("activation gradients", self._take_from_base)
+        self._taken: set[tuple[TensorSeries, int]] = set()
         self._leaf_hooks: list[RemovableHandle] = []
         self._requests: dict[int, GradientRequest] | None = None
 
@@ -111,8 +112,24 @@ class GradientCatcher:
         else:
             self._take(request.plan, request.target, request.call, 0, [gradient.detach()])
 
+    def take_first_only(self) -> None:
+        """Record only the first gradient that reaches each call's tensor, from now on.
+
+        The second half of a pipeline's split backward pass visits nodes again, with a part of their
+        gradient or twice it: see ``stage_backward_weight`` in torch/distributed/pipelining.
+        """
+        self._on_node = self._observer.session.boundary.guard("activation gradients", self._first)
+
+    def _first(self, plan: StepPlan, target: TensorSeries, call: CallNumber, *rest: Any) -> None:
+        if isinstance(call, int):
+            if (target, call) in self._taken:
+                return
+            self._taken.add((target, call))
+        self._take(plan, target, call, *rest)
+
     def release(self) -> None:
         """Remove the hooks on leaves, which outlive the step's graph."""
+        self._taken.clear()
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
 

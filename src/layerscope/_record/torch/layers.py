@@ -4,6 +4,7 @@ Each layer has a `LayerProbe`, whose `before` and `after` are its hooks. They sh
 which asks the watcher for a plan whenever the user's code calls a model.
 """
 
+import copy
 import enum
 import sys
 from collections.abc import Callable, Iterator
@@ -30,8 +31,10 @@ from layerscope._record.torch.hidden_hooks import HiddenHooks
 from layerscope._record.torch.layer_gradients import GradientCatcher
 from layerscope._record.torch.observer import Observer
 from layerscope._record.torch.passes import ForwardPass, PassTracker, TrainingThread
+from layerscope._stats.schema import CALLS_PER_REPLICA
 
 if TYPE_CHECKING:
+    from layerscope._record.torch.replicas import Replicas
     from layerscope._record.torch.signals.records import SignalRecords
 
 # The kinds that module hooks record.
@@ -83,25 +86,22 @@ class ModuleHook(Guarded):
     When Dynamo traces it, it leaves an operation in the graph instead: see compiled/ops.py.
     """
 
-    __slots__ = ("_is_leaf", "_is_root", "_key", "_state", "_wants")
+    __slots__ = ("_is_before", "_is_leaf", "_is_root", "_key", "_probe", "_state", "_wants")
 
-    def __init__(
-        self,
-        shared: "CallState",
-        what: str,
-        function: Callable[..., None],
-        key: Tensor,
-        layer: Layer,
-    ) -> None:
+    def __init__(self, shared: "CallState", probe: "LayerProbe", is_before: bool) -> None:
+        what, function = ("inputs", probe.before) if is_before else ("activations", probe.after)
         super().__init__(shared.observer.session.boundary, what, function)
-        self._key, self._state, self._wants = key, shared, shared.wants
-        self._is_root, self._is_leaf = layer.module is layer.root, layer.leaf
+        self._key, self._state, self._wants = probe.key, shared, shared.wants
+        self._is_root, self._is_leaf = probe.is_root, probe.layer.leaf
+        self._probe, self._is_before = probe, is_before
 
     def __call__(self, *arguments: Any) -> None:
         if is_dynamo_compiling():
             trace_hook(self._key, self._wants, self._is_root, self._is_leaf, arguments)
-        elif self._state.on_layer_end is None:
+        elif self._state.is_direct:
             _call_guarded(self, *arguments)
+        elif self._state.replicas is not None:
+            self._state.replicas.run(self._probe, self._is_before, *arguments)
         else:
             # The signals' function mode is on, and would slow each of our own calls of PyTorch.
             with internals.without_function_modes():
@@ -153,6 +153,20 @@ class CallState:
         self.wants = TraceSettings()
         # Whether a compiled graph has ever reported a layer, and whether one is doing so now.
         self.is_compiled = self.in_graph = False
+        # Set once a layer has had replicas. If one of them begins a call, it lacks the whole batch.
+        self.replicas: Replicas | None = None
+        self.lacks_batch = False
+        # Whether the hooks have neither replicas nor a function mode to attend to.
+        self.is_direct = True
+
+    def report_ends(self, on_layer_end: Callable[["LayerProbe"], None] | None) -> None:
+        """Set `on_layer_end` as the signals' mode is turned on, or clear it."""
+        self.on_layer_end = on_layer_end
+        self.is_direct = on_layer_end is None and self.replicas is None
+
+    def route_through(self, replicas: "Replicas") -> None:
+        """Have every module hook run by `Replicas.run` from now on."""
+        self.replicas, self.is_direct = replicas, False
 
     def admits(self, probe: "LayerProbe") -> bool:
         """Tell whether to record a call made by another thread than the one known to train."""
@@ -169,6 +183,18 @@ class CallState:
         self.forward = forward
         self.gradients.on_request = partial(self.passes.listener, forward) if forward else None
 
+    def begin_call(
+        self, probe: "LayerProbe", args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Begin an outermost call, and find its plan."""
+        self.outermost, self.plan, self.recursion = probe, None, 0
+        self.on_output = self.forward = self.gradients.on_request = self.listener = None
+        self.recomputing = internals.in_backward_pass()
+        if self.recomputing:
+            self.plan, self.listener = self.observer.session.plan, self.recomputation_listener
+        else:
+            self.plan = self.enter(probe, args, kwargs)
+
     def end_call(self, probe: "LayerProbe", results: tuple[Any, ...]) -> None:
         """End the outermost call, given its keyword arguments and its output."""
         listener = self.listener
@@ -176,8 +202,7 @@ class CallState:
         if listener is not None:
             listener.end_call()
         self.leave(probe, results[1] if len(results) == 2 else None)
-        # While it handles an exception, PyTorch passes no output, and some versions no keywords.
-        if len(results) != 2 or (results[1] is None and sys.exc_info()[0] is not None):
+        if has_failed(results):
             if self.forward is not None:
                 self.forward.is_tracked = True  # The call failed, so no gradient can come.
             self.on_failure()
@@ -194,6 +219,9 @@ class LayerProbe:
     A model's root has one even if the options have not ``chosen`` it, in order to see its calls.
     """
 
+    # In a copy for one of DataParallel's replicas, what is added to the numbers of its calls.
+    call_offset = 0
+
     def __init__(self, layer: Layer, chosen: bool, shared: CallState) -> None:
         self.layer, self.chosen = layer, chosen
         self.is_root = layer.module is layer.root
@@ -201,6 +229,8 @@ class LayerProbe:
         self.is_entry = self.is_root
         # Whether its arguments are the model's own inputs.
         self.takes_batch = self.is_root
+        # Whether it is a pipeline's stage that is given the outputs of another.
+        self.is_later_stage = False
         self.has_run = False
         # Whether attention or routing has been seen in a layer of its type.
         self.has_signals = False
@@ -220,6 +250,18 @@ class LayerProbe:
         self._hidden = HiddenHooks()
         # Names this probe to the operations that its hooks leave in a compiled graph.
         self.key_number, self.key = new_key()
+
+    def copy_for(self, state: CallState, replica: int) -> "LayerProbe":
+        """Return a probe for one of the layer's replicas, with its own calls and series."""
+        twin = copy.copy(self)
+        twin._state, twin.call_offset = state, replica * CALLS_PER_REPLICA
+        twin._open_calls, twin._outputs, twin._inputs = [], {}, {}
+        return twin
+
+    def follow(self, original: "LayerProbe", count_call: Callable[[StepPlan], int]) -> None:
+        """Bring a replica's probe up to date, and say how its calls are numbered."""
+        self.takes_batch, self.is_checked = original.takes_batch, original.is_checked
+        vars(self)["count_call"] = count_call
 
     def set_hooks(self, hooks: HookLevel) -> None:
         """Install or remove the layer's two hooks, so that it has only those that ``hooks`` needs.
@@ -269,9 +311,9 @@ class LayerProbe:
         return -1 if isinstance(self.layer.module, _FEATURES_LAST) else None
 
     def _install(self, before: bool, after: bool) -> None:
-        module, key = self.layer.module, self.key
+        module = self.layer.module
         if before and self._before_hook is None:
-            hook = ModuleHook(self._state, "inputs", self.before, key, self.layer)
+            hook = ModuleHook(self._state, self, True)
             self._before_hook = self._hidden.add(
                 module.register_forward_pre_hook(hook, with_kwargs=True)
             )
@@ -279,7 +321,7 @@ class LayerProbe:
             self._before_hook.remove()
             self._before_hook = None
         if after and self._after_hook is None:
-            hook = ModuleHook(self._state, "activations", self.after, key, self.layer)
+            hook = ModuleHook(self._state, self, False)
             self._after_hook = self._hidden.add(
                 module.register_forward_hook(hook, with_kwargs=True, always_call=True)
             )
@@ -296,25 +338,17 @@ class LayerProbe:
             shared.recursion += 1
         # Otherwise a probe that is still outermost was interrupted, since Ctrl-C skips `after`.
         elif shared.outermost is None or shared.outermost is self:
-            shared.outermost, shared.plan, shared.recursion = self, None, 0
-            shared.on_output = shared.forward = shared.gradients.on_request = None
-            shared.listener = None
-            shared.recomputing = internals.in_backward_pass()
-            if shared.recomputing:
-                shared.plan = shared.observer.session.plan
-                shared.listener = shared.recomputation_listener
-            else:
-                shared.plan = shared.enter(self, args, kwargs)
+            shared.begin_call(self, args, kwargs)
         if shared.listener is not None:
             shared.listener.take_inputs(self, args, kwargs)
         plan = shared.plan
         if plan is None:
             return
-        self._open_calls.append(self._count_call(plan))
+        self._open_calls.append(call := self.count_call(plan))
         wanted = plan.wanted if self.chosen else ()
         values = "input" in wanted or (self.takes_batch and plan.recorded)
         if values or "input_grad" in wanted:
-            self._take_inputs(plan, self._call, args, kwargs, values, "input_grad" in wanted)
+            self._take_inputs(plan, call, args, kwargs, values, "input_grad" in wanted)
         if (signals := shared.signals) and (self.has_signals or signals.is_searching):
             signals.enter(self)
 
@@ -347,7 +381,7 @@ class LayerProbe:
                 shared.end_call(self, rest)
         if plan is None:
             return
-        call = self._open_calls.pop() if self._open_calls else self._count_call(plan)
+        call = self._open_calls.pop() if self._open_calls else self.count_call(plan)
         # After an exception, PyTorch leaves the keyword arguments out.
         if not self.chosen or len(rest) != 2:
             return
@@ -388,7 +422,7 @@ class LayerProbe:
                 dataflow.add(target.series.name, self.layer.path, tensor)
         return finite
 
-    def _count_call(self, plan: StepPlan) -> int:
+    def count_call(self, plan: StepPlan) -> int:
         """Return the number of a new call of the layer in this step. A recomputation is not new."""
         shared = self._state
         if not shared.recomputing:
@@ -424,7 +458,7 @@ class LayerProbe:
                 catch = shared.gradients.catch_linear if quick else shared.gradients.catch
                 catch(plan, target.gradient, call, tensor)
             elif internals.in_custom_function():
-                if call == 0:
+                if call == self.call_offset:
                     target.checkpointed_calls.clear()
                 target.checkpointed_calls.append(call)
         return not value or shared.observer.observe(plan, target, call, tensor)
@@ -477,6 +511,12 @@ class LayerProbe:
         observer.announce_tensor(plan.step, target, tensor)
         target.gradient = observer.new_series(f"{kind}_grad", path + suffix, path, unit_axis)
         return target
+
+
+def has_failed(results: tuple[Any, ...]) -> bool:
+    """Tell whether a call raised, from the keyword arguments and output that its hook was given."""
+    # While it handles an exception, PyTorch passes no output, and some versions no keywords.
+    return len(results) != 2 or (results[1] is None and sys.exc_info()[0] is not None)
 
 
 def _is_running(module: nn.Module) -> bool:

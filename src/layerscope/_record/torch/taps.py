@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -44,7 +45,7 @@ class _TapProbe(LayerProbe):
         plan = self._plan_between_calls() if shared.outermost is None else shared.plan
         if plan is None:
             return
-        call = self._count_call(plan)
+        call = self.count_call(plan)
         if not self.takes_batch:
             self._take_outputs(plan, call, (), {}, value)
         elif plan.recorded:
@@ -74,7 +75,9 @@ class TapRecorder:
 
     def _take(self, name: str, kind: str, value: Any) -> None:
         if not internals.in_function_transform() and (relay := self._relay_for(name, kind)):
-            relay.probe.after(relay.probe.layer.module, (), {}, value)
+            probe, replicas = relay.probe, self.state.replicas
+            after = probe.after if replicas is None else partial(replicas.run, probe, False)
+            after(probe.layer.module, (), {}, value)
 
     def _relay_for(self, name: str, kind: str) -> GraphRelay | None:
         """Return what takes a name's values, or None if the options leave that name out."""

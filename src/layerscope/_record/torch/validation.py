@@ -69,7 +69,7 @@ class ValidationRecorder:
         self._plan, self._in_train_mode, self._batch = StepPlan(-1), False, BATCHES
         # The layers that the user's code has called in that batch, and the tensors taken in it.
         self._entries: list[LayerProbe] = []
-        self._taken: set[TensorSeries] = set()
+        self._taken: set[tuple[TensorSeries, int]] = set()
         # The pass's rows, each with its batch and whether gradients were on.
         self._rows: list[tuple[Series, int, bool]] = []
         self._has_gradients = False
@@ -176,9 +176,9 @@ class ValidationRecorder:
         for suffix, tensor in islice(tensor_leaves(value), MOST_LEAVES):
             key = kind, path + suffix
             target = self._targets.get(key) or self._new_target(probe, kind, suffix, tensor)
-            if target not in self._taken:
-                self._taken.add(target)
-                self._observer.observe(self._plan, target, self._batch, tensor)
+            if (target, probe.call_offset) not in self._taken:
+                self._taken.add((target, probe.call_offset))
+                self._observer.observe(self._plan, target, self._batch + probe.call_offset, tensor)
                 self._rows.append((target.series, self._batch, self._has_gradients))
 
     def _new_target(

@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import after_averaging
+from layerscope._frameworks.torch.pipelining import listen_to_schedules, stages_in
 from layerscope._frameworks.torch.sharding import local_values, true_parameters
 from layerscope._record.adapters import check_features
 from layerscope._record.metrics import numeric_array
@@ -34,6 +35,7 @@ from layerscope._record.torch.cuda_graphs import GraphRecords
 from layerscope._record.torch.dataflow import Dataflow
 from layerscope._record.torch.distributed.job import job_store
 from layerscope._record.torch.distributed.observer import RankObserver
+from layerscope._record.torch.distributed.pipeline import PipelineRecords, name_stages
 from layerscope._record.torch.distributed.rank import RankTracker, in_job, note_late_group
 from layerscope._record.torch.incidents.backward import listen_to_backward
 from layerscope._record.torch.incidents.nan_guard import NanGuard
@@ -46,6 +48,7 @@ from layerscope._record.torch.optimizers import OptimizerProbe, parameters_of, u
 from layerscope._record.torch.parameters import ParameterProbe
 from layerscope._record.torch.passes import ForwardPass, PassTracker
 from layerscope._record.torch.registry import HookRegistry
+from layerscope._record.torch.replicas import Replicas
 from layerscope._record.torch.signals.clipping import ClippingRecord
 from layerscope._record.torch.signals.records import SignalRecords
 from layerscope._record.torch.taps import TapRecorder
@@ -169,9 +172,17 @@ class TorchWatcher(Watcher):
             self.clipping = ClippingRecord(session, self.registry, undo)
             self._signals = SignalRecords(self._call_state, self.registry, undo)
             self._taps = TapRecorder(self._call_state, self.registry, undo)
+            self._replicas = Replicas(self._call_state, self.registry, undo)
             self._spike_guard = SpikeGuard(
                 self.registry, self.optimizers, self._call_state, self.clipping, self._nan_guard
             )
+            self._pipeline: PipelineRecords | None = None
+            if self._rank:
+                self._follow_pipeline(undo)
+                # The patch may come after the set-up, once the user imports the package.
+                listen_to_schedules(
+                    guard("stages", self._on_schedule), undo.enter_context(ExitStack())
+                )
             self.policy = policy(self, undo)
             self._detaching = undo.pop_all()
 
@@ -218,6 +229,8 @@ class TorchWatcher(Watcher):
 
     def complete_step(self) -> None:
         self.passes.complete_step()
+        if self._call_state.replicas:
+            self._replicas.complete_step()
         self._wiring.complete_step()
         if self._light.has_results:
             self._light.report(self._nan_guard.is_scaled, list(self.clipping.norms.values()))
@@ -368,6 +381,27 @@ class TorchWatcher(Watcher):
         for probe in self.registry.layers.values():
             probe.detach()
 
+    def _follow_pipeline(self, undo: ExitStack) -> None:
+        """Start following the pipeline that runs any of the models, if there is one."""
+        layers = self.registry.structure.layers
+        found = stages_in(self.registry.structure.roots)
+        if stages := [stage for stage in found if id(stage.module) in layers]:
+            parts = self._call_state, self.registry, self._wiring, self.loss
+            self._pipeline = PipelineRecords(stages, *parts, undo)
+
+    def _on_schedule(self) -> None:
+        """Follow a pipeline that is younger than the recording, and name its stages if in time."""
+        if self._pipeline is not None:
+            return
+        named = name_stages(self.models)
+        if named.keys() != self.models.keys() and self.steps.next_to_open == self.steps.first:
+            former = [layer.path for layer in self.registry.structure.layers.values()]
+            self.change_models(named, list(self.models))
+            kept = {layer.path for layer in self.registry.structure.layers.values()}
+            removed = [path for path in former if path not in kept]
+            self.session.journal.event(self.session.step, "layers_removed", layers=removed)
+        self._follow_pipeline(self._detaching)
+
     def _new_probe(self, optimizer: Optimizer) -> OptimizerProbe:
         listeners = self._on_gradients, self._before_update, self._on_stepped
         return OptimizerProbe(optimizer, self._observer, self.timer, *listeners)
@@ -399,6 +433,11 @@ class TorchWatcher(Watcher):
         if self._graphs.is_rehearsing:
             trains = torch.is_grad_enabled() or self._is_inference()
             return self._graphs.enter(probe, (args, kwargs), trains)
+        pipeline, is_evaluation = self._pipeline, False
+        if pipeline is not None and (call := pipeline.classify()):
+            if call.micro_batch is None:
+                return None  # The schedule infers shapes, from tensors that hold no data.
+            is_evaluation = not call.trains
         self.policy.before_call(probe)
         if is_tracing() or torch.compiler.is_compiling():
             return None
@@ -406,7 +445,8 @@ class TorchWatcher(Watcher):
             reason = "their tensors have no memory of their own"
             session.journal.unobserved(session.step, "calls under torch.func transforms", reason)
             return None
-        if not (torch.is_grad_enabled() or self._is_checkpointed(args) or self._is_inference()):
+        trains = not is_evaluation and (torch.is_grad_enabled() or self._is_checkpointed(args))
+        if not (trains or self._is_inference()):
             self._wiring.on_call(probe, args, kwargs, self._role_without_gradients(probe))
             return self._enter_without_gradients(probe)
 
@@ -425,19 +465,22 @@ class TorchWatcher(Watcher):
         if self._first_entry is not None and (whole or probe is self._first_entry):
             if self._call_state.survey is not None:
                 self._write_dataflow(self._call_state.survey)
-            self.steps.complete_call()
+            if pipeline is None or not pipeline.continues_batch(probe):
+                self.steps.complete_call()
         self.timer.begin_forward()
         self.steps.open()
+        if pipeline is not None:
+            pipeline.on_pass()
         if in_train_mode and not self._trained_in_train_mode and session.plan.recorded:
             self._trained_in_train_mode = self._changes_mode = True
             self.registry.note_modes(session.step)
         if self._first_entry is None:
-            self._first_entry, probe.takes_batch = probe, True
+            self._first_entry, probe.takes_batch = probe, not probe.is_later_stage
         self._call_state.follow(forward := passes.begin(probe, in_train_mode))
         self.policy.on_pass(forward)
         if self._rank:
             self._rank.note_forward(probe.layer.path)
-        if not self._call_state.in_graph:
+        if not (self._call_state.in_graph or self._call_state.lacks_batch):
             # A compiled graph reports only the call's tensors, which is too little to replay it.
             self._nan_guard.on_call(probe, args, kwargs)
             self._spike_guard.on_call(args, kwargs)
@@ -606,6 +649,8 @@ class TorchWatcher(Watcher):
         session, plan = self.session, self.session.plan
         if self.loss:
             self.loss.use()
+        if self._pipeline:
+            self._pipeline.before_update()
         if self._call_state.survey is not None:
             self._write_dataflow(self._call_state.survey)
         if self.registry.has_lazy_parameters and plan.wanted:

@@ -45,6 +45,8 @@ class Catalog:
     training: dict[str, list[tuple[int, bool]]] = field(default_factory=dict)
     tags: list[tuple[int, Record]] = field(default_factory=list)
     dataflow: dict[str, Record] = field(default_factory=dict)
+    # For each layer that is a stage of a pipeline, its ``index`` and the ``count`` of stages.
+    stages: dict[str, Record] = field(default_factory=dict)
     # Steps at which a weight was announced again, since another tensor had taken its place.
     replaced_steps: set[int] = field(default_factory=set)
     # By step, why `on_spike` or `on_non_finite` had its update left out.
@@ -78,8 +80,14 @@ class Catalog:
                 self.tags.append((step, data["tags"]))
             case "dataflow":
                 self.dataflow.update(data["outputs"])
+            case "layers_removed":
+                self._remove_layers(set(data["layers"]))
+            case "stage":
+                self.stages[data["layer"]] = data
             case _ if event in _WIRING_EVENTS:
-                if rank == self._wiring_ranks.setdefault(event, rank):
+                # A pipeline has its inputs on one rank, and its targets on another.
+                key = "targets" if self.stages and event == "data" and data["targets"] else event
+                if rank == self._wiring_ranks.setdefault(key, rank):
                     self.wiring[event].append((step, data))
             case "skip":
                 self.skips.setdefault(step, data)
@@ -96,6 +104,14 @@ class Catalog:
         if reporter is None or rank <= reporter:
             self._describing_ranks[key] = rank
             self.tensors.setdefault(key, {}).update(tensor)
+
+    def _remove_layers(self, paths: set[str]) -> None:
+        for path in paths:
+            self.layers.pop(path, None)
+            self.training.pop(path, None)
+        for key in [key for key, tensor in self.tensors.items() if tensor["layer"] in paths]:
+            del self.tensors[key]
+            self.parameter_states.pop(key[1], None)
 
     def _add_gap(self, gap: Record) -> None:
         """Add a gap or extend a known one, since a growing gap is written at each flush."""
@@ -116,6 +132,11 @@ class Catalog:
             others = self.layers.get(layer, {}).get("aliases") or ()
             names += [other + name.removeprefix(layer) for other in others]
         return [alias for alias in dict.fromkeys(names) if alias != name]
+
+    def stage_of(self, layer: str) -> int:
+        """Return the index of the pipeline stage that holds a layer, or 0 if none does."""
+        around = (s for name, s in self.stages.items() if f"{layer}.".startswith(f"{name}."))
+        return next((int(stage["index"]) for stage in around), 0)
 
     def execution_order(self) -> dict[str, int]:
         """Return the position of each layer that ran, in the order of their first outputs."""
@@ -170,6 +191,10 @@ def read_catalog(reader: RunReader) -> Catalog:
     catalog = Catalog()
     for event in _read_events(reader):
         catalog.add(*event)
+    if catalog.stages:
+        place = catalog.stage_of
+        catalog.layers = dict(sorted(catalog.layers.items(), key=lambda pair: place(pair[0])))
+        catalog.tensors = dict(sorted(catalog.tensors.items(), key=lambda p: place(p[1]["layer"])))
     return catalog
 
 

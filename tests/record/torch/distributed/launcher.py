@@ -98,6 +98,7 @@ def _launch(world, function, args, group, folder):
 def _serve(connection):
     import torch
     import torch.distributed.fsdp
+    import torch.distributed.pipelining
     import torch.distributed.tensor.parallel
 
     import layerscope

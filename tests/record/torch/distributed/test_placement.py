@@ -102,16 +102,11 @@ def test_a_layer_that_an_outer_module_shards(ranks, tmp_path):
 
 
 def hold_an_unnamed_stage(rank, world, path):
-    """Stage 0 is all ones, and stage 1 all threes. With four ranks, each stage is under DDP."""
+    """Stage 0 is all ones, and stage 1 all threes. Each stage is under DDP."""
     stage, layer = rank % 2, nn.Linear(2, 2, bias=False)
     nn.init.constant_(layer.weight, 1 + 2 * stage)
-    if world == 4:
-        groups = [dist.new_group([first, first + 2]) for first in range(2)]
-        model = DistributedDataParallel(layer, process_group=groups[stage])
-    else:
-        from torch.distributed.pipelining import PipelineStage
-
-        model, _held = layer, PipelineStage(layer, stage, 2, torch.device("cpu"))
+    groups = [dist.new_group(list(range(first, world, 2))) for first in range(2)]
+    model = DistributedDataParallel(layer, process_group=groups[stage])
     optimizer = torch.optim.SGD(layer.parameters(), 0.1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -6,6 +6,7 @@ alone, which part of each tensor this rank holds.
 
 job.py               finds the rank, the world size, and a name that the whole job shares
 rank.py              `RankTracker`, which follows the model's parallelism and times the rank's work
+pipeline.py          names a pipeline's stages, and follows its schedule
 layout.py            works out this rank's part of the batch, of the model and of a pipeline
 observer.py          summarises this rank's shard of each tensor, and picks its snapshots' pieces
 

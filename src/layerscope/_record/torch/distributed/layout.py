@@ -76,9 +76,16 @@ class ParallelLayout(NamedTuple):
 
 
 def find_layout(
-    world: PartIndex, parameters: Sequence[Any], managed: Iterable[FsdpParameter], ddp: Any
+    world: PartIndex,
+    parameters: Sequence[Any],
+    managed: Iterable[FsdpParameter],
+    ddp: Any,
+    pipeline: Any = None,
 ) -> ParallelLayout:
-    """Return this rank's layout, from the parameters' device meshes and from FSDP or DDP."""
+    """Return this rank's layout, from the parameters' device meshes and from FSDP or DDP.
+
+    ``pipeline`` is the process group of a pipeline whose stages have names of their own.
+    """
     data_meshes = {id(entry.parameter): entry.data_mesh for entry in managed}
     # The size of each mesh dimension that splits the model, by how far apart its ranks are.
     splits: dict[int, int] = {}
@@ -93,12 +100,15 @@ def find_layout(
             batch = batch.then(place)
     elif ddp is not None:
         batch = PartIndex(ddp.process_group.rank(), ddp.process_group.size())
+    elif pipeline is not None:
+        batch = _divide(world, splits | _group_dimension(pipeline))[0]
     traceable = all(p.requires_grad for p in parameters if is_dtensor(p))
     by_hand = any(is_split_by_hand(p) for p in parameters)
     stage = PartIndex()
     if batch.parts * model.parts < world.parts:
         # The ranks outside that mesh or group hold other weights.
-        shared = _dimensions(mesh) if data_meshes else _group_dimension(ddp)
+        group = None if ddp is None else ddp.process_group
+        shared = _dimensions(mesh) if data_meshes else _group_dimension(group)
         stage = _divide(world, splits | shared)[0]
     return ParallelLayout(batch, model, traceable, stage, by_hand)
 
@@ -116,9 +126,9 @@ def _divide(world: PartIndex, dimensions: dict[int, int]) -> tuple[PartIndex, Pa
     return across, along
 
 
-def _group_dimension(ddp: Any) -> dict[int, int]:
-    """Return DDP's process group in the form that `_dimensions` gives."""
-    ranks = [] if ddp is None else dist.get_process_group_ranks(ddp.process_group)
+def _group_dimension(group: Any) -> dict[int, int]:
+    """Return a process group, or None, in the form that `_dimensions` gives."""
+    ranks = [] if group is None else dist.get_process_group_ranks(group)
     return {abs(ranks[1] - ranks[0]): len(ranks)} if len(ranks) > 1 else {}
 
 

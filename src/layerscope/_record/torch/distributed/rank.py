@@ -23,8 +23,8 @@ from layerscope._frameworks.torch.distributed_internals import (
     partitioner_of,
     running_ddp,
     sharded_modules,
-    stage_of,
 )
+from layerscope._frameworks.torch.pipelining import stages_in
 from layerscope._frameworks.torch.sharding import is_dtensor
 from layerscope._record.adapters import check_features
 from layerscope._record.session import Session
@@ -150,6 +150,7 @@ class RankTracker:
         self._session = session = observer.session
         self._world = PartIndex(session.writer.origin.rank, session.writer.world_size)
         self._seen: object = None
+        self._pipeline: Any = None
         self.is_under_ddp = self._is_sharded = False
         # If set, it is given a step and the kinds that are due, and returns those to record.
         self.narrow: Callable[[int, frozenset[str]], frozenset[str]] | None = None
@@ -191,7 +192,11 @@ class RankTracker:
             if is_spare and layout.batch.parts > MOST_FULL_REPLICAS:
                 self.narrow = self._without_replicas
         is_split, on_cpu = layout.model.parts > 1, all(p.is_cpu for p in parameters)
-        if self._timer and (is_split or not on_cpu):
+        if self._timer and self._pipeline is not None:
+            self.detach()
+            reason = "the stages of a pipeline do different work"
+            session.journal.unobserved(session.step, "each rank's compute_seconds", reason)
+        elif self._timer and (is_split or not on_cpu):
             self.detach()
             whose = "between tensor-parallel ranks" if is_split else "on an accelerator"
             reason = f"the waits {whose} cannot be told from work"
@@ -226,14 +231,18 @@ class RankTracker:
         structure, parameters = self._registry.structure, self._parameters()
         self._observer.pieces.follow(structure)
         self._is_sharded = any(map(is_dtensor, parameters)) or bool(sharded_modules())
-        layout = find_layout(self._world, parameters, structure.tables.managed, running_ddp())
-        if all(structure.layers[id(root)].path for root in structure.roots):
+        stages = stages_in(structure.roots)
+        self._pipeline = pipeline = (stages[0].group or dist.group.WORLD) if stages else None
+        is_named = all(structure.layers[id(root)].path for root in structure.roots)
+        wrapping = structure.tables.managed, running_ddp(), pipeline if is_named else None
+        layout = find_layout(self._world, parameters, *wrapping)
+        if is_named:
             # Stages that were given names to `watch` are already distinguished by those.
             layout = layout._replace(stage=PartIndex())
         elif layout.stage.parts > 1:
             layout = layout._replace(batch=layout.stage.then(layout.batch))
-        elif place := stage_of(structure.roots):
-            layout = layout._replace(stage=PartIndex(*place))
+        elif pipeline is not None:
+            layout = layout._replace(stage=PartIndex(pipeline.rank(), pipeline.size()))
         self._observer.layout = layout
         return layout
 

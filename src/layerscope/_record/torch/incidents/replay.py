@@ -140,7 +140,8 @@ class Replayer:
             sample, output = sent[suffix], outputs[suffix]
             repeated = sample.repeat(-(-output.numel() // len(sample)))
             sent[suffix] = repeated[: output.numel()].view(output.shape)
-        return sent
+        # DataParallel gathers its replicas' single numbers, such as a loss, into a vector.
+        return {k: g.sum() if g.ndim and not outputs[k].ndim else g for k, g in sent.items()}
 
     def gradients(self, roots: Sequence[Tensor], sent: Sequence[Tensor]) -> Sequence[Tensor | None]:
         """Run the backward pass from ``roots``, and return the weights' and inputs' gradients."""

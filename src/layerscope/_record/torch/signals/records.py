@@ -144,12 +144,13 @@ class SignalRecords:
         mode.met_compiled = False
         if MODES.works and not would_fuse(probe.layer.module) and mode.turn_on():
             self._opener = probe
-            state.on_layer_end = self.leave
+            state.report_ends(self.leave)
 
     def _leave(self, probe: LayerProbe) -> None:
         if probe is self._opener:
             self._mode.turn_off()
-            self._opener = self._state.on_layer_end = None
+            self._opener = None
+            self._state.report_ends(None)
             self._mode.matcher.reset()
 
     def _see(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -294,6 +295,7 @@ class SignalRecords:
                 reason = (
                     "it uses a kernel of its own, or ran only in eval mode or without gradients"
                 )
+                reason += ", or in replicas" if self._state.replicas else ""
                 self.list_unobserved(probe, reason)
 
 

@@ -96,13 +96,14 @@ class WiringRecords:
         self._given: weakref.ref[Tensor] | None = None
         self._has_loss_nodes = True
         self._is_due = True
+        self._in_pipeline = self._has_several_stages = False
         guard = session.boundary.guard_weakly
         self.on_call = guard("the data", self._on_call)
         self.on_output = guard("the loss", self._on_output)
         self.before_update = guard("the loop", self._before_update)
         self.after_update = guard("the loop", self._after_update)
         self.complete_step = guard("the data", self._complete_step)
-        on_backward = guard("the loss", self._on_backward)
+        self.on_backward = on_backward = guard("the loss", self._on_backward)
 
         def listen(tensors: Any = None, *_: Any, **__: Any) -> None:
             if not torch.compiler.is_compiling():
@@ -110,6 +111,11 @@ class WiringRecords:
 
         undo.callback(call_before(torch.autograd, "backward", listen))
         undo.callback(self._close)
+
+    def follow_pipeline(self, has_loss: bool, has_several_stages: bool) -> None:
+        """Keep to what a rank of a pipeline can tell. Only that of the last stage sees the loss."""
+        self._in_pipeline, self._has_several_stages = True, has_several_stages
+        self._traces &= has_loss
 
     def _on_call(
         self, probe: LayerProbe, args: tuple[Any, ...], kwargs: dict[str, Any], role: str
@@ -131,7 +137,7 @@ class WiringRecords:
         arguments: Arguments = dict(enumerate(args)) | kwargs
         leaves = islice(tensor_leaves(arguments), _MOST_INPUTS)
         inputs = {path + suffix: tensor for suffix, tensor in leaves}
-        if is_sampled:
+        if is_sampled and not probe.is_later_stage:
             self._sample_inputs(steps.number, inputs, role == "train")
         if trace:
             trace.tracer.add_call(path, inputs)
@@ -196,6 +202,8 @@ class WiringRecords:
         if self._loop:
             self._loop.note("backward")
         losses, trace, step = tensors_in(tensors), self._trace, self._session.steps.number
+        if self._in_pipeline and not (losses := [loss for loss in losses if loss.numel() == 1]):
+            return  # An earlier stage is given the gradients of its outputs.
         began = perf_counter()
         reads_targets = self._data is not None and self._is_due and self._has_loss_nodes
         nodes = batches.loss_nodes(losses) if trace or reads_targets else []
@@ -243,11 +251,17 @@ class WiringRecords:
         if not trace.is_training:
             return
         journal, tracer = self._session.journal, trace.tracer
+        reason = None
         if trace.mode.met_compiled:
             reason = "the step runs compiled code; layerscope preflight runs it uncompiled"
+        elif self._state.replicas:
+            reason = "the model's own operations run in replicas' threads"
+        elif self._has_several_stages:
+            reason = "the operations of a rank's stages are interleaved"
+        if reason:
             journal.unobserved(trace.step, "most operations of the loss", reason)
         if "loss" in self._session.options.records:
-            is_whole = MODES.works and not trace.mode.met_compiled
+            is_whole = MODES.works and not reason
             found = (tracer.operations, tracer.samples) if is_whole else (trace.from_autograd, {})
             self._session.device_rows.after_rows(partial(_write_trace, journal, trace.step, *found))
         if trace.has_probes and runs_probes:
