@@ -34,7 +34,8 @@ def watch(
     Args:
         model: A PyTorch module, a Keras model, a ``tf.Module``, a dict of such models by name, or
             JAX parameters.
-        optimizer: The optimizer whose updates count the steps, or a list of optimizers.
+        optimizer: The optimizer whose updates count the steps, or a list of optimizers. In PyTorch
+            it may be inside a wrapper, such as Lookahead.
         path: A new or empty folder for the run, or a URL. Default: ``None``, for a new folder under
             ``layerscope-runs/``.
         config: A dict or a YAML file of the options below, and of ``path``. Keywords that you pass
@@ -173,8 +174,9 @@ def track(
 
     The function needs no other change. A PyTorch model is found when it is first called with
     gradients on, and a Keras model at its first ``fit`` or ``train_on_batch``. In PyTorch, the
-    scalar ``loss`` is the sum of what ``backward`` was called on. For JAX and ``GradientTape``
-    loops, use `watch`.
+    scalar ``loss`` is the sum of what ``backward`` was called on, and several optimizers keep
+    their parts of it as ``loss/0``, ``loss/1`` and so on. For JAX and ``GradientTape`` loops, use
+    `watch`.
 
     Use it bare, as ``@track``, or with options. A second call of the function records to
     ``runs/a-2`` after ``runs/a``, unless ``resume`` is set.

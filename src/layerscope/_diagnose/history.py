@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,10 +169,23 @@ class RunHistory:
 
     @cached_property
     def loss(self) -> ScalarCurve:
-        """The finite losses, which may be none. Those of skipped spikes are left out."""
+        """The finite losses, which may be none. Those of skipped spikes are left out.
+
+        So are the steps in which it mixes the losses of several optimizers.
+        """
         steps, values = self.logged.get("loss") or ScalarCurve(np.zeros(0, np.int64), np.zeros(0))
         kept = np.isfinite(values) & (steps <= self.end) & ~np.isin(steps, list(self.catalog.skips))
+        kept &= ~np.isin(steps, self._mixed_steps)
         return ScalarCurve(steps[kept], values[kept])
+
+    @cached_property
+    def _mixed_steps(self) -> Steps:
+        """The steps of those optimizers that train side by side, each on a loss of its own."""
+        states = self.catalog.parameter_states.values()
+        last = max((state.get("optimizer") or 0 for each in states for _, state in each), default=0)
+        own = [curve.steps for n in range(last + 1) if (curve := self.logged.get(f"loss/{n}"))]
+        mixed = [a for a, b in permutations(own, 2) if a[0] <= b[-1] and b[0] <= a[-1]]
+        return np.concatenate([np.zeros(0, np.int64), *mixed])
 
     @cached_property
     def gradient_norm(self) -> ScalarCurve:
@@ -192,6 +206,10 @@ class RunHistory:
         """Return `loss`, or raise `CannotCheckError` if it has fewer than ``steps`` values."""
         if "loss" not in self.logged:
             raise CannotCheckError("no loss was logged; call rec.log(loss=...)")
+        if len(self.loss.steps) < steps and len(self._mixed_steps):
+            raise CannotCheckError(
+                "each optimizer has a loss of its own, and their sum says little"
+            )
         if len(self.loss.steps) < steps:
             raise CannotCheckError("too few steps were recorded")
         return self.loss

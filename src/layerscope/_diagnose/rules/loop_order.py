@@ -29,9 +29,13 @@ def _updates(history: RunHistory, cycle: Cycle) -> Iterator[tuple[list[Event], E
     """Yield each update of a cycle, after the events before it that bear on its optimizer."""
     is_alone = len(history.wiring.optimizers) == 1
     starts: dict[object, int] = {}
+    # A wrapper or a hook has used the gradients up to here, so they may be cleared.
+    used = 0
     for place, update in enumerate(cycle.events):
-        if update.what == "step":
-            start, starts[update.whom] = starts.get(update.whom, 0), place
+        if update.what == "partial_step":
+            used = place
+        elif update.what == "step":
+            start, starts[update.whom] = max(starts.get(update.whom, 0), used), place
             yield (
                 [
                     event

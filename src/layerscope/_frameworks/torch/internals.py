@@ -60,6 +60,12 @@ REPLICAS = Feature(
     "PyTorch", "the replicas of DataParallel", "torch.nn:Module._replicate_for_data_parallel"
 )
 NORMS = Feature("PyTorch", "the gradients' norms between full steps", "torch:_foreach_norm")
+GRADIENT_HOOKS = Feature(
+    "PyTorch",
+    "the gradients that hooks apply in the backward pass",
+    "torch:Tensor._backward_hooks",
+    "torch:Tensor._post_accumulate_grad_hooks",
+)
 # What every recording needs.
 FEATURES = (TABLES, LAYERS, PHASES, OPERATIONS)
 
@@ -134,6 +140,19 @@ def version(tensor: Tensor) -> int:
     Where PyTorch keeps none, each call gives a new number, so that no tensor passes for unchanged.
     """
     return tensor._version if _has_versions else next(_new_versions)
+
+
+def gradient_hooks(parameter: Tensor) -> list[Any]:
+    """Return the hooks that run as a parameter's gradient is computed, and once it is stored."""
+    if not GRADIENT_HOOKS.works:
+        return []
+    tables: Any = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def has_optimizer_in_backward(parameter: Tensor) -> bool:
+    """Tell whether ``torch.distributed.optim`` has given a parameter an optimizer of its own."""
+    return "_in_backward_optimizers" in vars(parameter)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,10 @@ Steps
     watcher.py           `TorchWatcher`, which connects all of these to the session.
     loops.py             A policy for each kind of training loop. Add a new kind here.
     optimizers.py        The hooks on an optimizer.
+    wrappers.py          Tells wrappers, such as Lookahead, from the optimizers inside them.
+    wrapper_hooks.py     Has an update last until its wrapper returns.
+    second_passes.py     Notices SAM's second pass, by the copies of weight_marks.py.
+    backward_updates.py  Updates that hooks make within the backward pass.
     passes.py            Tells training passes from validation.
     validation.py        Records the first batches of each validation pass, apart from the rest.
     timing.py            Splits a step's time into phases.

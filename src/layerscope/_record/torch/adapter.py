@@ -17,8 +17,8 @@ from layerscope._record.session import Session
 from layerscope._record.torch.distributed.pipeline import name_stages
 from layerscope._record.torch.incidents.skipping import check_skipping
 from layerscope._record.torch.loops import LoopPolicy
-from layerscope._record.torch.optimizers import unwrap_optimizer
 from layerscope._record.torch.watcher import TorchWatcher
+from layerscope._record.torch.wrappers import workers_in
 
 
 class TorchAdapter:
@@ -33,7 +33,7 @@ class TorchAdapter:
     ) -> None:
         models = name_stages(models)
         self._models, self._policy = models, policy
-        self._optimizers = _as_optimizers(optimizer)
+        self._given, self._optimizers = optimizer_list(optimizer), _as_optimizers(optimizer)
         structure = Structure(models)
         LayerFilter(options).check([layer.candidate() for layer in structure.layers.values()])
         if options.skipping:
@@ -57,18 +57,20 @@ class TorchAdapter:
         }
 
     def watch(self, session: Session) -> TorchWatcher:
-        return TorchWatcher(session, self._models, self._optimizers, self._policy)
+        watcher = TorchWatcher(session, self._models, self._optimizers, self._policy)
+        session.boundary.guard("an optimizer", watcher.wrappers.follow)(self._given)
+        return watcher
 
 
 def _as_optimizers(given: Any) -> list[Optimizer]:
-    """Return the ``optimizer`` argument as a list without trainers' wrappers, or raise."""
-    for item in optimizer_list(given):
+    """Return the ``optimizer`` argument as a list without wrappers, or raise."""
+    optimizers = [worker for item in optimizer_list(given) for worker in workers_in(item)]
+    for item in optimizers:
         if not isinstance(item, Optimizer):
             raise UnsupportedError(
                 "The optimizer must be a torch.optim.Optimizer or a list of them, not "
                 f"{type(item).__name__}. Options, such as path, are given by keyword."
             )
-    optimizers = [unwrap_optimizer(item) for item in optimizer_list(given)]
     refuse_repeats(optimizers)
     for optimizer in optimizers:
         _check_takes_hooks(optimizer)
@@ -81,7 +83,7 @@ def _check_takes_hooks(optimizer: Optimizer) -> None:
     except AttributeError:
         raise UnsupportedError(
             f"The optimizer {type(optimizer).__name__} takes no hooks, since it never called "
-            "Optimizer.__init__. If it wraps another optimizer, pass that one."
+            "Optimizer.__init__. Call that, or pass the optimizer that does its work."
         ) from None
 
 

@@ -26,10 +26,10 @@ from layerscope._record.session import Session
 from layerscope._record.torch.adapter import TorchAdapter
 from layerscope._record.torch.compiled.support import admit_global_hooks
 from layerscope._record.torch.global_hooks import NewOptimizers, listen_to_optimizers
-from layerscope._record.torch.heap_scan import HeapScan, innermost
+from layerscope._record.torch.heap_scan import HeapScan
 from layerscope._record.torch.loops import RoundsLoop
-from layerscope._record.torch.optimizers import parameters_of
 from layerscope._record.torch.watcher import TorchWatcher
+from layerscope._record.torch.wrappers import parameters_of, unwrap_optimizer
 from layerscope._record.tracking import Tracking
 
 # A loop that copies its model at every step would otherwise search the heap at every step.
@@ -114,7 +114,7 @@ class _ModelFinder:
         if optimizer in self._unrelated or (self._watcher and not self._is_listening()):
             return
         if not (self._watcher and _loop(self._watcher).follows(optimizer)):
-            if innermost(optimizer) is optimizer:
+            if unwrap_optimizer(optimizer) is optimizer:
                 self._find_models_of(optimizer)
             if not (self._watcher and _loop(self._watcher).follows(optimizer)):
                 self._unrelated.add(optimizer)
@@ -218,6 +218,7 @@ class _ModelFinder:
         if watcher is None or session is None:
             make_adapter = partial(TorchAdapter, named, optimizers, policy=RoundsLoop)
             self._session = self._tracking.begin(make_adapter, heap.trainer_step)
+            cast(TorchWatcher, self._session.watcher).wrappers.follow(heap.wrappers)
             return
         # Drop the earlier models that no variable refers to any more, so that they can be freed.
         between_steps = learns and session.steps.upcoming > session.step
@@ -228,6 +229,7 @@ class _ModelFinder:
         lifetime.register(session, watcher.models.values())
         for optimizer in optimizers:
             _loop(watcher).admit(optimizer)
+        watcher.wrappers.follow(heap.wrappers)
 
     def _is_available(self, model: nn.Module) -> bool:
         """Tell whether a model is plain PyTorch, and no recorder of the user's own watches it."""

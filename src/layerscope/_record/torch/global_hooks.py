@@ -23,10 +23,10 @@ from layerscope._frameworks.patches import Patches, Undo, call_before
 from layerscope._frameworks.torch import internals
 from layerscope._record.session import Session
 from layerscope._record.torch.compiled.support import admit_global_hooks
-from layerscope._record.torch.heap_scan import innermost
 from layerscope._record.torch.layers import CallState
 from layerscope._record.torch.optimizers import OptimizerProbe
 from layerscope._record.torch.parameters import ParameterProbe
+from layerscope._record.torch.wrappers import is_built, unwrap_optimizer
 
 _OnStep = Callable[[GradScaler, Any], None]
 
@@ -82,8 +82,7 @@ class NewOptimizers(WeakValueDictionary[int, Optimizer]):
 
     def take(self) -> list[Optimizer]:
         """Remove all the optimizers, and return those that were fully built, without wrappers."""
-        # An optimizer whose constructor raised has no groups.
-        whole = [innermost(each) for each in self.values() if vars(each).get("param_groups")]
+        whole = [unwrap_optimizer(each) for each in self.values() if is_built(each)]
         self.clear()
         return whole
 
@@ -97,6 +96,12 @@ def listen_to_optimizers(
 
     ``on_step`` is also told whether the step has a closure. Closing ``undo`` removes the hooks.
     """
+    listen_to_steps(on_step, undo)
+    undo.callback(call_before(Optimizer, "__init__", on_creation))
+
+
+def listen_to_steps(on_step: Callable[[Optimizer, bool], object], undo: ExitStack) -> None:
+    """Report each optimizer of the process before each of its steps, and if it has a closure."""
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not is_dynamo_compiling():
@@ -104,7 +109,6 @@ def listen_to_optimizers(
 
     admit_global_hooks([before_step], undo)
     undo.enter_context(register_optimizer_step_pre_hook(before_step))
-    undo.callback(call_before(Optimizer, "__init__", on_creation))
 
 
 class AutogradGradHook:
@@ -146,7 +150,8 @@ class AutogradGradHook:
 class BackwardLoss:
     """Logs as a step's loss the sum of the numbers that ``backward`` was called on.
 
-    It is for loops in which nobody calls ``rec.log(loss=...)``.
+    It is for loops in which nobody calls ``rec.log(loss=...)``. With several optimizers it also
+    writes each one's part of that sum, as ``loss/0``, ``loss/1`` and so on.
     """
 
     def __init__(self, call_state: CallState, optimizers: Sequence[OptimizerProbe]) -> None:
@@ -154,8 +159,13 @@ class BackwardLoss:
         self._session = call_state.observer.session
         self.has_seen_backward = False
         # Each loss waits here, with its unscaling factor, until an optimizer uses its gradients.
-        self.unused: list[tuple[Tensor, float | Tensor]] = []
+        # The list names the optimizers whose gradients its backward pass has changed.
+        self.unused: list[tuple[Tensor, float | Tensor, list[OptimizerProbe]]] = []
         self._used: list[float | Tensor] = []
+        self._parts: dict[int, list[float | Tensor]] = {}
+        # The latest pass's list, and each optimizer's gradients as that pass began.
+        self._reached: list[OptimizerProbe] = []
+        self._before: dict[OptimizerProbe, list[tuple[int, int] | None]] = {}
         on_backward = self._session.boundary.guard_weakly("the loss", self.note_backward)
 
         def listen(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
@@ -176,19 +186,29 @@ class BackwardLoss:
         losses = tensors if isinstance(tensors, list | tuple) else [tensors]
         if gradients is None and all(isinstance(x, Tensor) and x.numel() == 1 for x in losses):
             unscale = self._call_state.gradients.unscale
+            if len(self._optimizers) > 1:
+                self._note_reached()
+                self._reached, self._before = [], {x: _gradients_of(x) for x in self._optimizers}
             # Copied, since a loop may go on to change its loss in place.
-            self.unused += [(loss.detach().clone(), unscale) for loss in losses]
+            self.unused += [(loss.detach().clone(), unscale, self._reached) for loss in losses]
         else:
             reason = "backward was given a gradient, not a single number"
             self._session.journal.unobserved(self._session.step, "the loss", reason)
 
-    def use(self) -> None:
+    def use(self, optimizer: OptimizerProbe | None = None) -> None:
         """Count the waiting losses towards the current step, whose update uses their gradients."""
         unused, self.unused = self.unused, []
         device = self._call_state.observer.device
-        for loss, unscale in unused:
+        if self._before:
+            self._note_reached()
+        for loss, unscale, reached in unused:
             value = device.copy_number(loss) if device.holds(loss) else loss.item()
             self._used.append(value * unscale)
+            if len(self._optimizers) > 1:
+                # All the backward passes may come before all the updates.
+                owner = optimizer if optimizer in reached or not reached else reached[0]
+                if owner in self._optimizers:
+                    self._parts.setdefault(self._optimizers.index(owner), []).append(self._used[-1])
         if not math.isfinite(sum(loss for loss in self._used if not isinstance(loss, Tensor))):
             self._session.steps.note_bad_loss()
 
@@ -197,3 +217,23 @@ class BackwardLoss:
         losses, self._used = self._used, []
         if losses:
             self._session.log(self._session.steps.number, "loss", *losses)
+        if self._parts:
+            parts, self._parts = self._parts, {}
+            is_shared = len(parts) == 1 and all(probe.has_begun for probe in self._optimizers)
+            for number, terms in () if is_shared else sorted(parts.items()):
+                self._session.log(self._session.steps.number, f"loss/{number}", *terms)
+
+    def _note_reached(self) -> None:
+        """List the optimizers that have got a new gradient since the latest backward pass began."""
+        earlier, self._before = self._before, {}
+        for optimizer, before in earlier.items():
+            pairs = zip(_gradients_of(optimizer), before, strict=False)
+            if any(now not in (None, then) for now, then in pairs):
+                self._reached.append(optimizer)
+
+
+def _gradients_of(optimizer: OptimizerProbe) -> list[tuple[int, int] | None]:
+    """Return the identity and version of an optimizer's first and last few gradients."""
+    probes = optimizer.parameters[:2] + optimizer.parameters[-2:]
+    gradients = (probe.parameter.grad for probe in probes)
+    return [None if x is None else (id(x), internals.version(x)) for x in gradients]

@@ -4,7 +4,7 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import compress, islice
 from traceback import walk_stack
 from types import FrameType, ModuleType
 from typing import Any
@@ -17,21 +17,17 @@ from layerscope._frameworks.torch.distributed_internals import sharded_inner
 from layerscope._frameworks.torch.pipelining import stages_in
 from layerscope._frameworks.torch.sharding import true_parameters
 from layerscope._frameworks.torch.structure import unwrap
-from layerscope._record.torch.optimizers import parameters_of
+from layerscope._record.torch.wrappers import (
+    is_built,
+    looks_like_optimizer,
+    parameters_of,
+    parts_of,
+    unwrap_optimizer,
+)
 
 # How many items of a list or dict are looked at for names.
 _MOST_ITEMS = 64
 _TRAINERS = ("transformers.trainer", "lightning.pytorch", "pytorch_lightning")
-
-
-def innermost(optimizer: Optimizer) -> Optimizer:
-    """Return the optimizer that does the work inside any wrappers."""
-    seen = [optimizer]
-    while inner := [v for v in vars(seen[-1]).values() if _is(v, Optimizer) and v not in seen]:
-        if inner[0] is sharded_inner(seen[-1]):
-            break  # It has only this rank's share of the parameters.
-        seen.append(inner[0])
-    return seen[-1]
 
 
 class HeapScan:
@@ -41,20 +37,27 @@ class HeapScan:
     frames inside ``outermost``.
 
     Attributes:
+        wrappers: The objects that may wrap an optimizer.
         trainer_step: The ``global_step`` of a Transformers or Lightning trainer, if one is running.
     """
 
     def __init__(self, outermost: FrameType | None) -> None:
-        found = [x for x in gc.get_objects() if issubclass(type(x), (nn.Module, Optimizer))]
+        found = gc.get_objects()
+        types = list(map(type, found))
+        # By id, since a metaclass can make its classes unhashable.
+        kinds = dict(zip(map(id, types), types, strict=True))
+        steppers = {key for key, kind in kinds.items() if looks_like_optimizer(kind)}
+        wanted = steppers | {key for key, kind in kinds.items() if issubclass(kind, nn.Module)}
+        found = list(compress(found, map(wanted.__contains__, map(id, types))))
         # Some modules are still inside their constructor, or it raised.
         modules = [x for x in found if _is(x, nn.Module) and internals.is_initialised(x)]
         children = {id(child) for module in modules for child in module.children()}
         self._roots = [module for module in modules if id(module) not in children]
-        optimizers = dict.fromkeys(innermost(x) for x in found if _is(x, Optimizer))
-        shares = [sharded_inner(x) for x in optimizers]
-        self._optimizers = [
-            x for x in optimizers if vars(x).get("param_groups") and x not in shares
-        ]
+        self.wrappers = [x for x in found if id(type(x)) in steppers]
+        self._wrapper_ids = set(map(id, self.wrappers))
+        optimizers = [x for x in self.wrappers if is_built(x) and unwrap_optimizer(x) is x]
+        shares = [part for x in optimizers for part in (sharded_inner(x), *parts_of(x))]
+        self._optimizers = [x for x in optimizers if x not in shares]
         self._names: dict[int, str] = {}
         # By optimizer, the position of its variable, which gives the order they were created in.
         self._positions: dict[int, int] = {}
@@ -109,8 +112,8 @@ class HeapScan:
             self._note_trainer(variables.get("self"))
         named = [pair for name, value in variables.items() for pair in _with_members(name, value)]
         for place, (name, value) in reversed(list(enumerate(named))):
-            if _is(value, Optimizer):
-                self._positions[id(value)] = place
+            if id(value) in self._wrapper_ids:
+                self._positions[id(unwrap_optimizer(value))] = place
             elif _is(value, nn.Module) and internals.is_initialised(value):
                 known = self._names.get(id(unwrap(value)), "model")
                 self._names[id(unwrap(value))] = known if name == "self" else name

@@ -39,11 +39,12 @@ from layerscope._record.torch.global_hooks import (
     NewOptimizers,
     listen_to_optimizers,
 )
-from layerscope._record.torch.heap_scan import HeapScan, innermost
+from layerscope._record.torch.heap_scan import HeapScan
 from layerscope._record.torch.layers import LayerProbe
-from layerscope._record.torch.optimizers import OptimizerProbe, parameters_of
+from layerscope._record.torch.optimizers import OptimizerProbe
 from layerscope._record.torch.parameters import ParameterProbe
 from layerscope._record.torch.passes import ForwardPass
+from layerscope._record.torch.wrappers import parameters_of, parts_of, unwrap_optimizer
 
 if TYPE_CHECKING:
     from layerscope._record.torch.watcher import TorchWatcher
@@ -97,6 +98,8 @@ class LoopPolicy:
 
     def before_call(self, probe: LayerProbe) -> None:
         """Act before each outermost call of a model or layer, with or without gradients."""
+        if self.watcher.backward.is_pending:
+            self.watcher.backward.complete_step()
 
     def on_pass(self, forward: ForwardPass) -> None:
         """Act on a forward pass that has just begun, and that may be trained on."""
@@ -131,6 +134,9 @@ class TrainerLoop(LoopPolicy):
     def completes_step(self, optimizer: OptimizerProbe) -> bool:
         return True
 
+    def before_call(self, probe: LayerProbe) -> None:
+        """Leave it to the trainer's count to end a step that was updated in its backward passes."""
+
     def also_records(self, step: int) -> bool:
         """Add steps for an optimizer that the stride keeps missing, as 2 does one of a GAN's."""
         if not self._missed_at:
@@ -157,6 +163,8 @@ class TrainerLoop(LoopPolicy):
 
     def skip_to(self, step: int) -> None:
         """Count as skipped the steps before ``step`` that the trainer made with no optimizer."""
+        if self.steps.upcoming < step:
+            self.watcher.backward.complete_step()
         while self.steps.upcoming < step:
             self.steps.open()
             if loss := self.watcher.loss:
@@ -191,14 +199,19 @@ class RoundsLoop(LoopPolicy):
         self._autograd_grad = AutogradGradHook(self.session, self._on_autograd_grad, undo)
 
     def follows(self, optimizer: Optimizer) -> bool:
-        """Tell whether an optimizer is watched, or is this rank's shard of one that is."""
-        shards = (sharded_inner(probe.optimizer) for probe in self.watcher.optimizers)
-        return bool(self.watcher.probes_of(optimizer)) or optimizer in shards
+        """Tell whether an optimizer is watched, or does a share of the work of one that is."""
+        return bool(self.watcher.probes_of(optimizer)) or any(
+            optimizer is sharded_inner(probe.optimizer)
+            or (probe.is_stepping and optimizer in parts_of(probe.optimizer))
+            for probe in self.watcher.optimizers
+        )
 
     def admit(self, optimizer: Optimizer) -> None:
         """Start watching an optimizer, if it is new and trains any of the watched models."""
         parameters = parameters_of(optimizer).values()
         if self.follows(optimizer) or not any(map(self.watcher.holds, parameters)):
+            return
+        if optimizer in self.watcher.backward.optimizers:
             return
         probe = self.watcher.add_optimizer(optimizer)
         if self.steps.state is not OPEN:
@@ -226,6 +239,7 @@ class RoundsLoop(LoopPolicy):
 
     def before_call(self, probe: LayerProbe) -> None:
         """Stop waiting if a new pass begins and the awaited optimizers' models have not run."""
+        super().before_call(probe)
         self._called_roots.add(id(probe.layer.root))
         if self._awaited and torch.is_grad_enabled() and not self._awaited_models_ran():
             self._complete_round()
@@ -346,6 +360,6 @@ class AdoptingLoop(RoundsLoop):
             self.steps.end()
 
     def _on_any_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if innermost(optimizer) is optimizer:
+        if unwrap_optimizer(optimizer) is optimizer:
             self.admit(optimizer)
         self.before_step(optimizer, has_closure)

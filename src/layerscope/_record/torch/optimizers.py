@@ -19,6 +19,7 @@ from layerscope._record.torch.hidden_hooks import HiddenHooks
 from layerscope._record.torch.observer import Observer
 from layerscope._record.torch.parameters import ParameterProbe
 from layerscope._record.torch.timing import PhaseTimer
+from layerscope._record.torch.wrappers import parameters_of as parameters_of
 
 
 class StaleGradientCheck:
@@ -83,17 +84,6 @@ class StaleGradientCheck:
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def unwrap_optimizer(optimizer: Any) -> Any:
-    """Return the optimizer that does the work inside a trainer's wrapper."""
-    inner = getattr(optimizer, "optimizer", None)
-    return unwrap_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
-
-
-def parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
-    """Return an optimizer's parameters, by id."""
-    return {id(member): member for group in optimizer.param_groups for member in group["params"]}
-
-
 class OptimizerProbe:
     """The hooks before and after one optimizer's ``step``.
 
@@ -110,6 +100,12 @@ class OptimizerProbe:
         had_state: Whether it had any state as that update began.
         gradients_finite: False if a NaN or infinity was recorded in its latest gradients.
         updates_finite: The same for its latest updates.
+        updates: How many updates it has made that were not withheld.
+        was_called: Whether its ``step`` has ever been called, which LOMO's is not.
+        is_wrapped: Whether a wrapper around it is followed.
+        is_displaced: Whether the weights have been moved for a second pass, as SAM does.
+        taken_early: The parameters whose gradients a hook has used up, and which are recorded.
+        on_return: What is told when its ``step`` returns to a wrapper, before the update ends.
         on_captured: While a CUDA graph is captured, what is told of an update in it.
     """
 
@@ -125,8 +121,11 @@ class OptimizerProbe:
         self.optimizer, self._observer, session = optimizer, observer, observer.session
         self.parameters: list[ParameterProbe] = []
         self.frozen: list[ParameterProbe] = []
-        self.call = self.evaluations = 0
+        self.call = self.evaluations = self.updates = 0
         self.skipped = self.had_state = False
+        self.was_called = self.is_wrapped = self.is_displaced = False
+        self.taken_early: set[ParameterProbe] = set()
+        self.on_return: Callable[[], None] | None = None
         self.gradients_finite = self.updates_finite = True
         self.on_captured: Callable[[OptimizerProbe], None] | None = None
         self._session, self._on_gradients, self._on_stepped = session, on_gradients, on_stepped
@@ -137,6 +136,10 @@ class OptimizerProbe:
         # `Optimizer._patch_step_function` wraps each class's `step`.
         self._depth = 0
         self._in_closure = False
+        # How many wrappers' methods are running, whether the outermost has a closure, whether it
+        # has called `step`, and whether that update waits for it to return.
+        self._wrapper_depth = 0
+        self._wrapper_has_closure = self._wrapper_has_called = self._awaits_wrapper = False
         self._gradients_due = False
         self._stepped_under_scaler = False
         self._batches = ParameterBatcher(observer)
@@ -164,17 +167,17 @@ class OptimizerProbe:
 
     @property
     def is_stepping(self) -> bool:
-        """Whether the optimizer's ``step`` is running."""
-        return self._depth > 0
+        """Whether the optimizer's ``step`` is running, or a wrapper is ending its update."""
+        return self._depth > 0 or self._awaits_wrapper
 
     @property
     def is_evaluating_again(self) -> bool:
-        """Whether it is running its closure for a second time or more, as L-BFGS does."""
-        return self._in_closure and not self._gradients_due
+        """Whether it is having the loss computed once more, as L-BFGS and SAM do."""
+        return self.is_displaced or (self._in_closure and not self._gradients_due)
 
     def abandon_step(self) -> None:
         """Forget the ``step`` in progress, which an exception is about to leave."""
-        self._depth, self._in_closure = 0, False
+        self._depth, self._in_closure, self._awaits_wrapper = 0, False, False
 
     def detach(self) -> None:
         self._clearing.detach()
@@ -186,6 +189,24 @@ class OptimizerProbe:
         """Reset the hooks' state at a forward pass, in case the last ``step`` raised halfway."""
         if not self._in_closure:
             self._depth = 0
+        # What runs the model without having been given a closure is a loop, and no wrapper.
+        if self._awaits_wrapper and not self._wrapper_has_closure:
+            self._finish()
+
+    def enter_wrapper(self, has_closure: bool) -> None:
+        """Note that a wrapper's method begins, which may call ``step``."""
+        self._wrapper_depth += 1
+        if self._wrapper_depth == 1:
+            self._wrapper_has_closure, self._wrapper_has_called = has_closure, False
+            self._stepped_under_scaler = True
+
+    def leave_wrapper(self, on_partial_step: Callable[[], object]) -> None:
+        """End the update as the outermost wrapper returns, or report that it has made none."""
+        self._wrapper_depth -= 1
+        if self._wrapper_depth == 0 and self._awaits_wrapper:
+            self._finish()
+        elif self._wrapper_depth == 0 and not self._wrapper_has_called:
+            on_partial_step()
 
     def claim_parameters(self, probes: Mapping[int, ParameterProbe]) -> None:
         """Observe all of the optimizer's parameters, also those that another optimizer holds.
@@ -225,6 +246,12 @@ class OptimizerProbe:
             self._session.steps.skip_update(overflow)
         self._finish()
 
+    def finish_uncalled(self) -> None:
+        """Observe an update that the optimizer's hooks have made in the backward pass."""
+        # As with a closure, the time since the latest pass is not the optimizer's.
+        self._begin(has_closure=True)
+        self._finish()
+
     def skip(self) -> None:
         """Note that the current update is withheld."""
         self.skipped = True
@@ -233,12 +260,12 @@ class OptimizerProbe:
     def _before(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Observe the gradients before ``step``, or wrap the closure that will compute them."""
         self._depth += 1
-        if self._depth > 1:
+        if self._depth > 1 or self._awaits_wrapper:
             return args, kwargs
-        self._stepped_under_scaler = True
+        self._stepped_under_scaler = self._wrapper_has_called = self.was_called = True
         if self.on_captured is not None:
             self.on_captured(self)
-            self._observe_gradients(0)
+            self._observe_gradients(self.parameters, 0)
             return args, kwargs
         named, placed = callable(kwargs.get("closure")), len(args) > 1 and callable(args[1])
         self._begin(named or placed)
@@ -261,8 +288,14 @@ class OptimizerProbe:
 
     def _after(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._depth = max(self._depth - 1, 0)
-        if self._depth == 0 and self.on_captured is None:
+        if self._depth or self.on_captured is not None:
+            return
+        if not self._wrapper_depth:
             self._finish()
+            return
+        self._awaits_wrapper = True
+        if self.on_return is not None:
+            self.on_return()
 
     def _wrap_closure(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         """Return the closure, wrapped so that the gradients are observed after its first call."""
@@ -305,21 +338,23 @@ class OptimizerProbe:
         if plan.recorded:
             for probe in self.frozen:
                 probe.notice_thaw(plan)
-        self._observe_gradients(self.call)
-        self._batches.prepare_updates(self.parameters, plan, self.optimizer.state)
+        probes = self.parameters
+        if self.taken_early:
+            probes = [probe for probe in probes if probe not in self.taken_early]
+        self._observe_gradients(probes, self.call)
+        self._batches.prepare_updates(probes, plan, self.optimizer.state)
 
-    def _observe_gradients(self, call: int) -> None:
+    def _observe_gradients(self, probes: list[ParameterProbe], call: int) -> None:
         plan = self._session.plan
         if "grad" in plan.wanted:
             # A fused optimizer receives gradients that are still scaled.
             scale = getattr(self.optimizer, "grad_scale", None)
             unscale = 1.0 if scale is None else self._observer.inverse(scale)
-            self.gradients_finite &= self._batches.take_gradients(
-                self.parameters, plan, call, unscale
-            )
+            self.gradients_finite &= self._batches.take_gradients(probes, plan, call, unscale)
 
     def _finish(self) -> None:
         """Observe the update, and tell the watcher even if that fails."""
+        self._awaits_wrapper = self.is_displaced = False
         try:
             self._timer.end_update()
             self._take_gradients()
@@ -327,4 +362,5 @@ class OptimizerProbe:
             if "update" in plan.wanted:
                 self.updates_finite &= self._batches.take_updates(self.parameters, plan, self.call)
         finally:
+            self.updates += not self.skipped
             self._on_stepped(self)

@@ -1,6 +1,6 @@
 """Keeps a probe on each chosen layer, parameter and buffer, also as the models change."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,7 @@ class HookRegistry:
         # For each parameter, the number of its optimizer and of its group there.
         self._held_by: dict[int, tuple[int, int]] = {}
         self._thawed: set[int] = set()
+        self._hooked: set[int] = set()
         self._trained: dict[int, bool | None] = {}
         self.batches = ParameterBatcher(shared.observer)
         self._model_events = ModelEvents(self._journal)
@@ -86,10 +87,15 @@ class HookRegistry:
                     (parameter.requires_grad or id(parameter) in self._thawed)
                     and (not self._optimizers or id(parameter) in self._held_by)
                 )
+                or id(parameter) in self._hooked
                 for parameter in self.structure.tables.parameters(module)
             ]
             self._trained[id(module)] = any(trained) if trained else None
         return self._trained[id(module)]
+
+    def count_as_trained(self, probes: Iterable[ParameterProbe]) -> None:
+        """Name the parameters that hooks may update, whether or not an optimizer holds them."""
+        self._hooked, self._trained = {id(probe.parameter) for probe in probes}, {}
 
     def any_trained_model_in_train_mode(self) -> bool:
         return any(root.training for root in self.structure.roots if self.is_trained(root))

@@ -29,6 +29,7 @@ from layerscope._record.session import Session
 from layerscope._record.snapshots import DeviceCopy
 from layerscope._record.steps import OPEN
 from layerscope._record.torch import global_hooks
+from layerscope._record.torch.backward_updates import BackwardUpdates
 from layerscope._record.torch.compiled.internals import has_effects
 from layerscope._record.torch.compiled.support import CompilerSupport
 from layerscope._record.torch.cuda_graphs import GraphRecords
@@ -44,17 +45,20 @@ from layerscope._record.torch.layers import LAYER_KINDS, CallState, HookLevel, L
 from layerscope._record.torch.light.recorder import LightRecorder
 from layerscope._record.torch.loops import LoopPolicy
 from layerscope._record.torch.observer import Observer
-from layerscope._record.torch.optimizers import OptimizerProbe, parameters_of, unwrap_optimizer
+from layerscope._record.torch.optimizers import OptimizerProbe
 from layerscope._record.torch.parameters import ParameterProbe
 from layerscope._record.torch.passes import ForwardPass, PassTracker
 from layerscope._record.torch.registry import HookRegistry
 from layerscope._record.torch.replicas import Replicas
+from layerscope._record.torch.second_passes import SecondPasses
 from layerscope._record.torch.signals.clipping import ClippingRecord
 from layerscope._record.torch.signals.records import SignalRecords
 from layerscope._record.torch.taps import TapRecorder
 from layerscope._record.torch.timing import PhaseTimer
 from layerscope._record.torch.validation import ValidationRecorder
 from layerscope._record.torch.wiring.records import WiringRecords
+from layerscope._record.torch.wrapper_hooks import WrapperHooks
+from layerscope._record.torch.wrappers import parameters_of, unwrap_optimizer
 from layerscope._record.watcher import Watcher
 
 # Up to this stride, idle hooks cost less than removing and restoring them.
@@ -80,6 +84,8 @@ class TorchWatcher(Watcher):
         clipping: What knows the gradient's norm before clipping.
         timer: The timer of the step's phases.
         loss: What takes the loss from ``backward``, if the policy asks for that.
+        wrappers: What follows the wrappers around the optimizers.
+        backward: What observes the updates that are made within the backward pass.
     """
 
     timer: PhaseTimer
@@ -133,6 +139,7 @@ class TorchWatcher(Watcher):
         # Each hook is removed again even if removing another fails, or if the set-up does.
         with ExitStack() as undo:
             undo.callback(self._unhook_optimizers)
+            self.backward = BackwardUpdates(self, self._take_used_gradient)
             self.optimizers.extend(map(self._new_probe, optimizers))
             self._choose_what_counts()
             self.registry = HookRegistry(self.models, self.optimizers, self._call_state)
@@ -183,6 +190,14 @@ class TorchWatcher(Watcher):
                 listen_to_schedules(
                     guard("stages", self._on_schedule), undo.enter_context(ExitStack())
                 )
+            self.wrappers = WrapperHooks(
+                session, self.optimizers, self._wiring.on_partial_step, undo
+            )
+            self._second_passes = SecondPasses(
+                session, self.optimizers, self._wiring.on_partial_step, undo
+            )
+            undo.callback(self.backward.detach)
+            self.backward.look()
             self.policy = policy(self, undo)
             self._detaching = undo.pop_all()
 
@@ -213,6 +228,8 @@ class TorchWatcher(Watcher):
                 self._rank.start_step()
             elif self._dataflow_due:
                 note_late_group(self.session)
+        if plan.step >= self.backward.next_look:
+            self.backward.look()
         needed = not LAYER_KINDS.isdisjoint(plan.wanted)
         if plan.light:
             self._light.start_step(plan)
@@ -256,6 +273,8 @@ class TorchWatcher(Watcher):
         if "update" in plan.wanted:
             for probe in self.registry.loose:
                 probe.take_update(plan, 0)
+        if self.backward.is_active or self.backward.taken:
+            self.backward.end_step(plan)
         if "update" in plan.taps:
             for probe in self.registry.parameters.values():
                 probe.forget()
@@ -268,6 +287,10 @@ class TorchWatcher(Watcher):
     def to_array(self, tensor: Any) -> NDArray[Any] | DeviceCopy:
         is_tensor = isinstance(tensor, Tensor)
         return self._observer.to_array(tensor) if is_tensor else numeric_array(tensor)
+
+    def catch_up(self) -> None:
+        if not self.session.is_open:
+            self.backward.complete_step()
 
     def before_manual_step(self) -> None:
         self.timer.end_by_hand()
@@ -298,8 +321,9 @@ class TorchWatcher(Watcher):
         return id(part) in structure.layers or id(part) in structure.parameters
 
     def probes_of(self, stepped: Any) -> list[OptimizerProbe]:
-        """Return the probes on an optimizer, which may be inside a trainer's wrapper."""
-        return [probe for probe in self.optimizers if probe.optimizer is unwrap_optimizer(stepped)]
+        """Return the probes on an optimizer, which may be inside a wrapper."""
+        inner = unwrap_optimizer(stepped)
+        return [probe for probe in self.optimizers if probe.optimizer is inner]
 
     def join_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Observe a call of a module that began before the module had our hooks."""
@@ -341,6 +365,20 @@ class TorchWatcher(Watcher):
         self._forget_optimizer(probe)
         self._rescan()
 
+    def note_backward_update(self, retired: Sequence[OptimizerProbe]) -> None:
+        """Act on a backward pass that made updates, and drop the optimizers that stepped in it."""
+        self._wiring.on_partial_step()
+        self._spike_guard.stop_skipping()
+        self._choose_what_counts()
+        for probe in retired:
+            self._forget_optimizer(probe)
+        if retired:
+            self._rescan()
+
+    def unscale_by(self, scale: float) -> None:
+        """Note a factor on the loss that is not a ``GradScaler``'s."""
+        self._call_state.gradients.unscale, self._loss_scale = 1 / scale, scale
+
     def change_models(self, added: Mapping[str, nn.Module], dropped: Iterable[str]) -> None:
         """Add models and drop others, by name. Optimizers with no model left are dropped too."""
         if dropped := list(dropped):
@@ -366,6 +404,7 @@ class TorchWatcher(Watcher):
         probe.detach()
         self.optimizers.remove(probe)
         self.policy.forget(probe)
+        self.wrappers.forget(probe)
         self._nan_guard.forget(probe)
         self._spike_guard.forget(probe)
         self._choose_what_counts()
@@ -404,11 +443,14 @@ class TorchWatcher(Watcher):
 
     def _new_probe(self, optimizer: Optimizer) -> OptimizerProbe:
         listeners = self._on_gradients, self._before_update, self._on_stepped
-        return OptimizerProbe(optimizer, self._observer, self.timer, *listeners)
+        probe = OptimizerProbe(optimizer, self._observer, self.timer, *listeners)
+        probe.taken_early = self.backward.taken
+        probe.on_return = lambda: self._spike_guard.release()  # It is made after the first probes.
+        return probe
 
     def _choose_what_counts(self) -> None:
         """Have the optimizers complete the steps, or with none, the calls of the model."""
-        if self.optimizers:
+        if self.optimizers or self.backward.is_active:
             self.steps.count_optimizer_steps()
         else:
             self.steps.count_model_calls()
@@ -646,9 +688,13 @@ class TorchWatcher(Watcher):
 
     def _on_gradients(self, optimizer: OptimizerProbe) -> None:
         """Make the observations that are due just before an optimizer uses its gradients."""
-        session, plan = self.session, self.session.plan
+        session, plan, backward = self.session, self.session.plan, self.backward
+        if not optimizer.updates:
+            self.wrappers.find_callers(optimizer)
+        if backward.on_trial or not optimizer.updates:
+            backward.review(optimizer)
         if self.loss:
-            self.loss.use()
+            self.loss.use(optimizer)
         if self._pipeline:
             self._pipeline.before_update()
         if self._call_state.survey is not None:
@@ -657,9 +703,10 @@ class TorchWatcher(Watcher):
             self.registry.take_lazy_parameters(plan)
         if optimizer.call == 0:
             self._review_passes()
-            optimizer.note_rates(self.optimizers.index(optimizer), len(self.optimizers) == 1)
+            if not (backward.is_active and backward.is_idle(optimizer)):
+                optimizer.note_rates(self.optimizers.index(optimizer), len(self.optimizers) == 1)
         if self.registry.loose and "grad" in plan.wanted and self.policy.completes_step(optimizer):
-            for probe in self.registry.loose:
+            for probe in backward.untaken(self.registry.loose):
                 probe.take_gradient(plan, 0, self._call_state.gradients.unscale)
         unseen = self._first_entry is None and internals.LAYERS.works
         if unseen and not LAYER_KINDS.isdisjoint(plan.wanted):
@@ -672,9 +719,11 @@ class TorchWatcher(Watcher):
             # A fused optimizer receives gradients that are still scaled.
             scale = getattr(optimizer.optimizer, "grad_scale", None)
             unscale = 1.0 if scale is None else self._observer.inverse(scale)
-            optimizer.gradients_finite &= self._light.take_gradients(optimizer.parameters, unscale)
+            probes = backward.untaken(optimizer.parameters)
+            optimizer.gradients_finite &= self._light.take_gradients(probes, unscale)
             if self.registry.loose and self.policy.completes_step(optimizer):
-                self._light.take_gradients(self.registry.loose, self._call_state.gradients.unscale)
+                probes = backward.untaken(self.registry.loose)
+                self._light.take_gradients(probes, self._call_state.gradients.unscale)
 
     def _before_update(self, optimizer: OptimizerProbe) -> None:
         self._wiring.before_update(optimizer)
@@ -736,7 +785,7 @@ class TorchWatcher(Watcher):
 
     def _note_accumulated(self, reference: Callable[[], Any], _: Tensor) -> None:
         """Observe a parameter's new gradient now, or under DDP once the ranks have averaged it."""
-        if (probe := reference()) is None:
+        if (probe := reference()) is None or self.backward.claims(probe):
             return
         if self._rank and self._rank.is_under_ddp:
             after_averaging(partial(self._on_final, probe))
@@ -753,3 +802,15 @@ class TorchWatcher(Watcher):
             self._nan_guard.notice_non_finite_gradient()
         if "grad" in plan.light and not self._light.take_gradients([probe], unscale):
             self._nan_guard.notice_non_finite_gradient()
+
+    def _take_used_gradient(self, probe: ParameterProbe, call: int) -> None:
+        """Observe a gradient that a hook applies within the backward pass."""
+        self._has_seen_gradients = finite = True
+        plan, unscale = self.session.plan, self._call_state.gradients.unscale
+        if "grad" in plan.wanted:
+            finite = probe.observe_gradient(plan, call, unscale)
+        if "grad" in plan.light and call == 0:
+            finite &= self._light.take_gradients([probe], unscale)
+        if not finite:
+            self._nan_guard.notice_non_finite_gradient()
+        self._nan_guard.before_hooked_update(probe.parameter)

@@ -293,6 +293,11 @@ class NanGuard:
         if not self.is_scaled:
             self.keep_non_finite("gradient")
 
+    def before_hooked_update(self, parameter: Tensor) -> None:
+        """Check a gradient that a hook is about to apply, if the options ask to raise."""
+        if self._raises:
+            self._check_accumulated(parameter)
+
     def before_update(self, optimizer: OptimizerProbe) -> None:
         """Check the output, the loss and the gradients just before an optimizer steps."""
         self._keep_if_forward_was_bad()

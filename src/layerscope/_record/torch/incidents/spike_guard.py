@@ -139,9 +139,7 @@ class SpikeGuard:
         if passes.times_reached == self._times_reached and passes.times_reached:
             return
         if not self._in_backward:
-            if self._skips:
-                message = "layerscope cannot skip updates that are made within the backward pass."
-                self._session.boundary.warn("skipping", message)
+            self.stop_skipping()
             return
         self._has_passes = True
         for root in roots:
@@ -156,6 +154,18 @@ class SpikeGuard:
         if not self._optimizers:
             self._judge_in_time(None)
             self._start_update()
+
+    def stop_skipping(self) -> None:
+        """Give up on skipping, because the updates are made before their gradients are known."""
+        if self._skips:
+            self._skips = self._skips_spikes = False
+            message = "layerscope cannot skip updates that are made within the backward pass."
+            self._session.boundary.warn("skipping", message)
+
+    def release(self) -> None:
+        """Give a held optimizer its gradients back, for the wrapper that goes on after it."""
+        if self._held is not None:
+            self._held.release()
 
     def before_update(self, optimizer: OptimizerProbe) -> None:
         """Judge an update whose gradients are final, and hold the optimizer still to skip it."""

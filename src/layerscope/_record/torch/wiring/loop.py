@@ -19,10 +19,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from layerscope._frameworks.torch import internals
 from layerscope._record.session import Session
 from layerscope._record.torch.global_hooks import listen
-from layerscope._record.torch.optimizers import OptimizerProbe, parameters_of, unwrap_optimizer
+from layerscope._record.torch.optimizers import OptimizerProbe
 from layerscope._record.torch.passes import PassTracker
 from layerscope._record.torch.registry import HookRegistry
 from layerscope._record.torch.wiring.batches import is_plain
+from layerscope._record.torch.wrappers import parameters_of, unwrap_optimizer
 from layerscope._record.wiring.samples import rounded
 from layerscope._record.wiring.source_lines import calling_line
 

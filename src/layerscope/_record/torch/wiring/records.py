@@ -102,6 +102,7 @@ class WiringRecords:
         self.on_output = guard("the loss", self._on_output)
         self.before_update = guard("the loop", self._before_update)
         self.after_update = guard("the loop", self._after_update)
+        self.on_partial_step = guard("the loop", self._on_partial_step)
         self.complete_step = guard("the data", self._complete_step)
         self.on_backward = on_backward = guard("the loss", self._on_backward)
 
@@ -230,6 +231,10 @@ class WiringRecords:
             is_due = self._is_due and self._session.plan.recorded and self._data is not None
             if is_due and optimizer is self._optimizers[0] and self._session.step % 16 < 2:
                 self._directions.before_update(optimizer)
+
+    def _on_partial_step(self) -> None:
+        if self._loop:
+            self._loop.note("partial_step")
 
     def _after_update(self) -> None:
         self._directions.after_update()
