@@ -1,7 +1,7 @@
 """Tells an optimizer that wraps another from one that does the work, by what it holds and calls."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FunctionType
@@ -17,6 +17,11 @@ from layerscope._frameworks.torch.distributed_internals import sharded_inner
 _TRAINERS = {"accelerate", "deepspeed", "lightning", "lightning_fabric", "pytorch_lightning"}
 _MOST_HELD = 64
 _DEEPEST = 8
+
+
+def _by_class(test: Callable[[type], bool]) -> Callable[[type], bool]:
+    """Return a test of classes that remembers its answers."""
+    return lru_cache(256)(test)
 
 
 def parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
@@ -74,7 +79,7 @@ def is_wrapper_of(holder: Any, optimizer: Optimizer) -> bool:
     return looks_like_optimizer(type(holder)) or not has_model
 
 
-@lru_cache(256)
+@_by_class
 def is_trainers(kind: type) -> bool:
     """Tell whether a class is a trainer's wrapper, such as Accelerate's or Lightning's."""
     homes = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
@@ -113,7 +118,7 @@ def _held_by(holder: Any) -> list[Any]:
     return list(found.values())
 
 
-_is_optimizer_type = lru_cache(256)(looks_like_optimizer)
+_is_optimizer_type = _by_class(looks_like_optimizer)
 
 
 def _attributes(holder: Any) -> list[Any]:
@@ -132,7 +137,7 @@ def _defines(kind: type, name: str) -> bool:
     return any(name in vars(base) for base in kind.__mro__)
 
 
-@lru_cache(256)
+@_by_class
 def _works_alone(kind: type) -> bool:
     """Tell whether a class is an `Optimizer` none of whose methods calls another one's ``step``."""
     if not issubclass(kind, Optimizer) or is_trainers(kind):
