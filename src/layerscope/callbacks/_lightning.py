@@ -84,7 +84,7 @@ class LightningCallback(TrainerRecording, Callback):
 
         Args:
             trainer: The trainer.
-            pl_module: Unused.
+            pl_module: The module.
             outputs: Unused.
             batch: Unused.
             batch_idx: Unused.
@@ -93,6 +93,8 @@ class LightningCallback(TrainerRecording, Callback):
             self._count_before_batch = trainer.global_step
             self._keep_count(trainer.global_step)
             self._log_current(trainer)
+        elif not pl_module.automatic_optimization:
+            self._count_hooked_update()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         """Record the validation's logged metrics.

@@ -70,6 +70,13 @@ class TrainerRecording:
             skip_to = TrainerLoop.of(session).skip_to
             session.boundary.guard("a skipped step", skip_to)(count + self._offset)
 
+    def _count_hooked_update(self) -> None:
+        """Count an update that was made in the backward pass, unknown to the trainer."""
+        if (session := self._session) and session.is_open:
+            session.boundary.guard(
+                "updates", TrainerLoop.of(session).watcher.backward.complete_step
+            )()
+
     def _log(self, count: int, metrics: Mapping[str, Any]) -> None:
         """Record the trainer's metrics under the latest step that it has counted.
 

@@ -288,10 +288,28 @@ class Module(lightning.LightningModule):
         self.truth.after.append(weights_of(self))
 
 
+class Fused(Module):
+    """Hooks make its updates, so the trainer's count stays at 0."""
+
+    def __init__(self):
+        super().__init__(lambda inner: inner)
+        self.automatic_optimization = False
+        for weight in self.parameters():
+            weight.register_post_accumulate_grad_hook(self.descend)
+
+    @staticmethod
+    def descend(weight):
+        weight.data -= 0.2 * weight.grad
+        weight.grad = None
+
+    def training_step(self, data):
+        self.manual_backward(super().training_step(data))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("wrap", [Lookahead, Uninitialised, Sam])
+@pytest.mark.parametrize("wrap", [Lookahead, Uninitialised, Sam, None])
 def test_under_lightning(tmp_path, wrap):
-    module = Module(wrap)
+    module = Module(wrap) if wrap else Fused()
     trainer = lightning.Trainer(
         max_epochs=1,
         callbacks=[LightningCallback(path=tmp_path, quiet=True)],
