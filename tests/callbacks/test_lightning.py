@@ -172,3 +172,27 @@ def test_phases_are_told_apart_within_the_trainers_closure(path):
     assert (steps["data_seconds"] >= 0.075).all()
     assert (steps["forward_seconds"] >= 0.035).all()
     assert (steps["validation_seconds"] >= 0.15).tolist() == [False, False, True, False]
+
+
+def test_an_optimizer_that_takes_no_hooks_does_not_stop_the_training(path):
+    class Plain:
+        def __init__(self, parameters):
+            self.param_groups, self.defaults, self.state = [{"params": list(parameters)}], {}, {}
+            self.state_dict, self.load_state_dict, self.zero_grad = dict, print, module.zero_grad
+
+        def step(self, closure):
+            closure()
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data -= RATE * parameter.grad
+
+    module = Module()
+    module.configure_optimizers = lambda: Plain(module.parameters())
+    with pytest.warns(layerscope.LayerscopeWarning, match="Plain takes none"):
+        fit(module, LightningCallback(path=path, quiet=True), accumulate_grad_batches=2)
+    run = layerscope.open_run(path)
+    assert run.steps()[["step", "skipped"]].values.tolist() == [[n, False] for n in range(4)]
+    assert steps_of(run, "activation", "net.0") == [0, 0, 1, 1, 2, 2, 3, 3]
+    moved = {step: size * RATE for step, size in module.gradients().items()}
+    assert_norms(run, "update", "net.0.weight", moved)
+    means = {step: sum(losses) / 2 for step, losses in module.losses.items()}
+    assert scalar(run, "loss") == pytest.approx(means, rel=1e-3)

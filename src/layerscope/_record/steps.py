@@ -91,6 +91,10 @@ class StepCounter:
         """Take each call of the model for a step from now on."""
         self.has_optimizer, self.counts_calls = False, True
 
+    def count_by_hand(self) -> None:
+        """Let only the user's loop or a trainer say from now on when a step is complete."""
+        self.counts_calls = False
+
     def open(self) -> None:
         """Report training work, which ends a complete step and opens the next.
 
@@ -117,7 +121,7 @@ class StepCounter:
 
     def complete_by_hand(self) -> None:
         """Count one step for ``rec.step()``, and stop counting the model's calls."""
-        self.counts_calls = False
+        self.count_by_hand()
         self.open()
         self.complete()
 

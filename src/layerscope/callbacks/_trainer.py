@@ -13,7 +13,7 @@ from layerscope._record.ending import FAILED, Ending
 from layerscope._record.options import WatchOptions, parse_options
 from layerscope._record.recorder import Recorder
 from layerscope._record.session import Session
-from layerscope._record.torch.adapter import TorchAdapter
+from layerscope._record.torch.adapter import TorchAdapter, why_unknown
 from layerscope._record.torch.loops import TrainerLoop
 
 
@@ -60,9 +60,16 @@ class TrainerRecording:
         else:
             # The trainer counts from 0 again, and continuing would hide the earlier training.
             options, self._offset = startup.for_next_run(options), 0
-        adapter = TorchAdapter({"": model}, list(optimizers), options, TrainerLoop)
-        self._session = startup.start_session(adapter, options, is_closed_by_trainer=True)
-        self._latest_path = self._session.writer.path
+        reason = why_unknown(optimizers)
+        known = [] if reason else list(optimizers)
+        adapter = TorchAdapter({"": model}, known, options, TrainerLoop)
+        self._session = session = startup.start_session(adapter, options, is_closed_by_trainer=True)
+        self._latest_path = session.writer.path
+        if reason:
+            session.steps.count_by_hand()
+            what = "the optimizer's learning rates, state and skipped steps"
+            session.journal.unobserved(session.step, what, reason)
+            session.boundary.warn("optimizer", f"layerscope does not record {what}: {reason}.")
 
     def _keep_count(self, count: int) -> None:
         """Catch up with the trainer's count, which includes steps with no optimizer call."""

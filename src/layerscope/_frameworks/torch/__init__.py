@@ -10,6 +10,7 @@ restoring.py              leaves a model as it was found, after a trial run
 rng_autocast.py           saves and restores random generators and autocast settings
 device_streams.py         an accelerator's streams, events and pinned memory
 sharding.py               the part of a DTensor or of an FSDP model that this rank holds
+partitions/               the flat partitions of DeepSpeed and FSDP1, as ordinary parameters
 internals.py              the private API of eager PyTorch
 distributed_internals.py  the private API of torch.distributed
 """

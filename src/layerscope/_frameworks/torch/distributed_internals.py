@@ -1,4 +1,4 @@
-"""Every use of the private API of ``torch.distributed``, and of DeepSpeed and Megatron.
+"""The private API of ``torch.distributed`` and Megatron. DeepSpeed and FSDP1 are in partitions/.
 
 DDP is DistributedDataParallel, and FSDP is ``fully_shard``. Classes are taken from ``sys.modules``
 where possible, since importing DTensor or FSDP is slow.
@@ -83,9 +83,9 @@ def partitioner_of(parameter: Tensor) -> str | None:
     """Return why a plain-looking parameter holds only an unknown part of its values, or None."""
     marks = vars(parameter)
     if "ds_id" in marks or "_hp_mapping" in marks:
-        return "DeepSpeed's ZeRO trains it in partitions"
+        return "DeepSpeed's ZeRO keeps it in partitions, and no watched optimizer shows this rank's"
     if marks.get("_fsdp_flattened") or marks.get("_is_flat_param"):
-        return "FullyShardedDataParallel keeps it in flat partitions; fully_shard is supported"
+        return "FSDP1 keeps it in flat partitions, and no watched optimizer shows this rank's"
     if is_split_by_hand(parameter):
         return "it is a tensor-parallel partition, but no DTensor"
     return None

@@ -25,6 +25,13 @@ from layerscope._frameworks.torch.distributed_internals import (
     sharded_modules,
     wait_for_collective,
 )
+from layerscope._frameworks.torch.partitions.fragments import (
+    FragmentTable,
+    any_fragments,
+    fragment_tables,
+    span_of,
+)
+from layerscope._frameworks.torch.partitions.fsdp import is_flattened
 
 
 class ShardError(Exception):
@@ -49,7 +56,9 @@ def is_dtensor(tensor: object) -> bool:
 
 def is_split(tensor: Tensor | None) -> bool:
     """Return whether a tensor is a DTensor, or a parameter that another library has partitioned."""
-    return tensor is not None and (is_dtensor(tensor) or partitioner_of(tensor) is not None)
+    return tensor is not None and bool(
+        is_dtensor(tensor) or partitioner_of(tensor) or span_of(tensor)
+    )
 
 
 def local_values(tensor: Tensor) -> Tensor:
@@ -122,10 +131,11 @@ class ShardedTable(Table):
 class ParameterTables:
     """Looks up the parameters of the modules under some roots, seeing through ``fully_shard``.
 
-    ``managed`` lists the parameters that FSDP manages.
+    ``managed`` lists the parameters that FSDP manages. With ``fragments``, the stand-ins of
+    `partitions` take the place of what DeepSpeed or FSDP1 has partitioned.
     """
 
-    def __init__(self, *roots: nn.Module) -> None:
+    def __init__(self, *roots: nn.Module, fragments: bool = True) -> None:
         self._tables: dict[int, ShardedTable] = {}
         modules = {id(module): module for root in roots for module in root.modules()}
         self.managed = [
@@ -144,14 +154,38 @@ class ParameterTables:
             for module, key in managed.places:
                 table = ShardedTable(internals.own_parameters(module))
                 self._tables.setdefault(id(module), table).managed[key] = managed
+        self._partitioned: dict[int, FragmentTable] = {}
+        if fragments and any_fragments():
+            own = {key: internals.own_parameters(module) for key, module in modules.items()}
+            self._partitioned = fragment_tables(own)
+        self._places = [
+            (modules[key], name, fragment)
+            for key, table in self._partitioned.items()
+            for name, fragment in table.fragments.items()
+        ]
+        self._originals = {id(fragment.original) for _, _, fragment in self._places}
+
+    def stand_in_for(self, tensor: Tensor) -> Tensor | None:
+        """Return the stand-in of a partitioned parameter, given what a layer computes with."""
+        if not self._places:
+            return None
+        base = internals.view_base(tensor)
+        if id(tensor) in self._originals or (base is not None and is_flattened(base)):
+            for module, name, fragment in self._places:
+                own = dict.get(internals.own_parameters(module), name)
+                if own is tensor or vars(module).get(name) is tensor:
+                    return fragment.stand_in
+        return None
 
     def of(self, module: nn.Module) -> Table:
         """Return a live mapping of a module's own parameters, by name."""
+        if id(module) in self._partitioned:
+            return self._partitioned[id(module)]
         return self._tables.get(id(module)) or internals.own_parameters(module)
 
     def parameters(self, module: nn.Module) -> list[nn.Parameter]:
         """Return what ``module.parameters()`` does, but never one of FSDP's gathered copies."""
-        if not self._tables:
+        if not (self._tables or self._partitioned):
             return list(module.parameters())
         found = (p for part in module.modules() for p in self.of(part).values() if p is not None)
         return list({id(parameter): parameter for parameter in found}.values())

@@ -13,6 +13,7 @@ from layerscope._frameworks.layer_filter import LayerNames
 from layerscope._frameworks.name_matching import WRAPPER_ATTRIBUTES
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import is_fully_sharded
+from layerscope._frameworks.torch.partitions.fragments import FragmentTable
 from layerscope._frameworks.torch.sharding import ParameterTables, ShardedTable
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -68,10 +69,10 @@ class Structure:
     """All layers, parameters and buffers of some models, as they were at one moment.
 
     ``models`` maps the prefix of each model's names to the model. Wrappers are left out of the
-    names.
+    names. With ``fragments``, a partitioned parameter is shown by its stand-in.
     """
 
-    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+    def __init__(self, models: Mapping[str, nn.Module], fragments: bool = False) -> None:
         # Each by the `id` of the module or tensor.
         self.layers: dict[int, Layer] = {}
         self.parameters: dict[int, Slot] = {}
@@ -82,7 +83,7 @@ class Structure:
         # Most tables are empty, which is far quicker to check than their members.
         self._empty_tables: list[Mapping[str, Any]] = []
         self.roots = [unwrap(model) for model in models.values()]
-        self.tables = ParameterTables(*self.roots)
+        self.tables = ParameterTables(*self.roots, fragments=fragments)
         for prefix, root in zip(models, self.roots, strict=True):
             self._visit(root, prefix, root, ())
         # Kept alive, so that no new object can get the `id` of a member that was removed.
@@ -132,7 +133,7 @@ class Structure:
     def _add_slots(self, module: nn.Module, path: str, layer: Layer) -> None:
         """Add a module's own parameters and buffers, as belonging to ``layer``."""
         parameters, buffers = self.tables.of(module), internals.own_buffers(module)
-        if isinstance(parameters, dict | ShardedTable):
+        if isinstance(parameters, dict | ShardedTable | FragmentTable):
             for members in (parameters, internals.own_children(module)):
                 if isinstance(members, dict) and not members:
                     self._empty_tables.append(members)

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from layerscope._errors import UnsupportedError
+from layerscope._errors import LayerscopeError, UnsupportedError
 from layerscope._frameworks.layer_filter import LayerFilter
 from layerscope._frameworks.torch.arrays import prepare_formats
+from layerscope._frameworks.torch.partitions.deepspeed import optimizer_of_engine
+from layerscope._frameworks.torch.partitions.lookup import with_views
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.adapters import optimizer_list, refuse_repeats
 from layerscope._record.options import Options
@@ -33,8 +35,12 @@ class TorchAdapter:
     ) -> None:
         models = name_stages(models)
         self._models, self._policy = models, policy
-        self._given, self._optimizers = optimizer_list(optimizer), _as_optimizers(optimizer)
-        structure = Structure(models)
+        engines = [
+            found for found in map(optimizer_of_engine, models.values()) if found is not None
+        ]
+        self._given = optimizer_list(optimizer) or engines
+        self._optimizers = _as_optimizers(self._given)
+        structure = Structure(models, fragments=True)
         LayerFilter(options).check([layer.candidate() for layer in structure.layers.values()])
         if options.skipping:
             check_skipping(
@@ -74,7 +80,17 @@ def _as_optimizers(given: Any) -> list[Optimizer]:
     refuse_repeats(optimizers)
     for optimizer in optimizers:
         _check_takes_hooks(optimizer)
-    return optimizers
+    return with_views(optimizers)
+
+
+def why_unknown(optimizers: Sequence[Any]) -> str | None:
+    """Return why the steps of a trainer's optimizers cannot be followed, or None if they can."""
+    for optimizer in optimizers:
+        try:
+            _as_optimizers([optimizer])
+        except LayerscopeError:
+            return f"the optimizer {type(optimizer).__name__} takes none of PyTorch's hooks"
+    return None
 
 
 def _check_takes_hooks(optimizer: Optimizer) -> None:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from layerscope._frameworks.identify import loaded_class
 from layerscope._frameworks.patches import Patches, Undo, call_before
 from layerscope._frameworks.torch import internals
 from layerscope._record.session import Session
@@ -70,6 +71,9 @@ def listen_to_scalers(
     patches = Patches()
     patches.wrap(GradScaler, "scale", scale)
     patches.wrap(GradScaler, "step", step)
+    # FSDP1's scaler has a `scale` of its own.
+    if sharded := loaded_class("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler"):
+        patches.wrap(sharded, "scale", scale)
     return patches.undo
 
 

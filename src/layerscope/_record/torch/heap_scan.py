@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import sharded_inner
+from layerscope._frameworks.torch.partitions.lookup import with_views
 from layerscope._frameworks.torch.pipelining import stages_in
 from layerscope._frameworks.torch.sharding import true_parameters
 from layerscope._frameworks.torch.structure import unwrap
@@ -55,7 +56,9 @@ class HeapScan:
         self._roots = [module for module in modules if id(module) not in children]
         self.wrappers = [x for x in found if id(type(x)) in steppers]
         self._wrapper_ids = set(map(id, self.wrappers))
-        optimizers = [x for x in self.wrappers if is_built(x) and unwrap_optimizer(x) is x]
+        optimizers = with_views(
+            x for x in self.wrappers if is_built(x) and unwrap_optimizer(x) is x
+        )
         shares = [part for x in optimizers for part in (sharded_inner(x), *parts_of(x))]
         self._optimizers = [x for x in optimizers if x not in shares]
         self._names: dict[int, str] = {}

@@ -162,14 +162,15 @@ class TrainerLoop(LoopPolicy):
             self._missed_at[optimizer] = self.steps.number
 
     def skip_to(self, step: int) -> None:
-        """Count as skipped the steps before ``step`` that the trainer made with no optimizer."""
+        """Complete the steps before ``step``, as skipped if a watched optimizer sat them out."""
         if self.steps.upcoming < step:
             self.watcher.backward.complete_step()
         while self.steps.upcoming < step:
             self.steps.open()
             if loss := self.watcher.loss:
                 loss.use()
-            self.steps.skip_update()
+            if self.watcher.optimizers:
+                self.steps.skip_update()
             self.steps.complete()
 
 

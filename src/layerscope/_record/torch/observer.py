@@ -18,6 +18,7 @@ from torch import Tensor
 from layerscope._frameworks.torch import internals, memory
 from layerscope._frameworks.torch.arrays import as_dense, host_array, to_array
 from layerscope._frameworks.torch.device_streams import DeviceStream
+from layerscope._frameworks.torch.partitions.fragments import span_of
 from layerscope._frameworks.torch.quantised import quantised, real_form, real_values
 from layerscope._frameworks.torch.rng_autocast import random_state_kept
 from layerscope._frameworks.torch.sharding import local_values
@@ -99,7 +100,8 @@ class Observer(TensorSink):
             self.announce(step, target, None, memory.dtype_name(tensor))
         else:
             shape, dtype = real_form(tensor)
-            self.announce(step, target, list(shape), memory.dtype_name(dtype))
+            whole = span.shape if (span := span_of(tensor)) else shape
+            self.announce(step, target, list(whole), memory.dtype_name(dtype))
 
     def observe(
         self, plan: StepPlan, target: TensorSeries, call: int, tensor: Tensor, scale: Any = 1.0

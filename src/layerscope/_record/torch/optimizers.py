@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.distributed_internals import sharded_inner
 from layerscope._frameworks.torch.sharding import local_values
 from layerscope._record.metrics import as_number
 from layerscope._record.session import Session
@@ -107,7 +109,10 @@ class OptimizerProbe:
         taken_early: The parameters whose gradients a hook has used up, and which are recorded.
         on_return: What is told when its ``step`` returns to a wrapper, before the update ends.
         on_captured: While a CUDA graph is captured, what is told of an update in it.
+        hides_gradients: Whether its parameters show their gradients only during an update.
     """
+
+    hides_gradients = False
 
     def __init__(
         self,
@@ -174,6 +179,17 @@ class OptimizerProbe:
     def is_evaluating_again(self) -> bool:
         """Whether it is having the loss computed once more, as L-BFGS and SAM do."""
         return self.is_displaced or (self._in_closure and not self._gradients_due)
+
+    def follow_weights(self) -> None:
+        """Make its parameters show the present weights, if they are only views of those."""
+
+    def states(self) -> AbstractContextManager[Mapping[Tensor, Any]]:
+        """Return a context that gives this rank's optimizer state, by parameter."""
+        return nullcontext((sharded_inner(self.optimizer) or self.optimizer).state)
+
+    def layer_shares(self) -> dict[str, float]:
+        """Return this rank's share of each layer that is split unevenly, where 1 is even."""
+        return {}
 
     def abandon_step(self) -> None:
         """Forget the ``step`` in progress, which an exception is about to leave."""

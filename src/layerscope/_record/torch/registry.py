@@ -1,17 +1,19 @@
 """Keeps a probe on each chosen layer, parameter and buffer, also as the models change."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.layer_filter import LayerFilter
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.distributed_internals import partitioner_of, sharded_inner
+from layerscope._frameworks.torch.distributed_internals import partitioner_of
+from layerscope._frameworks.torch.partitions.fragments import span_of
 from layerscope._frameworks.torch.quantised import real_count
-from layerscope._frameworks.torch.structure import Layer, Structure
+from layerscope._frameworks.torch.structure import Layer, Slot, Structure
 from layerscope._record.journal import ModelEvents
 from layerscope._record.plan import StepPlan
 from layerscope._record.torch.batched_stats import ParameterBatcher
@@ -108,9 +110,9 @@ class HookRegistry:
         if "optimizer_state" in plan.wanted:
             with self._state.observer.device.batch():
                 for optimizer in self._optimizers:
-                    states = (sharded_inner(optimizer.optimizer) or optimizer.optimizer).state
-                    for probe in optimizer.parameters:
-                        probe.take_optimizer_state(plan, states.get(probe.parameter, {}))
+                    with optimizer.states() as states:
+                        for probe in optimizer.parameters:
+                            probe.take_optimizer_state(plan, states.get(probe.parameter, {}))
 
     def take_lazy_parameters(self, plan: StepPlan) -> None:
         """Record the parameters that lazy modules made in this step's forward pass.
@@ -143,7 +145,7 @@ class HookRegistry:
 
     def scan_models(self, step: int) -> None:
         """Walk the models anew, and make probes for what is new. The others keep theirs."""
-        self.structure = structure = Structure(self._models)
+        self.structure = structure = Structure(self._models, fragments=True)
         layers = structure.layers.values()
         chosen = {layer for layer in layers if self._filter.chooses(layer.candidate())}
         self._place_layer_probes(step, chosen)
@@ -154,7 +156,7 @@ class HookRegistry:
             tensor = slot.tensor
             if tensor is None or chosen.isdisjoint(slot.layers) or not tensor.is_leaf:
                 continue
-            if reason := partitioner_of(tensor):
+            if reason := partitioner_of(tensor) or _fragment_of_codes(slot, tensor):
                 self._is_partitioned = True
                 self._journal.unobserved(step, f"the parameter {slot.names[0]!r}", reason)
             elif is_lazy(tensor):
@@ -166,7 +168,7 @@ class HookRegistry:
         slots = [slot for slot in structure.buffers.values() if not chosen.isdisjoint(slot.layers)]
         self.buffers = [BufferProbe(slot, observer) for slot in slots]
 
-        self._model_events.layers(step, map(_describe, layers))
+        self._model_events.layers(step, (_describe(layer, structure) for layer in layers))
         self._state_fingerprint = self._mode_fingerprint = None
         self._note_states(step)
 
@@ -233,14 +235,26 @@ class HookRegistry:
         return True
 
 
-def _describe(layer: Layer) -> dict[str, Any]:
+def _fragment_of_codes(slot: Slot, tensor: Tensor) -> str | None:
+    """Return why a stand-in of a quantised weight cannot be read, or None for any other tensor."""
+    # FSDP needs the codes of bitsandbytes to be stored as floats, so only their layer can tell.
+    is_4bit = slot.key == "weight" and vars(slot.layers[0].module).get("quant_state") is not None
+    if span_of(tensor) and (is_4bit or tensor.itemsize == 1):
+        return "it is quantised, and this rank has only a part of its codes"
+    return None
+
+
+def _describe(layer: Layer, structure: Structure) -> dict[str, Any]:
     """Return a layer's record for the run's list of layers."""
-    own = [p for p in layer.module.parameters(recurse=layer.leaf) if not is_lazy(p)]
+    tables, module = structure.tables, layer.module
+    held = tables.parameters(module) if layer.leaf else tables.of(module).values()
+    own = {id(p): p for p in held if p is not None and not is_lazy(p)}.values()
+    counts = [prod(span.shape) if (span := span_of(p)) else real_count(p, module) for p in own]
     return {
         "layer": layer.path,
         "type": layer.type,
         "aliases": layer.paths[1:],
-        "parameters": sum(real_count(parameter, layer.module) for parameter in own),
+        "parameters": sum(counts),
         "leaf": layer.leaf,
         "mode_matters": _mode_matters(layer.module),
     }

@@ -20,6 +20,8 @@ from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import after_averaging
+from layerscope._frameworks.torch.partitions.lookup import with_views
+from layerscope._frameworks.torch.partitions.optimizer import PartitionedOptimizer
 from layerscope._frameworks.torch.pipelining import listen_to_schedules, stages_in
 from layerscope._frameworks.torch.sharding import local_values, true_parameters
 from layerscope._record.adapters import check_features
@@ -36,6 +38,7 @@ from layerscope._record.torch.cuda_graphs import GraphRecords
 from layerscope._record.torch.dataflow import Dataflow
 from layerscope._record.torch.distributed.job import job_store
 from layerscope._record.torch.distributed.observer import RankObserver
+from layerscope._record.torch.distributed.partitions import PartitionListeners, probe_partitions
 from layerscope._record.torch.distributed.pipeline import PipelineRecords, name_stages
 from layerscope._record.torch.distributed.rank import RankTracker, in_job, note_late_group
 from layerscope._record.torch.incidents.backward import listen_to_backward
@@ -215,6 +218,7 @@ class TorchWatcher(Watcher):
         """Follow changes to the models, set the hooks for the plan, and observe the weights."""
         registry = self.registry
         self._call_state.gradients.unscale, self._loss_scale = 1.0, None
+        self._follow_partitions()
         if plan.wanted or plan.recorded:
             self._observer.follow_thread_count()
             self._compilers.follow_wants()
@@ -280,6 +284,7 @@ class TorchWatcher(Watcher):
                 probe.forget()
 
     def take_state(self, plan: StepPlan) -> None:
+        self._follow_partitions()
         if self.registry.refresh(plan.step):
             self._hook_level, self._dataflow_due = None, True
         self.registry.take_state(plan)
@@ -443,10 +448,34 @@ class TorchWatcher(Watcher):
 
     def _new_probe(self, optimizer: Optimizer) -> OptimizerProbe:
         listeners = self._on_gradients, self._before_update, self._on_stepped
-        probe = OptimizerProbe(optimizer, self._observer, self.timer, *listeners)
+        probe: OptimizerProbe
+        if isinstance(optimizer, PartitionedOptimizer):
+            more = PartitionListeners(
+                self._take_gradient_norms,
+                lambda probe: self._signals.after_update(probe),
+                self._on_own_scale,
+                lambda weights, norm: self.clipping.note(weights, norm),
+            )
+            probe = probe_partitions(more, optimizer, self._observer, self.timer, *listeners)
+        else:
+            probe = OptimizerProbe(optimizer, self._observer, self.timer, *listeners)
         probe.taken_early = self.backward.taken
         probe.on_return = lambda: self._spike_guard.release()  # It is made after the first probes.
         return probe
+
+    def _follow_partitions(self) -> None:
+        """Update the stand-ins, and make them if the model was partitioned after ``watch``."""
+        if self.steps.number == self.steps.first:
+            unused = [probe for probe in self.optimizers if not probe.has_stepped]
+            for probe, view in zip(unused, with_views(p.optimizer for p in unused), strict=True):
+                if view is not probe.optimizer:
+                    place = self.optimizers.index(probe)
+                    self._forget_optimizer(probe)
+                    self.optimizers.insert(place, self._new_probe(view))
+                    self._choose_what_counts()
+                    self._rescan()
+        for probe in self.optimizers:
+            probe.follow_weights()
 
     def _choose_what_counts(self) -> None:
         """Have the optimizers complete the steps, or with none, the calls of the model."""
@@ -716,14 +745,18 @@ class TorchWatcher(Watcher):
         if self.policy.shares_parameters and len(self.optimizers) > 1:
             optimizer.claim_parameters(self.registry.parameters)
         if "grad" in plan.light and optimizer.call == 0:
-            # A fused optimizer receives gradients that are still scaled.
-            scale = getattr(optimizer.optimizer, "grad_scale", None)
-            unscale = 1.0 if scale is None else self._observer.inverse(scale)
-            probes = backward.untaken(optimizer.parameters)
-            optimizer.gradients_finite &= self._light.take_gradients(probes, unscale)
+            self._take_gradient_norms(optimizer)
             if self.registry.loose and self.policy.completes_step(optimizer):
                 probes = backward.untaken(self.registry.loose)
                 self._light.take_gradients(probes, self._call_state.gradients.unscale)
+
+    def _take_gradient_norms(self, optimizer: OptimizerProbe) -> None:
+        if "grad" in self.session.plan.light and optimizer.call == 0:
+            # A fused optimizer receives gradients that are still scaled.
+            scale = getattr(optimizer.optimizer, "grad_scale", None)
+            unscale = 1.0 if scale is None else self._observer.inverse(scale)
+            probes = self.backward.untaken(optimizer.parameters)
+            optimizer.gradients_finite &= self._light.take_gradients(probes, unscale)
 
     def _before_update(self, optimizer: OptimizerProbe) -> None:
         self._wiring.before_update(optimizer)
@@ -753,6 +786,11 @@ class TorchWatcher(Watcher):
     def _on_scaled(self, scaler: GradScaler) -> None:
         """Note the loss scale, so that the gradients of activations can be recorded unscaled."""
         self._call_state.gradients.unscale = self._observer.inverse(internals.loss_scale(scaler))
+        self._nan_guard.notice_scaler()
+
+    def _on_own_scale(self, scale: float) -> None:
+        """Note the loss scale of an optimizer that scales the loss by itself."""
+        self.unscale_by(scale)
         self._nan_guard.notice_scaler()
 
     def _before_scaler_step(self, scaler: GradScaler, stepped: Any) -> None:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from layerscope._frameworks.torch.distributed_internals import sharded_inner
+from layerscope._frameworks.torch.partitions.lookup import is_deepspeed_wrapper, known_view
 
 # The wrappers of these packages only pass the call on, or have a probe of their own.
 _TRAINERS = {"accelerate", "deepspeed", "lightning", "lightning_fabric", "pytorch_lightning"}
@@ -32,7 +33,7 @@ def parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
 def unwrap_optimizer(optimizer: Any) -> Any:
     """Return the optimizer that does the work inside any wrappers, if there is just one."""
     if _works_alone(type(optimizer)):
-        return optimizer
+        return known_view(optimizer)
     workers = workers_in(optimizer)
     return workers[0] if len(workers) == 1 else optimizer
 
@@ -44,7 +45,7 @@ def workers_in(optimizer: Any) -> list[Any]:
 
 def nesting(optimizer: Any, outer: tuple[int, ...] = ()) -> Iterator[tuple[Any, bool]]:
     """Yield an object and the optimizers in it, from the outside in, and whether each wraps any."""
-    outer = (*outer, id(optimizer))
+    optimizer, outer = known_view(optimizer), (*outer, id(optimizer))
     inner = [x for x in _wrapped_by(optimizer) if id(x) not in outer and len(outer) < _DEEPEST]
     yield optimizer, bool(inner)
     for each in inner:
@@ -90,7 +91,8 @@ def _wrapped_by(holder: Any) -> list[Any]:
     """Return the optimizers and wrappers that an object passes its whole step on to."""
     kind: type = type(holder)
     if is_trainers(kind):
-        inner = getattr(holder, "optimizer", None) if issubclass(kind, Optimizer) else None
+        may_wrap = issubclass(kind, Optimizer) or is_deepspeed_wrapper(holder)
+        inner = getattr(holder, "optimizer", None) if may_wrap else None
         return [inner] if isinstance(inner, Optimizer) or _wrapped_by(inner) else []
     if _works_alone(kind) or not _may_wrap(kind) or sharded_inner(holder) is not None:
         return []

@@ -6,6 +6,8 @@ The function must stand at the top level of its file. A rank that was killed giv
 """
 
 import functools
+import gc
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -30,11 +32,16 @@ ENVIRONMENT = {
 
 @pytest.fixture(scope="session")
 def ranks():
+    yield from launching(os.environ | ENVIRONMENT)
+
+
+def launching(environment, *imports):
+    """The body of such a fixture, whose parent has these variables and has made these imports."""
     ours, theirs = multiprocessing.Pipe()
     parent = subprocess.Popen(
-        [sys.executable, __file__, str(theirs.fileno())],
+        [sys.executable, __file__, str(theirs.fileno()), *imports],
         pass_fds=[theirs.fileno()],
-        env=os.environ | ENVIRONMENT,
+        env=environment,
     )
     theirs.close()
 
@@ -110,6 +117,8 @@ def _serve(connection):
         torch.optim.SGD(model.parameters()).step()
         with layerscope.watch(model, path=folder, quiet=True):
             model(torch.ones(2, 2))
+    # Otherwise each collection in a rank would copy all of the parent's pages.
+    gc.freeze()
     load = functools.cache(runpy.run_path)
     while True:
         try:
@@ -121,4 +130,6 @@ def _serve(connection):
 
 
 if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        importlib.import_module(name)
     _serve(Connection(int(sys.argv[1])))

@@ -193,19 +193,16 @@ def partitioned(rank, world, library, path):
         model = FullyShardedDataParallel(
             model, device_id=torch.device("cpu"), use_orig_params=original
         )
-    optimizer = new_optimizer(model)
-    with layerscope.watch(model, optimizer, path=path, quiet=True):
-        train(model, optimizer, (rank, world), steps=1 if library == "DeepSpeed" else STEPS)
+    with layerscope.watch(model, path=path, quiet=True):
+        train(model, new_optimizer(model), (rank, world), steps=1)
 
 
 @pytest.mark.parametrize("library", ["flat", "original", "DeepSpeed"])
-def test_a_partition_is_never_taken_for_the_whole(ranks, alone, tmp_path, library):
+def test_a_partition_with_no_optimizer_is_never_taken_for_the_whole(ranks, tmp_path, library):
     ranks(2, partitioned, library, tmp_path / "run")
     run = layerscope.open_run(tmp_path / "run")
     assert run.stats(kind=["weight", "grad", "update"]).empty
     assert any("partitions" in entry["reason"] for entry in run.meta["unobserved"])
-    if library != "DeepSpeed":
-        assert_same(run, alone[1], 2, ["activation", "activation_grad"])
 
 
 def with_an_ignored_parameter(rank, world, path):

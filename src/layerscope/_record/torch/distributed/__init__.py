@@ -9,6 +9,7 @@ rank.py              `RankTracker`, which follows the model's parallelism and ti
 pipeline.py          names a pipeline's stages, and follows its schedule
 layout.py            works out this rank's part of the batch, of the model and of a pipeline
 observer.py          summarises this rank's shard of each tensor, and picks its snapshots' pieces
+partitions.py        the hooks on the optimizers of DeepSpeed and FSDP1
 
 Access to DTensors and FSDP's parameters is in `_frameworks.torch.sharding`.
 """

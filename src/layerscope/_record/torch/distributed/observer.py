@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch.distributed_internals import local_box, running_ddp
+from layerscope._frameworks.torch.partitions.fragments import Span, span_of
 from layerscope._frameworks.torch.sharding import (
     ShardError,
     is_dtensor,
@@ -37,6 +38,7 @@ _PARAMETER_KINDS = ("weight", "grad", "update")
 
 # The length, in a piece's full shape, of an axis that may or may not be the split one.
 _UNKNOWN = -1
+_WITHIN_A_ROW = "its flat partition does not consist of whole rows"
 
 
 class RankObserver(Observer):
@@ -114,7 +116,9 @@ class RankObserver(Observer):
         series = target.series
         key = series.kind, series.name
         try:
-            if is_dtensor(tensor):
+            if span := span_of(tensor):
+                self._place_fragment(target, span)
+            elif is_dtensor(tensor):
                 if series.kind == "weight":
                     # Updates are measured in the shard's own memory, and never pass `observe`.
                     self._place(self._of_parameters["update", series.name], tensor)
@@ -169,6 +173,16 @@ class RankObserver(Observer):
         outer = self.layout.batch if target.series.kind in LAYER_KINDS else self.layout.stage
         self._relabel(target, outer.then(part_of(dtensor.device_mesh, dtensor.placements)))
 
+    def _place_fragment(self, target: TensorSeries, span: Span) -> None:
+        """Label a stand-in's series, which for a weight include its gradient's and its update's."""
+        kind, name = target.series.kind, target.series.name
+        targets = [target]
+        if kind == "weight":
+            targets = [self._of_parameters[each, name] for each in _PARAMETER_KINDS]
+        for each in targets:
+            self._relabel(each, self.layout.stage.then((span.part, span.parts)))
+            self.pieces.spans[each.series.kind, name] = span
+
     def _relabel(self, target: TensorSeries, part: PartIndex) -> None:
         series = target.series
         if (series.part, series.parts) != part:
@@ -191,6 +205,8 @@ class SnapshotPieces:
         self._observer, self._session = observer, observer.session
         # By kind and name of a plain tensor that came from a DTensor: its slice of each split axis.
         self._slices: dict[tuple[str, str], list[_AxisSlice | None]] = {}
+        # By kind and name, where the tensors of stand-ins lie.
+        self.spans: dict[tuple[str, str], Span] = {}
         self._structure = Structure({})
         self._is_spare: bool | None = None
 
@@ -217,6 +233,9 @@ class SnapshotPieces:
             # Only this rank may have been asked to save it, and with values of its own.
             local = local_part(tensor)
             return RankPiece(local.tensor, local.offset, local.full_shape)
+        span = self.spans.get((series.kind, series.name))
+        if span and (span.parts > 1 or not span.in_order):
+            return self._of_fragment(series, span, tensor)
         try:
             local = local_part(tensor)
         except ShardError as error:
@@ -238,6 +257,16 @@ class SnapshotPieces:
         if series.parts == batch.parts:
             return None if layout.model.part else piece
         return self._placed(series, piece)
+
+    def _of_fragment(self, series: Series, span: Span, tensor: Tensor) -> RankPiece | None:
+        """Return a fragment as a piece, which it can be only if it consists of whole rows."""
+        if span.first_row is None:
+            what, reason = f"snapshots of {series.kind} {series.name!r}", _WITHIN_A_ROW
+            self._session.journal.unobserved(self._session.step, what, reason)
+        if span.first_row is None or not span.length:
+            return None
+        offset = (span.first_row, *[0] * len(span.shape))[: len(span.shape)]
+        return RankPiece(tensor, offset, span.shape, *self._observer.layout.stage)
 
     def _placed(self, series: Series, piece: RankPiece) -> RankPiece:
         """Return the piece with the offset and full shape that `trace` found, or with an unknown

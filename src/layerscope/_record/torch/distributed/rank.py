@@ -24,6 +24,7 @@ from layerscope._frameworks.torch.distributed_internals import (
     running_ddp,
     sharded_modules,
 )
+from layerscope._frameworks.torch.partitions.fragments import span_of
 from layerscope._frameworks.torch.pipelining import stages_in
 from layerscope._frameworks.torch.sharding import is_dtensor
 from layerscope._record.adapters import check_features
@@ -196,9 +197,10 @@ class RankTracker:
             self.detach()
             reason = "the stages of a pipeline do different work"
             session.journal.unobserved(session.step, "each rank's compute_seconds", reason)
-        elif self._timer and (is_split or not on_cpu):
+        elif self._timer and (is_split or not on_cpu or any(map(span_of, parameters))):
             self.detach()
-            whose = "between tensor-parallel ranks" if is_split else "on an accelerator"
+            whose = "between tensor-parallel ranks" if is_split else "of DeepSpeed and FSDP1"
+            whose = whose if is_split or on_cpu else "on an accelerator"
             reason = f"the waits {whose} cannot be told from work"
             session.journal.unobserved(session.step, "each rank's compute_seconds", reason)
         elif self._timer and not (structure.tables.managed or registry.has_lazy_parameters):

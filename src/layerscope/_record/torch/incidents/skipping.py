@@ -14,6 +14,7 @@ from layerscope._errors import UnsupportedError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import default_store, partitioner_of
 from layerscope._frameworks.torch.memory import is_dense
+from layerscope._frameworks.torch.partitions.fragments import span_of
 from layerscope._frameworks.torch.restoring import refill_later, stored_index
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.options import Options
@@ -37,6 +38,8 @@ def check_skipping(options: Options, structure: Structure, optimizers: int | Non
     for slot in structure.parameters.values():
         if slot.tensor is not None and (why := partitioner_of(slot.tensor)):
             raise UnsupportedError(f"{asked} cannot hold back {slot.names[0]!r}, since {why}.")
+        if slot.tensor is not None and span_of(slot.tensor):
+            raise UnsupportedError(f"{asked} cannot hold back the updates of DeepSpeed or FSDP1.")
     if (job := current_job()).size < 2:
         return
     if not dist.is_initialized() or (store := default_store()) is None:

@@ -124,6 +124,8 @@ class SpikeGuard:
 
     def _holds_gradients(self) -> bool:
         """Tell whether the gradients are there and not zeroed, as far as a quick look shows."""
+        if any(probe.hides_gradients for probe in self._optimizers):
+            return True
         for gradient in self._gradients(self._optimizers):
             values = float_values(gradient)
             if values is None or (self._pass.observer.device.holds(values) and not self._skips):

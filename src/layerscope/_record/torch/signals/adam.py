@@ -5,7 +5,7 @@ the update is larger than the learning rate means it to be.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -74,7 +74,16 @@ def record_adam(probe: OptimizerProbe, observer: Observer) -> None:
         elif pair := _readable(gradient, squares):
             moment = layer, updates, beta, eps, pair[0].numel()
             others.setdefault(gradient.device, []).append((moment, *pair))
-    write = partial(_write, observer.session.journal.signals, observer.session.step)
+    signals, step = observer.session.journal.signals, observer.session.step
+    # Ranks are joined by their root mean square, in which each must weigh as much as it holds.
+    shares = probe.layer_shares()
+    for layer in {each[2] for each in found} if shares else ():
+        if shares.get(layer) == 0:
+            signals.add(step, ADAM_RMS, layer, 0.0)
+    # PyTorch's fused optimizers unscale the gradients in place, and DeepSpeed's do not.
+    if probe.hides_gradients and isinstance(scale := getattr(optimizer, "grad_scale", 0), float):
+        shares = {layer: share / scale**2 for layer, share in shares.items()}
+    write = partial(_write, signals, step, shares)
     if plain:
         _measure_plain(plain, jobs, write)
     for entries in others.values():
@@ -151,6 +160,7 @@ def _sample(tensor: Tensor) -> Tensor:
 def _write(
     signals: SignalBuffer,
     step: int,
+    shares: Mapping[str, float],
     moments: Sequence[_Moment],
     means: Sequence[float],
     factors: Sequence[float],
@@ -160,4 +170,4 @@ def _write(
         total, count = totals.get(layer, (0.0, 0))
         totals[layer] = total + mean * factor * size, count + size
     for layer, (total, count) in totals.items():
-        signals.add(step, ADAM_RMS, layer, (total / count) ** 0.5, count)
+        signals.add(step, ADAM_RMS, layer, (total / count * shares.get(layer, 1)) ** 0.5, count)

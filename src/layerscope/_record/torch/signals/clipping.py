@@ -6,8 +6,10 @@ from math import hypot, prod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from layerscope._frameworks.identify import loaded_class
+from layerscope._frameworks.patches import Patches
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.device_streams import DeviceStream
 from layerscope._frameworks.torch.memory import is_dense
@@ -16,6 +18,12 @@ from layerscope._record.session import Session
 from layerscope._record.torch.global_hooks import listen
 from layerscope._record.torch.registry import HookRegistry
 from layerscope._stats.signals import NORM_BEFORE_CLIP
+
+# Wrappers of models with a method that clips across the ranks, and returns the whole norm.
+_CLIPPING_MODELS = (
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "clip_grad_norm_"),
+    ("deepspeed", "DeepSpeedEngine", "clip_fp32_gradients"),
+)
 
 
 class ClippingRecord:
@@ -34,6 +42,17 @@ class ClippingRecord:
         listen(
             torch.nn.utils, "clip_grad_value_", guard("the gradient's norm", self._on_value), undo
         )
+        on_model = guard("the gradient's norm", self._on_model)
+
+        def clip(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            norm = original(model, *args, **kwargs)
+            on_model(model, norm, args[1] if len(args) > 1 else kwargs.get("norm_type", 2))
+            return norm
+
+        undo.callback((patches := Patches()).undo)
+        for module, name, method in _CLIPPING_MODELS:
+            if hasattr(owner := loaded_class(module, name), method):
+                patches.wrap(owner, method, clip)
 
     def complete_step(self) -> None:
         """Write the norm of all that the step has clipped."""
@@ -49,7 +68,13 @@ class ClippingRecord:
         # A generator is left alone, since reading it would use it up.
         given = [parameters] if isinstance(parameters, Tensor) else parameters
         if isinstance(norm, Tensor) and isinstance(given, list | tuple):
-            self._note(given, norm)
+            self.note(given, norm)
+
+    def _on_model(self, model: nn.Module, norm: Any, norm_type: Any) -> None:
+        layers = self._registry.structure.layers
+        is_ours = any(id(module) in layers for module in model.modules())
+        if is_ours and isinstance(norm, Tensor) and float(norm_type) == 2:
+            self.norms.setdefault(id(model), norm.detach().clone())
 
     def _on_value(self, *_: Any) -> None:
         """Measure the gradients of the watched weights, which are about to be clamped."""
@@ -57,9 +82,10 @@ class ClippingRecord:
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         if self._session.plan.recorded and gradients and not self.norms:
             dense = [each for each in gradients if is_dense(local_values(each))]
-            self._note(weights, torch.nn.utils.get_total_norm(dense))
+            self.note(weights, torch.nn.utils.get_total_norm(dense))
 
-    def _note(self, weights: Iterable[Tensor], norm: Tensor) -> None:
+    def note(self, weights: Iterable[Tensor], norm: Tensor) -> None:
+        """Keep the norm that the gradients of some weights had before they were clipped."""
         if DeviceStream.of(norm.device).is_capturing():
             return
         ours = self._registry.structure.parameters

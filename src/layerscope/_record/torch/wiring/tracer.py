@@ -235,13 +235,15 @@ class Tracer:
 
     def _source(self, tensor: Tensor, layer: str | None = None) -> int:
         """Return a tensor's place, after adding it if it comes from before the trace."""
-        if (place := self.place_of(tensor)) is not None:
+        place, stand_in = self.place_of(tensor), self._structure.tables.stand_in_for(tensor)
+        # FSDP1 computes its layers' weights, as views of a flat parameter.
+        if place is not None and (stand_in is None or self.operations[place]["op"] == "parameter"):
             # A custom function's result gets its gradient only after its last operation.
             if tensor.requires_grad and self.operations[place].get("custom"):
                 self.operations[place]["grad"] = True
             return place
         operation: Operation = {"op": "constant", "in": []}
-        if slot := self._structure.parameters.get(id(tensor)):
+        if slot := self._structure.parameters.get(id(tensor if stand_in is None else stand_in)):
             operation |= {"op": "parameter", "name": slot.names[0], "owner": slot.layers[0].path}
         elif slot := self._structure.buffers.get(id(tensor)):
             operation |= {"op": "buffer", "name": slot.names[0]}
