@@ -242,6 +242,21 @@ def test_lost_micro_batches_are_still_found_inside_a_wrapper(tmp_path):
     assert "loop_order" in dict(alarms(run))
 
 
+def test_gradients_of_two_tasks_that_are_combined_by_hand_are_not_lost(tmp_path):
+    def surgery(model, optimizer, data):
+        loss, kept = loss_of(model, data), []
+        for share in (0.25, 0.75):
+            optimizer.zero_grad()
+            (share * loss).backward(retain_graph=True)
+            kept.append([weight.grad for weight in model.parameters()])
+        for weight, first, second in zip(model.parameters(), *kept, strict=True):
+            weight.grad = first + second
+        optimizer.step()
+        return loss.item()
+
+    assert_faithful(*record("watch", tmp_path, partial(built, Lookahead), surgery))
+
+
 def test_a_wrapper_gets_its_gradients_back_when_an_update_is_skipped(tmp_path):
     class Needy(Shrinking):
         def step(self):

@@ -107,6 +107,10 @@ def loop_order(history: RunHistory) -> Iterator[Finding]:
 def _lost_micro_batches(events: list[Event]) -> tuple[Event, str, str] | None:
     order = [event for event in events if event.what in ("backward", "zero_grad")]
     passes = sum(event.what == "backward" for event in order)
+    # Several backward passes for one batch are kept apart on purpose, as by gradient surgery.
+    names = [event.what for event in events]
+    if "backward" not in names or "forward" not in names[names.index("backward") :]:
+        return None
     for first, cleared, second in zip(order, order[1:], order[2:], strict=False):
         if first == second and (first.what, cleared.what) == ("backward", "zero_grad"):
             return (
