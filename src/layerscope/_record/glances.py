@@ -1,8 +1,8 @@
-"""The light steps of Keras and JAX, in which a tensor is only *glanced* at.
+"""The light steps of Keras and JAX, which reduce each tensor to two numbers.
 
-A glance is two numbers: a tensor's extremes, or twice the norm of a parameter's gradient. It is
-computed where the tensor is, and `GlanceRecord` turns a step's glances into what light_steps.py
-keeps.
+Such a pair is a *glance*. It holds a tensor's minimum and maximum, or for a parameter's gradient,
+its norm in both places. It is computed where the tensor is, and `GlanceRecord` turns a step's
+glances into what light_steps.py keeps.
 """
 
 import math

@@ -57,8 +57,8 @@ def locate_plain(tensor: Tensor, anywhere: bool = False) -> tuple[int, int, int,
 def locate_all_plain(tensors: Sequence[Any]) -> list[tuple[int, int, int]] | None:
     """Return the address, dtype code and element count of each tensor, if all are plain.
 
-    It is `locate_plain` for a list, at a third of the cost. None means that they have to be located
-    one by one, as when one of them is None or is not a contiguous CPU tensor.
+    It is `locate_plain` for a list, with no Python call for each. None means that they have to be
+    located one by one, as when one of them is None or is not a contiguous CPU tensor.
     """
     if not (tensors and set(map(type, tensors)).issubset(PLAIN) and all(map(_is_on_cpu, tensors))):
         return None

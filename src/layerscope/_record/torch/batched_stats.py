@@ -6,8 +6,8 @@ or that a tap wants, goes through its `ParameterProbe` instead.
 
 from array import array
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import compress, count
-from operator import attrgetter, eq, not_
+from itertools import count
+from operator import attrgetter, eq
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +27,6 @@ _PROPERTIES: tuple[Callable[[Tensor], object], ...] = (
     attrgetter("dtype"),
     attrgetter("requires_grad"),
 )
-_gradient_of = attrgetter("parameter.grad")
 
 
 class _KernelJobs:
@@ -134,25 +133,24 @@ class ParameterBatcher:
         self, probes: Collection[ParameterProbe], plan: StepPlan, call: int, scale: Any
     ) -> bool:
         """Record the gradients times ``scale``."""
-        observer, finite = self._observer, True
         due = [probe for probe in probes if probe.parameter.grad is not None]
-        places = (
-            observer.locate_each(list(map(_gradient_of, due)))
-            if plan.is_usual
-            else [None] * len(due)
-        )
-        self._were_plain = all(places)
-        if not self._were_plain:
-            with observer.device.batch():
-                for probe in compress(due, map(not_, places)):
-                    finite &= probe.observe_gradient(plan, call, scale)
-            due = list(compress(due, places))
+        gradients = [probe.parameter.grad if plan.is_usual else None for probe in due]
         jobs: list[int] = []
-        for probe, (address, code, size) in zip(due, filter(None, places), strict=True):
-            jobs += probe.gradient.series.index, address, code, size, 0
+        plain, others, finite = [], [], True
+        for probe, place in zip(due, self._observer.locate_each(gradients), strict=True):
+            if place:
+                jobs += probe.gradient.series.index, *place, 0
+                plain.append(probe)
+            else:
+                others.append(probe)
+        self._were_plain = not others
+        if others:
+            with self._observer.device.batch():
+                for probe in others:
+                    finite &= probe.observe_gradient(plan, call, scale)
         with self._buffer.lock:
             finite &= self._buffer.add_batch(plan.step, call, array("q", jobs), scale)
-            for back, probe in enumerate(reversed(due), 1):
+            for back, probe in enumerate(reversed(plain), 1):
                 if probe.update.check is not None:
                     probe.update.check.evenness.note_gradient(self._buffer.latest(back))
         return finite

@@ -244,6 +244,11 @@ class OptimizerProbe:
             if len(groups) > 1 or not is_alone:
                 self._session.scalar(f"lr/{number}/{index}", rate)
 
+    def unscale(self) -> float | Tensor:
+        """Return the factor that undoes a loss scale, which a fused optimizer's gradients keep."""
+        scale = getattr(self.optimizer, "grad_scale", None)
+        return 1.0 if scale is None else self._observer.inverse(scale)
+
     def before_scaler_step(self) -> None:
         self._stepped_under_scaler = False
 
@@ -363,9 +368,7 @@ class OptimizerProbe:
     def _observe_gradients(self, probes: list[ParameterProbe], call: int) -> None:
         plan = self._session.plan
         if "grad" in plan.wanted:
-            # A fused optimizer receives gradients that are still scaled.
-            scale = getattr(self.optimizer, "grad_scale", None)
-            unscale = 1.0 if scale is None else self._observer.inverse(scale)
+            unscale = self.unscale()
             self.gradients_finite &= self._batches.take_gradients(probes, plan, call, unscale)
 
     def _finish(self) -> None:

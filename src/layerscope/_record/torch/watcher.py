@@ -270,8 +270,7 @@ class TorchWatcher(Watcher):
         if self._light.has_results:
             self._light.report(self._nan_guard.is_scaled, [])
         self._nan_guard.end_step()
-        if self._call_state.survey is not None:
-            self._write_dataflow(self._call_state.survey)
+        self.end_survey()
         self._call_state.gradients.release()
         self._entries_known, self._first_entry = self._first_entry is not None, None
         if "update" in plan.wanted:
@@ -340,9 +339,10 @@ class TorchWatcher(Watcher):
         self._set_hooks(HookLevel.ALL)
 
     def end_survey(self) -> None:
-        """Stop tracing which layer feeds which, and so let go of the step's autograd graph."""
-        if self._call_state.survey is not None:
-            self._write_dataflow(self._call_state.survey)
+        """Write which layer feeds which, if that is being traced, and release the traced graph."""
+        dataflow, self._call_state.survey = self._call_state.survey, None
+        if dataflow is not None and dataflow.outputs:
+            self.session.journal.event(self.steps.number, "dataflow", outputs=dataflow.outputs)
 
     def enter_replay(self, entry: LayerProbe) -> None:
         """Open the step for a call of a model that a CUDA graph is about to replay."""
@@ -534,8 +534,7 @@ class TorchWatcher(Watcher):
             optimizer.notice_forward()
         whole = probe.is_root and len(self.registry.structure.roots) == 1
         if self._first_entry is not None and (whole or probe is self._first_entry):
-            if self._call_state.survey is not None:
-                self._write_dataflow(self._call_state.survey)
+            self.end_survey()
             if pipeline is None or not pipeline.continues_batch(probe):
                 self.steps.complete_call()
         self.timer.begin_forward()
@@ -696,12 +695,6 @@ class TorchWatcher(Watcher):
         probe.is_entry = True
         probe.set_hooks(HookLevel.ALL)
 
-    def _write_dataflow(self, dataflow: Dataflow) -> None:
-        """Stop tracing which layer feeds which, and write what was found."""
-        self._call_state.survey = None
-        if dataflow.outputs:
-            self.session.journal.event(self.steps.number, "dataflow", outputs=dataflow.outputs)
-
     def _on_backward(
         self, roots: Any, retains: bool, accumulates: bool, failed: bool | None
     ) -> None:
@@ -726,8 +719,7 @@ class TorchWatcher(Watcher):
             self.loss.use(optimizer)
         if self._pipeline:
             self._pipeline.before_update()
-        if self._call_state.survey is not None:
-            self._write_dataflow(self._call_state.survey)
+        self.end_survey()
         if self.registry.has_lazy_parameters and plan.wanted:
             self.registry.take_lazy_parameters(plan)
         if optimizer.call == 0:
@@ -752,10 +744,7 @@ class TorchWatcher(Watcher):
 
     def _take_gradient_norms(self, optimizer: OptimizerProbe) -> None:
         if "grad" in self.session.plan.light and optimizer.call == 0:
-            # A fused optimizer receives gradients that are still scaled.
-            scale = getattr(optimizer.optimizer, "grad_scale", None)
-            unscale = 1.0 if scale is None else self._observer.inverse(scale)
-            probes = self.backward.untaken(optimizer.parameters)
+            unscale, probes = optimizer.unscale(), self.backward.untaken(optimizer.parameters)
             optimizer.gradients_finite &= self._light.take_gradients(probes, unscale)
 
     def _before_update(self, optimizer: OptimizerProbe) -> None:

@@ -17,7 +17,7 @@ _started: list[subprocess.Popen[bytes]] = []
 
 
 def notice_compilation(module: str) -> None:
-    """Start the process, if a function of this module is missing from the cache and it is time."""
+    """Start the second process, once, when a function of the first half is not in the cache."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # The executable of a frozen program is that program.
     if module != _FIRST_HALF or _started or cores == 1 or getattr(sys, "frozen", False):

@@ -4,11 +4,12 @@ import gc
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from layerscope._frameworks.torch.distributed_internals import local_box, running_ddp
+from layerscope._frameworks.torch.memory import PLAIN
 from layerscope._frameworks.torch.partitions.fragments import Span, span_of
 from layerscope._frameworks.torch.sharding import (
     ShardError,
@@ -33,7 +34,6 @@ from layerscope._record.torch.layers import LAYER_KINDS
 from layerscope._record.torch.observer import Observer
 from layerscope._stats.rows import Series
 
-_PLAIN = (Tensor, nn.Parameter)
 _PARAMETER_KINDS = ("weight", "grad", "update")
 
 # The length, in a piece's full shape, of an axis that may or may not be the split one.
@@ -152,7 +152,7 @@ class RankObserver(Observer):
             self.cannot_observe(plan, target, reason)
             self.run_taps(plan, target, call, local_values(tensor), scale)
             return True
-        if type(tensor) in _PLAIN:
+        if type(tensor) in PLAIN:
             return super().observe(plan, target, call, tensor, scale)
         if not is_dtensor(tensor):
             return super().observe(plan, target, call, local_values(tensor), scale)

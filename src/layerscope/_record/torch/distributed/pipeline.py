@@ -50,7 +50,6 @@ class PipelineRecords:
     ) -> None:
         self._state, self._loss, self._wiring = shared, loss, wiring
         self._session = session = shared.observer.session
-        self._stages = {id(stage.module): stage for stage in stages}
         self._first = stages[0]
         self.call: StageCall | None = None
         for stage in stages:

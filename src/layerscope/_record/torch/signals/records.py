@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from layerscope._frameworks.patches import without_listeners
 from layerscope._frameworks.torch import internals, readings
 from layerscope._frameworks.torch.device_streams import DeviceStream
-from layerscope._frameworks.torch.memory import is_dense
+from layerscope._frameworks.torch.memory import PLAIN, is_dense
 from layerscope._frameworks.torch.readings import Reading
 from layerscope._frameworks.torch.sharding import is_dtensor
 from layerscope._record.torch.distributed.observer import RankObserver
@@ -34,7 +34,6 @@ _FIRST_STEPS = 8
 # A model with no attention and more parameter tensors than this gets `adam_rms` only once in
 # `names.STRIDE // 2` steps, since each tensor has a fixed cost.
 _FEW_PARAMETERS = 32
-_PLAIN = (Tensor, nn.Parameter)
 
 
 class _SignalMode(ReportingMode):
@@ -53,7 +52,7 @@ class _SignalMode(ReportingMode):
             return without_listeners(func)(*args, **(kwargs or {}))
         if not self.matcher.wants(name):
             return func(*args, **(kwargs or {}))
-        is_plain = all(kind in _PLAIN for kind in types)
+        is_plain = all(kind in PLAIN for kind in types)
         if name == readings.MULTI_HEAD and is_plain and not is_dynamo_compiling():
             return self._multi_head(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
@@ -182,7 +181,7 @@ class SignalRecords:
             self.list_unobserved(probe, "its router picks among masked scores in several rounds")
             return False
         tensors = reading.tensors.values()
-        if not all(type(t) in _PLAIN and is_dense(t) and not t.is_meta for t in tensors):
+        if not all(type(t) in PLAIN and is_dense(t) and not t.is_meta for t in tensors):
             self.list_unobserved(probe, "its tensors are nested, sharded or of a subclass")
             return False
         device = next(iter(tensors)).device
