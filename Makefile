@@ -4,6 +4,7 @@ TORCH ?= torch==2.13.0
 # The one that this torch brings on a GPU.
 TRITON ?= triton==3.7.1
 STACKS ?= bitsandbytes==0.51.0 deepspeed==0.20.4 lomo-optim==0.1.1 opacus==1.6.0 peft==0.22.0 schedulefree==1.4.1 torchao==0.18.0
+TRACKERS ?= alembic hydra-core==1.3.8 mlflow-skinny==3.19.0 wandb==0.32.0
 NEWEST ?= .venv-newest
 OLDEST ?= .venv-oldest
 
@@ -20,13 +21,15 @@ CORE_TESTS := $(addprefix tests/,store query dashboard views api/test_dask.py \
 	record/test_recorder.py record/test_config_file.py record/torch/test_steps.py \
 	record/torch/test_models.py)
 
-.PHONY: demo docs test test-newest test-oldest test-wheel lint format bench
+.PHONY: demo docs test test-tools test-newest test-oldest test-wheel lint format bench
 
 demo: $(VENV)/.installed
 	@$(BIN)/layerscope demo
 
-test: $(VENV)/.installed-dev .tools/triton/.installed .tools/stacks/.installed
+test: test-tools
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-tools: $(VENV)/.installed-dev $(addprefix .tools/,$(addsuffix /.installed,triton stacks trackers))
 
 # The newest zarr and icechunk need a newer Python. There is no framework in that environment.
 test-newest: $(VENV)/.installed-dev $(NEWEST)/.installed
@@ -74,7 +77,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) --no-deps tf_keras
 	@touch $@
 
-# tests/support/child_tests.py says why these two have folders of their own.
+# tests/support/child_tests.py says why these have folders of their own.
 .tools/triton/.installed: pyproject.toml | $(VENV)/.installed
 	rm -rf $(@D) && mkdir -p $(@D)
 	$(INSTALL) --no-deps --no-compile --target $(@D) "$(TRITON); sys_platform == 'linux'"
@@ -85,6 +88,11 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	rm -rf $(@D) && mkdir -p $(@D)
 	[ "$$(uname)" != Linux ] || DS_BUILD_OPS=0 $(INSTALL) --no-deps --target $(@D) $(STACKS) \
 		einops hjson ninja py-cpuinfo
+	@touch $@
+
+.tools/trackers/.installed: pyproject.toml | $(VENV)/.installed
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(INSTALL) --no-compile --no-warn-conflicts --target $(@D) $(TRACKERS)
 	@touch $@
 
 $(NEWEST)/.installed: pyproject.toml

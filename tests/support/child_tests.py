@@ -1,8 +1,8 @@
 """Runs a file of tests in a process that has libraries which the main test process must not load.
 
 Triton beside TensorFlow can crash, and it changes what `torch.compile` does. DeepSpeed, PEFT and
-the quantisers patch PyTorch, and Transformers imports them as soon as it finds them. So `make test`
-installs them in folders of their own.
+the quantisers patch PyTorch, and Transformers imports them as soon as it finds them. Trainers log
+to the experiment trackers that they find. So `make test` installs them all in folders of their own.
 """
 
 import os
