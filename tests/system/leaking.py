@@ -6,7 +6,8 @@ import torch
 
 import layerscope
 
-STEPS, ONSET = 100, 40
+# The heap is trimmed every 32 MB, so the curve has teeth, and the leak must span many of them.
+STEPS, ONSET = 240, 40
 
 
 def train(folder, fault):

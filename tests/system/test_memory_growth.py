@@ -65,10 +65,10 @@ def test_losses_kept_with_their_graphs_are_found_in_real_training(tmp_path):
     assert growth(tmp_path / "none") == growth(tmp_path / "jump") == []
     [finding] = growth(tmp_path / "graphs")
     assert finding.severity != "info" and "loss.item()" in finding.advice
-    assert 30 <= finding.step <= 55
+    assert 20 <= finding.step <= 70
     # Each graph holds the Tanh's output. The allocator may waste as much again, and more.
     assert 0.8 < finding.evidence["bytes_per_step"] / (640 * 1024 * 4) < 4
-    assert finding.evidence["runs_out_at_step"] > 100 and finding.evidence["seconds_left"] > 0
+    assert finding.evidence["runs_out_at_step"] > 240 and finding.evidence["seconds_left"] > 0
 
 
 def test_one_ranks_gpu_is_named_and_ranks_stay_apart(tmp_path):

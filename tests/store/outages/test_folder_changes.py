@@ -67,6 +67,8 @@ def test_a_reused_folder_is_left_alone(path, home, warned, send, keeps_root):
         old.train(1)
         old.rec.flush()
     # Moved, since the old writer's threads may add and remove files while a folder is deleted.
+    # Without its manifest, the writer cannot follow it in the moment between the two.
+    (path / "run.json").unlink()
     for entry in list(path.iterdir()) if keeps_root else [path]:
         shutil.rmtree(entry.rename(path.with_name(f"old-{entry.name}")), ignore_errors=True)
     new = Training(path, snapshot_every=1)
