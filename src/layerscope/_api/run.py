@@ -142,6 +142,11 @@ class Run:
         }
 
     @property
+    def hparams(self) -> dict[str, bool | int | float | str | None]:
+        """The run's hyperparameters, as a flat dict in which nested names are joined with dots."""
+        return self._source.reader.hparams
+
+    @property
     def layers(self) -> pd.DataFrame:
         """A table with one row for each layer.
 

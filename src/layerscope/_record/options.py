@@ -8,8 +8,9 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self, TypedDict, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from layerscope._record.hparams import values as hparam_values
 from layerscope._stats.schema import KINDS
 from layerscope._store.snapshots.settings import ALGORITHMS, Compression, SnapshotSettings
 from layerscope._util import config as configs
@@ -42,6 +43,7 @@ class _CompressionOptions(_FrozenModel):
 Codec = Annotated[_CompressionOptions, configs.shorthand_for("algorithm")]
 Kinds = configs.Words[Annotated[str, configs.one_of("kind", KINDS)]]
 Records = configs.Words[Annotated[str, configs.one_of("record", _RECORDS)]]
+Settings = Annotated[dict[str, Any], BeforeValidator(hparam_values.checked)]
 ChunkBytes = Annotated[configs.Bytes, Field(ge=1 << 10, le=1 << 28)]
 
 
@@ -52,6 +54,7 @@ class Options(_FrozenModel):
     storage_options: dict[str, Any] | None = Field(default=None, repr=False)
     resume: bool = False
     start_step: configs.Whole | None = None
+    hparams: Settings | None = None
 
     every: configs.Count = 1
     records: Records = _RECORDS
@@ -104,7 +107,7 @@ class Options(_FrozenModel):
 
     def shareable(self) -> dict[str, Any]:
         """Return the options to store in the run: all but the path and the credentials."""
-        return self.model_dump(exclude={"path", _SECRET})
+        return self.model_dump(exclude={"path", "hparams", _SECRET})
 
     def snapshot_settings(self) -> SnapshotSettings:
         """Return the options that the snapshot store needs."""
@@ -132,6 +135,7 @@ class WatchOptions(TypedDict, total=False):
     storage_options: Mapping[str, Any] | None
     resume: bool
     start_step: int | None
+    hparams: Any
     every: int | str
     records: str | Iterable[str]
     probe: bool

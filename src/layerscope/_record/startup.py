@@ -68,6 +68,8 @@ def start_session(
     if options.path is None:
         _hide_from_git(os.path.dirname(path))
     session.attach(adapter.watch)
+    if options.hparams:
+        session.writer.set_hparams(options.hparams, {})
     lifetime.register(session, adapter.roots)
     if afresh:
         manifest.replace_meta(session.writer.folder, meta)

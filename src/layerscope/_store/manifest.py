@@ -206,7 +206,7 @@ def read_statuses(
     """
     return {
         origin: known.get(origin) or _read_or_empty(folder, _name_in("status", origin))
-        for origin in _origins_in(folder, "status")
+        for origin in origins_in(folder, "status")
     }
 
 
@@ -217,7 +217,7 @@ def join(folder: Folder, origin: Origin, writer: dict[str, Any]) -> bool:
 
 def joined(folder: Folder) -> set[Origin]:
     """Return each attempt and rank that has joined. A run of a single process has none."""
-    return _origins_in(folder, "ranks")
+    return origins_in(folder, "ranks")
 
 
 def unclosed_writers(folder: Folder, attempt: int, rank: int | None) -> Iterator[dict[str, Any]]:
@@ -225,7 +225,7 @@ def unclosed_writers(folder: Folder, attempt: int, rank: int | None) -> Iterator
 
     With a ``rank``, yield only that one's.
     """
-    for origin in sorted(joined(folder) - _origins_in(folder, "status")):
+    for origin in sorted(joined(folder) - origins_in(folder, "status")):
         if origin.attempt == attempt and rank in (None, origin.rank):
             yield _read_or_empty(folder, _name_in("ranks", origin))
 
@@ -234,7 +234,8 @@ def _name_in(directory: str, origin: Origin) -> str:
     return f"{directory}/{origin.name}.json"
 
 
-def _origins_in(folder: Folder, directory: str) -> set[Origin]:
+def origins_in(folder: Folder, directory: str) -> set[Origin]:
+    """Return the writers that have a JSON file in one of the run's directories."""
     matches = (re.fullmatch(r"a(\d+)-r(\d+)\.json", name) for name in folder.list(directory))
     return {Origin(*map(int, match.groups())) for match in matches if match}
 

@@ -17,6 +17,7 @@ from layerscope._store import manifest
 from layerscope._store.attempts import Attempts
 from layerscope._store.filesystem.folder import Folder, open_folder
 from layerscope._store.filesystem.storage_options import SEND_KEYS, for_other_process, is_set
+from layerscope._store.hparams import Hparams, read_hparams
 from layerscope._store.tables import parquet, rank_merge, segments
 from layerscope._store.tables.parquet import SCHEMAS, STATISTICS_TABLES, TableName
 from layerscope._store.tables.row_groups import MOST_FOOTERS, RowGroupDecoder
@@ -78,6 +79,14 @@ class RunReader:
     def merges_ranks(self) -> bool:
         """Whether the run has several ranks and none was chosen, so that their rows are merged."""
         return self.rank is None and self.attempts.world_size() > 1
+
+    @property
+    def hparams(self) -> Hparams:
+        """The run's hyperparameters as they are stored now. This reads no table."""
+        try:
+            return read_hparams(self.folder, self.attempts.last, self._report)
+        except OSError as error:
+            raise StorageError(f"Cannot list the run at {self.path}: {error}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the reader as its path and options, with keys only if the user allowed that."""

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerscope._errors import StorageError
-from layerscope._store import manifest, opening
+from layerscope._store import hparams, manifest, opening
 from layerscope._store.checked_folder import CheckedFolder, WriterContext
 from layerscope._store.filesystem.folder import open_folder
 from layerscope._store.filesystem.reserve import DiskReserve
@@ -150,6 +150,12 @@ class RunWriter:
             self._flushes[table] += 1
             held = batch if len(batch) <= compaction_plan.MOST_HELD_ROWS else None
             self._compactor.add(SegmentFile(segment, len(batch), len(data), held=held))
+
+    def set_hparams(self, given: hparams.Hparams, found: hparams.Hparams) -> None:
+        """Store the attempt's hyperparameters, in place of any that this writer stored before."""
+        if self.is_leader:
+            with self._reporting():
+                hparams.write_hparams(OutboxFolder(self.outbox, TABLES), self.origin, given, found)
 
     def release_reserve(self) -> None:
         """Delete the placeholder file, so that a full disk has room for the last writes."""
