@@ -68,6 +68,9 @@ def test_a_training_leaves_checkpoints_params_a_log_and_a_run(trained):
     assert saved["runconfig"]["mode"] == "train_and_eval"
     assert "Evaluated step 20" in (folder / "run.log").read_text()
     assert trained.metrics == pytest.approx(by_numpy(trained.checkpoint)[1], rel=1e-5)
+    found = layerscope.open_run(trained.run).hparams
+    assert (found["model.width"], found["lr"], found["runconfig.max_steps"]) == (6, 0.1, 20)
+    assert str(folder) not in repr(found)
     scalars = layerscope.open_run(trained.run).scalars()
     assert list(scalars.query("name == 'val_loss'")["step"]) == [14, 19]
     assert list(scalars.query("name == 'loss'")["step"]) == list(range(20))

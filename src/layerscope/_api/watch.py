@@ -45,8 +45,9 @@ def watch(
         resume: Whether to continue the run at ``path``, if there is one. Default: ``False``.
         start_step: The number of the first step. Default: ``None``, for 0 or for the step at which
             a resumed run goes on.
-        hparams: The settings that tell this run from others, as a dict that may be nested. They
-            become ``run.hparams``. Default: ``None``.
+        hparams: The settings that tell this run from others, as a dict, namespace or dataclass,
+            which may be nested. In ``run.hparams`` they join those that are found in the optimizer,
+            the script's arguments and elsewhere. ``False`` stores none. Default: ``None``.
         every: Record statistics on every nth step. Default: ``1``.
         records: What is recorded beside the statistics. The first three show faults of wiring.
             Default: ``("loss", "data", "loop", "signals")``.

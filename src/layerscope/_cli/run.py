@@ -23,6 +23,7 @@ def run(
         str | None, _option("RUN", "Default: a new folder under layerscope-runs/.")
     ] = None,
     config: Annotated[str | None, _option("FILE", "A YAML file of options.")] = None,
+    hparam: Annotated[list[str] | None, _option("NAME=VALUE", "A setting to store.")] = None,
     every: Annotated[str | None, _option("N", "Statistics on every Nth step.")] = None,
     kinds: Annotated[str | None, _option("KIND,...", "Which kinds get statistics.")] = None,
     include: Annotated[list[str] | None, _option("GLOB", "Only these layers.")] = None,
@@ -46,6 +47,7 @@ def run(
 
     from layerscope._record.options import Options, parse_options
     from layerscope._record.tracking import Tracking
+    from layerscope._util.config import guess_value
 
     keywords = {
         name: value
@@ -57,5 +59,10 @@ def run(
         if not equals:
             raise UsageError("--option takes NAME=VALUE, as in flush_seconds=10.")
         keywords[name.replace("-", "_")] = value
+    for pair in hparam or ():
+        name, equals, value = pair.partition("=")
+        if not equals or not isinstance(keywords.setdefault("hparams", {}), dict):
+            raise UsageError("--hparam takes NAME=VALUE, and does not go with --option hparams.")
+        keywords["hparams"][name] = guess_value(value)
     script = Script(command[0], command[1:], module)
     raise Launch(script, Tracking(parse_options(config, keywords)))

@@ -9,6 +9,7 @@ makes a `Session`, and the adapter gives it a `Watcher`. From then on::
 Starting and ending
     startup.py            Starts a session, and chooses its run's path.
     options.py            The options of ``watch``.
+    hparams/              The run's hyperparameters.
     destination.py        Checks the options against the path, and opens the run's writer.
     adapters.py           The `Adapter` protocol, and what the frameworks' adapters share.
     tracking.py           ``@track`` and ``layerscope run``, which find the models themselves.

@@ -5,10 +5,11 @@ docstring of ``watch``. A test fails until all three agree.
 """
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Self, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from layerscope._record.hparams import values as hparam_values
 from layerscope._stats.schema import KINDS
@@ -43,7 +44,6 @@ class _CompressionOptions(_FrozenModel):
 Codec = Annotated[_CompressionOptions, configs.shorthand_for("algorithm")]
 Kinds = configs.Words[Annotated[str, configs.one_of("kind", KINDS)]]
 Records = configs.Words[Annotated[str, configs.one_of("record", _RECORDS)]]
-Settings = Annotated[dict[str, Any], BeforeValidator(hparam_values.checked)]
 ChunkBytes = Annotated[configs.Bytes, Field(ge=1 << 10, le=1 << 28)]
 
 
@@ -54,7 +54,7 @@ class Options(_FrozenModel):
     storage_options: dict[str, Any] | None = Field(default=None, repr=False)
     resume: bool = False
     start_step: configs.Whole | None = None
-    hparams: Settings | None = None
+    hparams: dict[str, Any] | Literal[False] | None = None
 
     every: configs.Count = 1
     records: Records = _RECORDS
@@ -86,6 +86,13 @@ class Options(_FrozenModel):
     commit_every: configs.Count = _DEFAULTS.commit_every
     branch: Annotated[str, Field(min_length=1, max_length=200)] = _DEFAULTS.branch
     tag_snapshots: bool = _DEFAULTS.tag_snapshots
+
+    @field_validator("hparams", mode="before")
+    @classmethod
+    def _flatten(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = configs.guess_value(given)
+        return given if given is None or given is False else hparam_values.checked(given)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -184,5 +191,18 @@ def show_options(function: _Function) -> _Function:
 def parse_options(config: object, keywords: Mapping[str, Any], path: object = None) -> Options:
     """Return the checked options of a config (a dict or a YAML file). Keywords and path win."""
     keywords = keywords if path is None else {**keywords, "path": path}
-    values = {**configs.given_options(config), **keywords}
-    return configs.validate(Options, values, config=config, keywords=keywords, secrets=[_SECRET])
+    values = dict(configs.given_options(config))
+    if isinstance(config, str | os.PathLike) and "hparams" in values:
+        values["hparams"] = _typed(values["hparams"])
+    values |= keywords
+    secrets = [_SECRET, "hparams"]
+    return configs.validate(Options, values, config=config, keywords=keywords, secrets=secrets)
+
+
+def _typed(value: Any) -> Any:
+    """Return a part of a YAML file with its numbers and booleans, which were read as text."""
+    if isinstance(value, dict):
+        return {key: _typed(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    return configs.guess_value(value) if isinstance(value, str) else value

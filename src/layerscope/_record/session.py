@@ -21,6 +21,7 @@ from layerscope._record.destination import open_writer
 from layerscope._record.device_rows import PendingDeviceRows
 from layerscope._record.ending import FAILED, TERMINATED, Ending, MainProgram, ending_after
 from layerscope._record.flusher import Flusher
+from layerscope._record.hparams.gatherer import HparamGatherer
 from layerscope._record.journal import Journal
 from layerscope._record.live import LiveDiagnosis
 from layerscope._record.metrics import Metric
@@ -68,6 +69,7 @@ class Session:
         row_buffer: The rows of statistics that wait to be written.
         device_rows: The rows and numbers that are still on an accelerator.
         journal: The scalars and events that wait to be written.
+        hparams: What finds and writes the hyperparameters.
         snapshots: What stores whole tensors.
         timer: What measures each step's time.
         flusher: The thread that hands the buffers to `writer`, once in ``flush_seconds``.
@@ -94,6 +96,7 @@ class Session:
         self.journal = journal = Journal()
         self.boundary = ErrorBoundary(journal, lambda: journal.step)
         self.writer = open_writer(path, options, meta, job, self.boundary)
+        self.hparams = HparamGatherer(options.hparams, self.writer, self.boundary)
         self.steps = StepCounter(self.writer.start_step, self)
         journal.step = self.step
         self.plan = StepPlan(self.step)
@@ -394,6 +397,8 @@ class Session:
         step = self.steps.number
         self._resources.complete_step(step)
         self.timer.finish(step)
+        if step >= self.hparams.next_look:
+            self.hparams.look_again(step, self.watcher.optimizer_settings)
         self.flusher.release()
         recorded = bool(self._started and self._started.recorded)
         if self.pace:

@@ -68,9 +68,9 @@ def start_session(
     if options.path is None:
         _hide_from_git(os.path.dirname(path))
     session.attach(adapter.watch)
-    if options.hparams:
-        session.writer.set_hparams(options.hparams, {})
     lifetime.register(session, adapter.roots)
+    framework = description["framework"]
+    session.hparams.gather(framework, adapter.roots, session.watcher.optimizer_settings)
     if afresh:
         manifest.replace_meta(session.writer.folder, meta)
     return session

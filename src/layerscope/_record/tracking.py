@@ -21,6 +21,7 @@ from layerscope._record import lifetime, startup
 from layerscope._record.adapters import Adapter
 from layerscope._record.boundary import ErrorBoundary
 from layerscope._record.ending import ending_after
+from layerscope._record.hparams.arguments import listen_to_argparse
 from layerscope._record.journal import Journal
 from layerscope._record.options import Options
 from layerscope._record.session import Session
@@ -67,6 +68,8 @@ class Tracking:
         self._undo.callback(_running.remove, self)
         lifetime.listeners.append(self._note_run)
         self._undo.callback(lifetime.listeners.remove, self._note_run)
+        if self._options.hparams is not False:
+            listen_to_argparse(self.boundary, self._undo)
         for framework in ("torch", "keras"):
             action = self.boundary.guard(f"{framework} models", self._discover)
             self._undo.callback(when_imported(framework, functools.partial(action, framework)))

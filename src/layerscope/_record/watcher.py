@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from layerscope._record.hparams.gatherer import OptimizerSettings
 from layerscope._record.metrics import numeric_array
 from layerscope._record.plan import StepPlan
 from layerscope._record.snapshots import DeviceCopy
@@ -67,6 +68,10 @@ class Watcher:
     def to_array(self, tensor: Any) -> NDArray[Any] | DeviceCopy:
         """Return a tensor's exact values, which need only stay valid until the tensor changes."""
         return numeric_array(tensor)
+
+    def optimizer_settings(self) -> list[OptimizerSettings]:
+        """Return the optimizers that are known so far, for the run's hyperparameters."""
+        return []
 
     def on_new_metric(self) -> None:
         """Have compiled steps traced again, so that they send the tensors that a metric needs."""

@@ -10,6 +10,7 @@ tensors, and a few JSON files. Each resume starts a new *attempt*, and in a dist
 writer.py          `RunWriter`: appends rows to the tables, and closes the run
 reader.py          `RunReader`: the one reader of the tables, for live and finished runs
 manifest.py        the JSON files: run.json, later attempts, joined ranks and statuses
+hparams.py         the JSON files of the hyperparameters
 opening.py         creates a run, resumes one, or joins the attempt of another rank
 claims.py          the lock or heartbeat that keeps a second writer out
 checked_folder.py  checks before each write that the run was not moved or replaced

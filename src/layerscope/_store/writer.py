@@ -153,9 +153,8 @@ class RunWriter:
 
     def set_hparams(self, given: hparams.Hparams, found: hparams.Hparams) -> None:
         """Store the attempt's hyperparameters, in place of any that this writer stored before."""
-        if self.is_leader:
-            with self._reporting():
-                hparams.write_hparams(OutboxFolder(self.outbox, TABLES), self.origin, given, found)
+        with self._reporting():
+            hparams.write_hparams(OutboxFolder(self.outbox, TABLES), self.origin, given, found)
 
     def release_reserve(self) -> None:
         """Delete the placeholder file, so that a full disk has room for the last writes."""

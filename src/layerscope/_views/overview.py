@@ -56,6 +56,7 @@ class Overview:
 
     path: str
     meta: Mapping[str, Any]
+    hparams: Mapping[str, Any]
     # Which ranks the values are of, in words; empty for a single process.
     ranks: str
     steps: Array
@@ -126,6 +127,7 @@ def gather(
         tensors=_tensor_rows(found, stats, catalog) if found and stat else {},
         signal=signal,
         signals=signals,
+        hparams=reader.hparams,
         meta=meta(),
     )
 
@@ -199,6 +201,7 @@ def as_data(overview: Overview) -> dict[str, Any]:
         "path": overview.path,
         "status": meta["status"],
         "grad": meta.get("grad"),
+        "hparams": overview.hparams,
         "steps": {
             "first": steps[0] if len(steps) else None,
             "last": steps[-1] if len(steps) else None,

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.cells import cell_len
@@ -55,6 +55,8 @@ def render(overview: Overview, width: int, *, ascii_only: bool = False) -> Rende
     """Return an overview as Rich output: a title, the scalars, any notes, tables and a legend."""
     glyphs = ASCII if ascii_only else UNICODE
     parts: list[RenderableType] = [_title(overview)]
+    if overview.hparams:
+        parts.append(_settings(overview.hparams, width))
     if overview.scalars:
         parts.append(_scalars(overview.scalars, width, glyphs))
     if overview.timing:
@@ -94,6 +96,20 @@ def _title(overview: Overview) -> Text:
     if overview.skipped_steps:
         facts.append(f"{overview.skipped_steps:,} skipped")
     return Text.assemble((printable(overview.path), "bold"), ": ", printable(", ".join(facts)))
+
+
+def _settings(hparams: Mapping[str, Any], width: int) -> Text:
+    """Return as many of the first hyperparameters as fit in about two lines."""
+    shown: list[str] = []
+    for name, value in hparams.items():
+        text = f"{value:.4g}" if isinstance(value, float) else str(value)
+        text = text[:7] if name == "git_commit" else text[:30] + "..." * (len(text) > 30)
+        pair = printable(f"{name}={text}")
+        if shown and cell_len("  ".join([*shown, pair])) > 2 * width - 50:
+            break
+        shown.append(pair)
+    more = len(hparams) - len(shown)
+    return Text("  ".join(shown + [f"and {more:,} more; see --json"] * bool(more)), "dim")
 
 
 def _scalars(scalars: dict[str, Summary], width: int, glyphs: Glyphs) -> RenderableType:

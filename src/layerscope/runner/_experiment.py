@@ -210,6 +210,8 @@ class Experiment:
             if self._role.is_chief:
                 options = self._settings.recording.copy()
                 options.update(resume=True, start_step=start)
+                if options["hparams"] is not False:
+                    options["hparams"] = {"seed": self._seed} | options["hparams"]
                 recorder = watch(trainer.network.module, trainer.optimizer, **options)
                 stack.enter_context(recorder)
             folder.open()

@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NoReturn
 
@@ -22,12 +23,14 @@ from layerscope._errors import (
     UsageError,
     did_you_mean,
 )
+from layerscope._record.hparams.values import shareable
 from layerscope._record.options import parse_options
 from layerscope._util import config as configs
 
 MODES = ("train", "eval", "eval_all", "train_and_eval", "predict")
 CEREBRAS_STRATEGIES = ("pipeline", "weight_streaming")
 _SECTIONS = ("train_input", "eval_input", "predict_input", "model", "optimizer", "runconfig")
+_MOST_HPARAMS = 300
 _RECORDING = "recording"
 _TF_CONFIG_EXAMPLE = (
     '{"cluster": {"worker": ["a:1234", "b:1234"]}, "task": {"type": "worker", "index": 0}}'
@@ -145,9 +148,7 @@ def resolve_settings(source: ParamsSource, overrides: Mapping[str, Any]) -> Expe
     params["runconfig"].update(config.model_dump(mode="json"))
     if _RECORDING in given:
         params[_RECORDING] = given[_RECORDING]
-    return ExperimentSettings(
-        params, config, _watch_options(given.get(_RECORDING, {}), config), file
-    )
+    return ExperimentSettings(params, config, _watch_options(params, config), file)
 
 
 def check_runconfig(section: Mapping[str, Any]) -> RunConfig:
@@ -199,8 +200,9 @@ def _overridden(params: Mapping[str, Any], keys: list[str], value: Any) -> dict[
     return {**params, key: _overridden(inner, rest, value)}
 
 
-def _watch_options(section: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
+def _watch_options(params: Mapping[str, Any], config: RunConfig) -> dict[str, Any]:
     """Return the options for ``watch``, from the runconfig and the ``recording`` section."""
+    section = params.get(_RECORDING, {})
     if taken := section.keys() & {"resume", "start_step"}:
         raise UsageError(f"The runner sets recording.{min(taken)} itself. Leave it out.")
     options: dict[str, Any] = {"path": os.path.join(config.model_dir, "run")}
@@ -209,7 +211,11 @@ def _watch_options(section: Mapping[str, Any], config: RunConfig) -> dict[str, A
     else:
         options["every"] = config.max_steps or 1
     options |= {name: value for name, value in section.items() if value is not None}
-    parse_options(None, options)
+    own = parse_options(None, options | {"hparams": typed_params(options.get("hparams"))}).hparams
+    options["hparams"] = own
+    if own is not False:
+        sections = {name: value for name, value in params.items() if name != _RECORDING}
+        options["hparams"] = dict(islice(shareable(sections).items(), _MOST_HPARAMS)) | (own or {})
     return options
 
 

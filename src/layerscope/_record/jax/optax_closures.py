@@ -49,9 +49,9 @@ class Listening:
         return made
 
     def _copy_of(self, value: Any) -> Any:
-        if isinstance(value, FunctionType) and _is_optaxs(value):
+        if isinstance(value, FunctionType) and is_optaxs(value):
             return self._function(value)
-        if isinstance(value, MethodType) and _is_optaxs(value):
+        if isinstance(value, MethodType) and is_optaxs(value):
             owner = self.copy_of(value.__self__)
             return value if owner is value.__self__ else MethodType(value.__func__, owner)
         if isinstance(value, tuple) and getattr(value, "_fields", None) == ("init", "update"):
@@ -66,14 +66,14 @@ class Listening:
             items = [branch.copy_of(value[key]) for key, branch in branches.items()]
             self._has_gradients &= all(branch._has_gradients for branch in branches.values())
             return dict(zip(value, items, strict=True)) if _differ(items, value.values()) else value
-        is_optimizer = _is_optaxs(type(value)) and hasattr(value, "update")
+        is_optimizer = is_optaxs(type(value)) and hasattr(value, "update")
         if is_optimizer and (attributes := self.copy_of(vars(value))) is not vars(value):
             value = copy.copy(value)
             vars(value).update(attributes)
         return value
 
     def _function(self, function: FunctionType) -> Any:
-        maker, is_update = _maker_of(function), function.__name__ == "update_fn"
+        maker, is_update = maker_of(function), function.__name__ == "update_fn"
         if is_update and maker in _CLIPS and self._has_gradients:
             return partial(self._around_clip, function)
         self._has_gradients &= not (is_update and maker.startswith(_SCALINGS))
@@ -108,7 +108,7 @@ def adam_settings(optimizer: Any) -> list[dict[str, float]]:
         if getattr(settings.get("inner_factory"), "__name__", None) in _INJECTED_ADAMS:
             if "numeric_hps" in settings:
                 found.append(settings["numeric_hps"] | settings.get("other_hps", {}))
-        elif function.__name__ == "update_fn" and _maker_of(function) in _ADAMS:
+        elif function.__name__ == "update_fn" and maker_of(function) in _ADAMS:
             found.append(settings)
     group = {}
     for name in ("eps", "b2"):
@@ -128,10 +128,10 @@ def _parts_in(value: Any, seen: set[int]) -> Iterator[Any]:
         return
     seen.add(id(value))
     members: Any = value if isinstance(value, tuple | list) else ()
-    if isinstance(value, FunctionType) and _is_optaxs(value):
+    if isinstance(value, FunctionType) and is_optaxs(value):
         yield value
         members = [member for name, member in enclosed_by(value).items() if name != _UPHILL]
-    elif isinstance(value, MethodType) and _is_optaxs(value):
+    elif isinstance(value, MethodType) and is_optaxs(value):
         yield value.__self__
         members = vars(value.__self__).values()
     elif isinstance(value, dict):
@@ -140,11 +140,13 @@ def _parts_in(value: Any, seen: set[int]) -> Iterator[Any]:
         yield from _parts_in(member, seen)
 
 
-def _is_optaxs(value: Any) -> bool:
+def is_optaxs(value: Any) -> bool:
+    """Tell whether optax defines a function or a class."""
     return str(value.__module__).startswith("optax.")
 
 
-def _maker_of(function: FunctionType) -> str:
+def maker_of(function: FunctionType) -> str:
+    """Return the name of the outermost function in which a closure is defined."""
     return function.__code__.co_qualname.partition(".")[0]
 
 

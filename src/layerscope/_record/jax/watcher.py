@@ -17,6 +17,7 @@ from layerscope._frameworks.jax.trees import Leaf, TreePath, leaves_of
 from layerscope._frameworks.patches import Function, Patches
 from layerscope._record.adapters import check_features, keep_alive
 from layerscope._record.glances import LIGHT_KINDS
+from layerscope._record.hparams.gatherer import OptimizerSettings
 from layerscope._record.jax import (
     exporting,
     features,
@@ -29,6 +30,7 @@ from layerscope._record.jax.attention import AttentionProbes
 from layerscope._record.jax.channel import CancellableMessage, JaxChannel
 from layerscope._record.jax.loss_scale import LossScaleProbe
 from layerscope._record.jax.optax_optimizer import OptimizerProbe
+from layerscope._record.jax.optimizer_settings import describe_optimizer
 from layerscope._record.jax.registry import LayerRegistry
 from layerscope._record.jax.wiring import JaxWiring, StateChanges
 from layerscope._record.metrics import numeric_array
@@ -66,6 +68,8 @@ class JaxWatcher(Watcher):
             current: Returns the weights as they are now, given whether there has been a step.
         """
         self._session, self._registry, self._current = session, registry, current
+        describe = session.boundary.guard("hyperparameters", describe_optimizer)
+        self._settings = list(filter(None, map(describe, optimizers)))
         session.steps.count_optimizer_steps()
         self._channel = JaxChannel(registry.receiver)
         self._layers = layers.LayerMarker(registry, self._channel)
@@ -96,6 +100,9 @@ class JaxWatcher(Watcher):
     def end_step(self, plan: StepPlan) -> None:
         for probe in self._probes:
             probe.end_step()
+
+    def optimizer_settings(self) -> list[OptimizerSettings]:
+        return self._settings
 
     def take_state(self, plan: StepPlan) -> None:
         registry, session = self._registry, self._session

@@ -19,6 +19,7 @@ from layerscope._record.adapters import (
 )
 from layerscope._record.keras.backends import current_backend
 from layerscope._record.keras.context import KerasContext
+from layerscope._record.keras.optimizer_settings import numeric_settings
 from layerscope._record.keras.watcher import KerasWatcher
 from layerscope._record.options import Options
 from layerscope._record.session import Session
@@ -92,9 +93,4 @@ def _as_optimizers(given: Any) -> list[Any]:
 def _describe(optimizer: Any) -> dict[str, Any]:
     """Return an optimizer's class name and numeric settings, for the run's metadata."""
     worker = getattr(optimizer, "inner_optimizer", optimizer)
-    settings = {
-        name: value
-        for name, value in vars(worker).items()
-        if isinstance(value, int | float) and not name.startswith("_") and name != "built"
-    }
-    return {"type": type(worker).__name__, "groups": [settings]}
+    return {"type": type(worker).__name__, "groups": [numeric_settings(worker)]}

@@ -12,10 +12,12 @@ from layerscope._frameworks.keras import internals
 from layerscope._frameworks.keras.structure import is_loop
 from layerscope._record.adapters import check_features
 from layerscope._record.glances import LIGHT_KINDS
+from layerscope._record.hparams.gatherer import OptimizerSettings
 from layerscope._record.keras.attention import AttentionProbes
 from layerscope._record.keras.context import KerasBackend, KerasContext
 from layerscope._record.keras.fit import FitProbe
 from layerscope._record.keras.layers import LayerProbes
+from layerscope._record.keras.optimizer_settings import describe_optimizer
 from layerscope._record.keras.optimizers import OptimizerProbe, state_ports
 from layerscope._record.keras.wiring.records import KerasWiring
 from layerscope._record.plan import StepPlan
@@ -45,6 +47,7 @@ class KerasWatcher(Watcher):
         self._models = [model for model in models.values() if isinstance(model, keras.Model)]
         # The optimizers hold these only weakly.
         self._optimizers: list[OptimizerProbe] = []
+        self._settings: list[OptimizerSettings] = []
         self._attention: AttentionProbes | None = None
         with ExitStack() as on_failure:
             on_failure.callback(context.undo.close)
@@ -69,6 +72,9 @@ class KerasWatcher(Watcher):
         self._context.handler.settle()
         if self._wiring:
             self._wiring.records.complete_step()
+
+    def optimizer_settings(self) -> list[OptimizerSettings]:
+        return self._settings
 
     def prepare_flush(self) -> bool:
         return self._context.handler.passes.are_undecided
@@ -116,6 +122,9 @@ class KerasWatcher(Watcher):
 
     def _probe(self, optimizer: Any) -> None:
         self._optimizers.append(OptimizerProbe(self._context, optimizer))
+        # Now, since a running step may hold the optimizer's variables.
+        if found := self._session.boundary.guard("hyperparameters", describe_optimizer)(optimizer):
+            self._settings.append(found)
 
     def _list_blind_spots(self) -> None:
         """Note in the run which layers never ran, and whether no optimizer was ever applied."""

@@ -25,6 +25,7 @@ from layerscope._frameworks.torch.partitions.optimizer import PartitionedOptimiz
 from layerscope._frameworks.torch.pipelining import listen_to_schedules, stages_in
 from layerscope._frameworks.torch.sharding import local_values, true_parameters
 from layerscope._record.adapters import check_features
+from layerscope._record.hparams.gatherer import OptimizerSettings
 from layerscope._record.metrics import numeric_array
 from layerscope._record.plan import StepPlan
 from layerscope._record.session import Session
@@ -48,6 +49,7 @@ from layerscope._record.torch.layers import LAYER_KINDS, CallState, HookLevel, L
 from layerscope._record.torch.light.recorder import LightRecorder
 from layerscope._record.torch.loops import LoopPolicy
 from layerscope._record.torch.observer import Observer
+from layerscope._record.torch.optimizer_settings import OptimizerDescriber
 from layerscope._record.torch.optimizers import OptimizerProbe
 from layerscope._record.torch.parameters import ParameterProbe
 from layerscope._record.torch.passes import ForwardPass, PassTracker
@@ -132,6 +134,7 @@ class TorchWatcher(Watcher):
         self._has_seen_gradients = False
         self._gradient_hooks: dict[ParameterProbe, RemovableHandle] = {}
         self.optimizers: list[OptimizerProbe] = []
+        self._describer = OptimizerDescriber()
         self.loss: global_hooks.BackwardLoss | None = None
 
         # Process-wide hooks, and hooks that the garbage collector cannot see, must not keep the
@@ -308,6 +311,9 @@ class TorchWatcher(Watcher):
 
     def local_part(self, tensor: Any) -> Any:
         return local_values(tensor) if self._rank else tensor
+
+    def optimizer_settings(self) -> list[OptimizerSettings]:
+        return self._describer.describe(probe.optimizer for probe in self.optimizers)
 
     def prepare_flush(self) -> bool:
         return self.passes.prepare_flush()
