@@ -11,6 +11,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator
+from dis import get_instructions
 from functools import cache
 from itertools import pairwise
 from traceback import walk_stack
@@ -115,7 +116,9 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
         return {}
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    if "locals" in code.co_names:
+    if "locals" in code.co_names and any(
+        (each.opname, each.argval) == ("LOAD_GLOBAL", "locals") for each in get_instructions(code)
+    ):
         return {}
     snapshot = frame.f_locals
     found = dict(snapshot)
