@@ -59,10 +59,12 @@ def run(
         if not equals:
             raise UsageError("--option takes NAME=VALUE, as in flush_seconds=10.")
         keywords[name.replace("-", "_")] = value
+    hparams = {}
     for pair in hparam or ():
         name, equals, value = pair.partition("=")
-        if not equals or not isinstance(keywords.setdefault("hparams", {}), dict):
+        if not equals or "hparams" in keywords:
             raise UsageError("--hparam takes NAME=VALUE, and does not go with --option hparams.")
-        keywords["hparams"][name] = guess_value(value)
+        hparams[name] = guess_value(value)
     script = Script(command[0], command[1:], module)
-    raise Launch(script, Tracking(parse_options(config, keywords)))
+    options = parse_options(config, {**keywords, "hparams": hparams} if hparams else keywords)
+    raise Launch(script, Tracking(options))

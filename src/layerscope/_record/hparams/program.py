@@ -49,7 +49,8 @@ def variables() -> Iterator[tuple[str, Any]]:
     A library counts as the user's code if it is the program, or if it called ``watch`` itself.
     """
     main = getattr(sys.modules.get("__main__"), "__dict__", {})
-    frames = [frame for frame, _ in walk_stack(sys._getframe())]
+    # Without this frame, or the list would be in a cycle that keeps the variables alive.
+    frames = [frame for frame, _ in walk_stack(sys._getframe(1))]
     own = {_package(outer) for inner, outer in pairwise(frames) if _module(inner) == _WATCH}
     own = (own | {str(main.get("__package__")).partition(".")[0]}) - {"layerscope"}
     scopes = {}
