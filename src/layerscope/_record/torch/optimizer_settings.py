@@ -42,7 +42,7 @@ class _Group:
         self._first: dict[str, Any] = shareable(
             {name: value for name, value in group.items() if name not in _NO_SETTINGS}
         )
-        self._highest: float = self._first.get("lr", 0.0)
+        self._highest: Any = self._first.get("lr", 0.0)
 
     def settings(self, group: Mapping[str, Any], default: Any) -> dict[str, Any]:
         """Return the first settings with the base rate. ``default`` is the constructor's rate."""
