@@ -115,6 +115,8 @@ def verdict_on(findings: Sequence[Finding]) -> str:
     if faults := sum(finding.severity != "info" for finding in findings):
         return f"{counted(faults, 'fault')} found"
     kinds = {finding.kind for finding in findings}
+    if "interrupted" in kinds:
+        return f"{ALL_CLEAR}, but the training was interrupted"
     if "plateau" in kinds:
         return f"{ALL_CLEAR}, but the loss is on a plateau"
     return ALL_CLEAR + (", but not everything could be checked" if "not_checked" in kinds else "")
@@ -123,9 +125,16 @@ def verdict_on(findings: Sequence[Finding]) -> str:
 def headline(finding: Finding) -> str:
     """Return a finding's kind, layer and onset, as in "dead_units in 'fc' from step 3"."""
     where = f" in {finding.layer!r}" if finding.layer else ""
-    if not where and finding.kind == "non_finite" and finding.evidence.get("phase") == "loss":
+    if is_in_loss(finding):
         where = " in the loss"
-    return finding.kind + where + ("" if finding.step is None else f" from step {finding.step}")
+    since = "at" if finding.kind in ("crashed", "interrupted") else "from"
+    return finding.kind + where + ("" if finding.step is None else f" {since} step {finding.step}")
+
+
+def is_in_loss(finding: Finding) -> bool:
+    """Tell whether a finding is of a NaN or an infinity that the loss made, and no layer."""
+    is_loss = finding.evidence.get("phase") == "loss"
+    return finding.kind == "non_finite" and is_loss and not finding.layer
 
 
 def show(value: object) -> str:

@@ -13,6 +13,7 @@ from layerscope._query.signals import signal_names
 from layerscope._query.source import RunSource
 from layerscope._render.document import Block, Document, Facts, Styled, Table
 from layerscope._util.text import counted, number
+from layerscope._views.status import describe_status
 
 _MOST_SCALARS = 8
 # The keys of a run's meta that list missing data, and what one entry of each is called.
@@ -37,7 +38,7 @@ def run_card(source: RunSource, span: str, meta: Mapping[str, Any], scalars: pd.
         counted(len(meta[key]), noun) for key, noun in _MISSING_DATA.items() if meta[key]
     )
     facts = [
-        ("Status", f"{meta['status']}, {span}"),
+        ("Status", f"{describe_status(meta)}, {span}"),
         (
             "Model",
             f"{counted(len(catalog.layers), 'layer')}, {counted(len(catalog.tensors), 'tensor')}",

@@ -21,6 +21,7 @@ from layerscope._store.tables.missing_ranks import name_ranks
 from layerscope._store.tables.recorder_scalars import StepTimeBreakdown, duration
 from layerscope._util.text import counted, layer_name, listed, number, printable
 from layerscope._views.overview import Overview
+from layerscope._views.status import describe_status
 
 _GAP = 2
 _NUMBER_WIDTH = 7
@@ -85,7 +86,7 @@ def _has_estimates(overview: Overview) -> bool:
 
 
 def _title(overview: Overview) -> Text:
-    status, steps = overview.meta["status"], len(overview.steps)
+    status, steps = describe_status(overview.meta), len(overview.steps)
     facts = [status, counted(steps, "step")]
     if overview.ranks:
         facts.append(overview.ranks)
@@ -124,8 +125,8 @@ def _timing(timing: StepTimeBreakdown) -> Text:
 def _notes(overview: Overview) -> Iterator[str]:
     """Yield the warnings: the first NaN or infinity, and whatever the run lacks."""
     meta = overview.meta
-    if onset := overview.first_non_finite:
-        yield f"First NaN or Inf: step {onset.step}, {onset.kind} {_label(onset.name)}"
+    if place := _first_non_finite(overview):
+        yield f"First NaN or Inf: {place}"
     unobserved = defaultdict(list)
     for item in meta["unobserved"]:
         names = (str(value) for key, value in item.items() if key != "reason")
@@ -146,6 +147,19 @@ def _notes(overview: Overview) -> Iterator[str]:
         yield from (f"{title}: {note}" for note in notes[:_MOST_NOTES])
         if len(notes) > _MOST_NOTES:
             yield f"{title}: {len(notes) - _MOST_NOTES:,} more; see --json"
+
+
+def _first_non_finite(overview: Overview) -> str | None:
+    """Return the step and the place of the first NaN or infinity, in a tensor or in the loss."""
+    onset, loss = overview.first_non_finite, overview.scalars.get("loss")
+    if onset is None:
+        return None
+    # Within a step, the loss comes before the backward pass and the update.
+    latest = onset.step - (onset.kind not in ("activation_grad", "input_grad", "grad", "update"))
+    step = loss.first_non_finite if loss and not overview.stat else None
+    if step is not None and step <= latest:
+        return f"step {step}, in the loss"
+    return f"step {onset.step}, {onset.kind} {_label(onset.name)}"
 
 
 def _steps(stretch: dict[str, int]) -> str:

@@ -28,7 +28,7 @@ _PREFLIGHT = (
 
 
 def crashed(history: RunHistory) -> Iterator[Finding]:
-    """Find a run that ended with an exception, or that has ended without one step."""
+    """Find a run that ended with an exception or a signal, or that has ended without one step."""
     steps = history.facts["time"].steps if "time" in history.facts else history.steps[:0]
     if history.status == "failed":
         what = f"with {history.error}" if history.error else "with an error"
@@ -47,6 +47,14 @@ def crashed(history: RunHistory) -> Iterator[Finding]:
             step=int(steps[-1]) + 1 if len(steps) else None,
             message=f"The process was killed or crashed, after {len(steps):,} steps.",
             advice="Look in the job's or the kernel's log for why, such as a lack of memory.",
+        )
+    elif history.status == "interrupted":
+        yield Finding(
+            kind="interrupted",
+            severity="info",
+            step=int(steps[-1]) + 1 if len(steps) else None,
+            message=f"The process was stopped by {history.error}, after {len(steps):,} steps.",
+            advice="If nobody cancelled the job, look in its log for a time limit or a preemption.",
         )
     elif history.status == "finished" and not len(steps) and not len(history.recorded_steps):
         yield Finding(

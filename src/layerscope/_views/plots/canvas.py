@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.finding import Finding, is_in_loss
 from layerscope._query.buckets import Buckets
 from layerscope._query.statistics import ESTIMATE_MARK, ESTIMATE_MEANING, Array
 from layerscope._render.figures import LITERAL, NotebookFigure, shorten
@@ -87,6 +87,7 @@ def onsets_of(faults: Sequence[Finding]) -> list[Onset]:
     for fault in faults:
         if fault.step is not None:
             where = f" in {fault.layer}" if fault.layer else ""
+            where = " in the loss" if is_in_loss(fault) else where
             onsets.append((fault.step, f"{fault.kind}{where}, from step {fault.step:,}"))
     return onsets
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.finding import Finding, is_in_loss
 from layerscope._query.results import Curve, Distribution, Heatmap, join_rows
 from layerscope._query.statistics import Array
 from layerscope._render import palette
@@ -102,7 +102,7 @@ def draw_layer_norms(norms: Heatmap, faults: Sequence[Finding] = ()) -> Figure:
     """
     canvas = Canvas("Gradient norm by layer", [3.6])
     axes, steps = canvas.panels[0], norms.buckets.starts.astype(float)
-    faulty = {fault.layer for fault in faults}
+    faulty = {fault.layer for fault in faults if not is_in_loss(fault)}
     rows: dict[str, list[int]] = {}
     for row, layer in enumerate(norms.layers):
         rows.setdefault(layer, []).append(row)

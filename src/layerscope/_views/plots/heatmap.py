@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.finding import Finding, is_in_loss
 from layerscope._query.results import Heatmap
 from layerscope._query.statistics import ESTIMATE_MARK, Array
 from layerscope._render import palette
@@ -34,7 +34,7 @@ class HeatmapStyle(NamedTuple):
 
 def draw_heatmap(heatmap: Heatmap, kind: str, stat: str, faults: Sequence[Finding]) -> Figure:
     """Return the figure of a statistic, with the faults' onsets marked and their layers in bold."""
-    faulty = {fault.layer for fault in faults}
+    faulty = {fault.layer for fault in faults if not is_in_loss(fault)}
     marked = [row for row, layer in enumerate(heatmap.layers) if layer in faulty]
     style = HeatmapStyle(f"{kind}: {stat}", stat, "tensor", "share" if stat in _SHARES else None)
     return draw_cells(heatmap, style, marked, faults)
