@@ -1,6 +1,7 @@
 """What all Matplotlib figures share: their class, their colour maps and safe labels."""
 
 import io
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,9 +43,18 @@ def report_png(draw: Callable[[], Figure], dpi: int = 110) -> bytes:
 def shorten(text: str, most: int) -> str:
     """Return a label of at most ``most`` characters.
 
-    It is cut in the middle, since both ends of a name tell tensors apart.
+    Both ends of a name tell tensors apart, and so do its numbers. So a path first loses the inner
+    parts that have no number, and what is still too long is cut in the middle.
     """
     text = printable(layer_name(text))
+    parts = [] if " " in text else re.split(r"(?<=[./])", text)
+    inner = [at for at in range(1, len(parts) - 2) if not re.search(r"\d", parts[at])]
+    if len(parts) > 2 and not re.search(r"\d", parts[0]):
+        inner.append(0)
+    for at in inner:
+        if len(text) > most:
+            parts[at] = "…"
+            text = re.sub(r"([./]?…)+", "…", "".join(parts))
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
 
 
