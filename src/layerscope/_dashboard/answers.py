@@ -94,6 +94,10 @@ class RunAnswers:
         within = [layer] if route in ("heatmap", "signal") else []
         return as_answer(getattr(self.query, route)(*required, Window(**params), *within))
 
+    def tag(self, tag: str, first: int | None = None, last: int | None = None) -> Answer:
+        """Return all the values that a tag has in a range of steps."""
+        return plain({"values": self.query.outline().tag_values(tag, Window(first, last))})
+
     def findings(self) -> Answer:
         """Return the run's diagnosis."""
         from layerscope._dashboard.findings import describe_findings  # The first view needs none.

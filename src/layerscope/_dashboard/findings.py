@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from layerscope._diagnose.engine import diagnose_run
-from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.finding import Finding, is_in_loss
 from layerscope._query.source import RunSource
 from layerscope._store.reader import RunReader
 from layerscope._util.strict_json import plain
@@ -43,6 +43,9 @@ def _describe(finding: Finding, kinds: Collection[str]) -> dict[str, Any]:
     kind, stat = next((view for view in choices if view[0] in kinds), choices[0])
     record = {field.name: getattr(finding, field.name) for field in dataclasses.fields(finding)}
     record["consequences"] = [_describe(other, kinds) for other in finding.consequences]
+    if is_in_loss(finding):
+        # The page would otherwise outline the model's output, which is sound.
+        record |= {"layer": None, "in_loss": True}
     return record | {"view": {"kind": kind, "stat": stat}}
 
 

@@ -64,7 +64,7 @@ def _answer(index: RunIndex, route: str, given: dict[str, str]) -> Answer:
     """Return the answer to one API route, given the URL's parameters."""
     if route == "runs":
         return index.runs()
-    if route not in ("run", "findings", "divergence", "tensor", *QUERY_ROUTES):
+    if route not in ("run", "findings", "divergence", "tag", "tensor", *QUERY_ROUTES):
         raise HTTPException(404)
     if route in ("findings", "divergence"):
         with index.diagnoses.busy():
@@ -76,6 +76,8 @@ def _answer(index: RunIndex, route: str, given: dict[str, str]) -> Answer:
         answers = index.open(run := _required(given, "run"))
         if route == "run":
             return answers.run() | {"id": run, "name": index.name(run)}
+        if route == "tag":
+            return answers.tag(**_arguments(given, ["tag"], ["first", "last"]))
         if route == "tensor":
             return answers.tensor(**_arguments(given, ["kind", "name"], ["step", "index"]))
         answer = answers.over_steps(route, **_arguments(given, QUERY_ROUTES[route], _OPTIONAL))

@@ -12,6 +12,7 @@ from layerscope._query.statistics import Array
 from layerscope._render.shrink import shrink
 from layerscope._store.snapshots.reader import SnapshotReader
 from layerscope._store.snapshots.slicing import parse_index
+from layerscope._util.text import counted
 
 _MOST_CELLS = 256
 _TILE_ELEMENTS = 4_000_000
@@ -43,6 +44,7 @@ def picture(
     parts = index.split(",") if index and index.strip() else ["0"] * (len(shape) - 2)
     parts += [":"] * (len(shape) - len(parts))
     items = tuple(map(_parse_part, parts))
+    _check_fit(items, shape)
     places, _ = parse_index(items, shape)
     axes = [axis for axis, item in enumerate(items) if isinstance(item, slice)]
     if len(axes) > 2:
@@ -67,6 +69,11 @@ def picture(
         "dtype": found.stored.dtype,
         "step": found.mark.step,
         "index": ",".join(part.strip() for part in parts),
+        # Along each axis: one position, or the start, stop and step of several.
+        "places": [
+            [place.start, place.stop, place.step] if axis in axes else place.start
+            for axis, place in enumerate(places)
+        ],
         "rows": cells.shape[0],
         "columns": cells.shape[1],
         "row_stride": block[0],
@@ -75,6 +82,21 @@ def picture(
         "min": least if least <= most else None,
         "max": most if least <= most else None,
     }
+
+
+def _check_fit(items: tuple[int | slice, ...], shape: tuple[int, ...]) -> None:
+    """Refuse an index that does not fit a shape, in the terms in which it was typed."""
+    if len(items) > len(shape):
+        raise UsageError(
+            f"The slice has {counted(len(items), 'part')}, which is too many for the shape "
+            f"{list(shape)}. Give one for each axis."
+        )
+    for axis, (item, length) in enumerate(zip(items, shape, strict=True)):
+        if isinstance(item, int) and not -length <= item < length:
+            raise UsageError(
+                f"{item} is outside axis {axis} of the shape {list(shape)}. "
+                f"Give a number below {length}."
+            )
 
 
 def _parse_part(text: str) -> int | slice:

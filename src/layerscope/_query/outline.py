@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -189,6 +190,18 @@ class RunOutline:
                 if value is not None and len(values) < _MOST_TAG_VALUES and value not in values:
                     values.append(value)
         return found
+
+    def tag_values(self, tag: str, window: Window) -> list[dict[str, Any]]:
+        """Return each ``value`` of a tag in a window, with its ``first`` and ``last`` step."""
+        _, end = self.files.span() or (0, 0)
+        end = end if window.last is None else min(end, window.last)
+        changes = [*sorted(dict(self.catalog.tags).items()), (end + 1, {})]
+        found: dict[str, dict[str, Any]] = {}
+        for (step, tags), (following, _) in pairwise(changes):
+            first, last = max(step, window.first or 0), min(following - 1, end)
+            if (value := tags.get(tag)) is not None and first <= last:
+                found.setdefault(repr(value), {"value": value, "first": first})["last"] = last
+        return list(found.values())
 
     def switches(self, window: Window) -> tuple[int, ...] | None:
         """Return the steps at which a window's tag takes on its value and loses it, alternately.

@@ -1,15 +1,22 @@
 """The dashboard as a user meets it: real runs, the real server and a real browser."""
 
+import random
 import re
 import subprocess
 import sys
 from contextlib import contextmanager
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import layerscope
+from layerscope._cli import app
+from layerscope._dashboard.report.build import build_report
+from layerscope._store.reader import RunReader
+from tests.store.synthetic import events, figure, new_writer, stats, table_of
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +26,15 @@ expect.set_options(timeout=30_000)
 STEPS, ONSET, PAUSED = 60, 40, range(10, 14)
 ROWS = ["first", "relu", "middle", "head", "(model)"]
 HOSTILE = "<img src=x onerror=alert(1)>'; DROP TABLE stats;-- &run=#"
+LONG, UNRECORDED = 240, range(150, 156)
+DENSE, SPARSE = (f"transformer-sweep-with-a-long-name-every{n}" for n in (1, 7))
+TASKS = random.Random(0).choices("ab", k=LONG)
+PATHS = [
+    f"language_model.{half}.layers.{block}.post_attention_feed_forward.down_projection.weight"
+    for half in ("encoder", "decoder")
+    for block in range(3)
+]
+FAULTY = PATHS[4]
 
 
 def make_model(middle="middle"):
@@ -94,12 +110,43 @@ def url(browser, folder, losses):
 
 @pytest.fixture
 def visit(page, url):
-    def visit(**state):
+    def visit(address=url, **state):
         page.goto("about:blank")
-        page.goto(f"{url}#{urlencode(state)}")
+        page.goto(f"{address}#{urlencode(state)}")
         settle(page)
 
     return visit
+
+
+@pytest.fixture(scope="module")
+def mixed(folder, url):
+    """Runs with long names and several tags, of which one has only every seventh step."""
+    for name, every in ((DENSE, 1), (SPARSE, 7), ("unique", 1)):
+        steps = np.array([step for step in range(0, LONG, every) if step not in UNRECORDED])
+        writer = new_writer(folder / name)
+        names, nans = np.tile(PATHS, len(steps)), np.zeros((len(steps), len(PATHS)))
+        nans[steps >= 200, PATHS.index(FAULTY)] = every == 1
+        layers = [path.rpartition(".")[0] for path in names]
+        rows = stats(steps, len(PATHS), kind="weight", name=names, layer=layers, nans=nans.ravel())
+        writer.append("stats", rows)
+        loss = {"source": "user", "name": "loss", "value": figure(steps, every)}
+        writer.append("scalars", table_of("scalars", step=steps, **loss))
+        tags = ({"task": TASKS[s], "epoch": s // 20, "odd": s % 2} for s in range(LONG))
+        if name == "unique":
+            tags = ({"uid": step} for step in range(LONG))
+        tensors = [{"role": "weight", "name": p, "layer": p.rpartition(".")[0]} for p in PATHS]
+        marks = [(step, "tags", {"tags": own}) for step, own in enumerate(tags)]
+        writer.append("events", events((0, "tensors", {"tensors": tensors}), *marks))
+        writer.close()
+
+
+@pytest.fixture(scope="module", params=["served", "report"])
+def address(request, folder, url, mixed):
+    if request.param == "served":
+        return url
+    html, _ = build_report(RunReader(folder / DENSE), RunReader(folder / SPARSE))
+    (folder / "r.html").write_bytes(html)
+    return (folder / "r.html").as_uri()
 
 
 def settle(page):
@@ -116,7 +163,8 @@ def state_of(page):
 
 
 def point(area, step, down=0.5, first=0, last=STEPS - 1):
-    box = area.bounding_box()
+    # A live run's plot can be replaced between finding it and measuring it.
+    box = next(filter(None, (area.bounding_box() for _ in range(5))))
     across = (step - first + 0.5) / (last - first + 1)
     return box["x"] + across * box["width"], box["y"] + down * box["height"]
 
@@ -239,14 +287,22 @@ def test_the_tensor_viewer_shows_the_stored_values(page, visit, folder, problems
         row, column = divmod(int(flat), 8)
         text = read(page, page.locator(".probe"), column, (row + 0.5) / 4, last=7)
         assert float(text.splitlines()[0]) == pytest.approx(values[row, column], rel=1e-6)
+        assert text.splitlines()[1] == f"at [{2 + row}, {8 + column}]"
         (colour,) = colours_at(page.locator("canvas"), (column + 0.5) / 8, (row + 0.5) / 4)
         red, _, blue = bytes.fromhex(colour[1:])
         assert (red > blue) == (values[row, column] > 0)
 
-    page.get_by_label("Slice").fill("two")
+    page.get_by_label("Slice").fill("1::3, -2")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("not a number or a range")
-    assert "status of 4" in problems.pop()
+    settle(page)
+    assert read(page, page.locator(".probe"), 2, last=4).endswith("at [7, 14]")
+
+    refusals = {"two": "not a number", "1, 2, :3": "has 3 parts", "16, :": "16 is outside axis 0"}
+    for index, message in refusals.items():
+        page.get_by_label("Slice").fill(index)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text(message)
+        assert "status of 4" in problems.pop()
 
 
 def test_tags_split_the_curves_and_filter_the_heatmap(page, visit, losses):
@@ -254,7 +310,7 @@ def test_tags_split_the_curves_and_filter_the_heatmap(page, visit, losses):
     page.get_by_label("Split by").select_option("task")
     expect(page.locator(".curve .key")).to_have_text(["task = a", "task = b"])
     text = read(page, page.get_by_label("Loss."), 27)
-    assert text == f"step 27\ntask = a: not recorded\ntask = b: {losses[27]:.4g}"
+    assert text == f"step 27\ntask = b: {losses[27]:.4g}"
     # Each task's line stops where the other's begins.
     blue = """(canvas, x) => canvas.getContext("2d").getImageData(x * canvas.width, 0, 1, 999).data
         .some((red, i, data) => i % 4 === 0 && data[i + 2] > red + 100)"""
@@ -262,8 +318,162 @@ def test_tags_split_the_curves_and_filter_the_heatmap(page, visit, losses):
     assert [canvas.evaluate(blue, (step + 0.5) / STEPS) for step in (22, 27)] == [True, False]
     page.get_by_label("Only").select_option("a")
     settle(page)
-    assert "not recorded" in read(page, page.locator(".heatmap .frame"), 27)
+    assert "not recorded for task = a" in read(page, page.locator(".heatmap .frame"), 27)
     assert "not recorded" not in read(page, page.locator(".heatmap .frame"), 22)
+
+
+def test_each_value_is_read_under_its_own_step(page, visit, address):
+    def loss_at(step):
+        return read(page, page.get_by_label("Loss."), step, last=LONG - 1).splitlines()
+
+    visit(address, run=DENSE, tag="odd")
+    for step in (100, 101):
+        assert loss_at(step) == [f"step {step}", f"odd = {step % 2}: {figure(step, 1):.4g}"]
+    visit(address, run=SPARSE, other=DENSE)
+    title, sparse, dense = loss_at(101)
+    assert title == "step 101"
+    assert sparse.endswith(f"every7: {figure(98, 7):.4g} at step 98")
+    assert dense.endswith(f"every1: {figure(101, 1):.4g}")
+
+
+def test_a_split_reaches_every_value_and_hides_no_step(page, visit, address):
+    def epochs(numbers, *rest):
+        return [*(f"epoch = {number}" for number in numbers), *rest]
+
+    keys, loss = page.locator(".curve .key"), page.get_by_label("Loss.")
+    visit(address, run=DENSE, tag="epoch")
+    expect(keys).to_have_text(epochs(range(6), "other steps"))
+    assert read(page, loss, 230, last=LONG - 1) == f"step 230\nother steps: {figure(230, 1):.4g}"
+    assert read(page, loss, 153, last=LONG - 1) == "step 153\nnot recorded"
+    page.get_by_label("Later values").click()
+    expect(keys).to_have_text(epochs(range(6, 12), "other steps"))
+    expect(page.get_by_label("Later values")).to_be_disabled()
+    visit(address, run=DENSE, tag="epoch", first=190, last=239, skip=6)
+    expect(keys).to_have_text(epochs(range(9, 12)))
+
+
+def test_one_of_hundreds_of_values_can_be_typed(page, visit, mixed):
+    visit(run="unique", tag="uid")
+    expect(page.locator(".toolbar")).to_contain_text(f"Values 1\N{EN DASH}6 of {LONG}")
+    page.get_by_label("Only").fill("222")
+    page.keyboard.press("Enter")
+    expect(page.locator(".curve .key")).to_have_text(["uid = 222"])
+    text = read(page, page.get_by_label("Loss."), 222, last=LONG - 1)
+    assert text == f"step 222\nuid = 222: {figure(222, 1):.4g}"
+
+
+def test_a_tag_that_changes_at_random_draws_curves(page, visit, address):
+    visit(address, run=DENSE, tag="task", value="a")
+    script = """(canvas, shares) => shares.map((x) => canvas.getContext("2d")
+        .getImageData(x * canvas.width, 0, 1, 999).data
+        .some((red, i, data) => i % 4 === 0 && data[i + 2] > red + 100))"""
+    drawn = page.locator(".curve canvas").evaluate(script, [(s + 0.5) / LONG for s in range(LONG)])
+    assert all(drawn[10:140])
+    assert not any(drawn[step] for step in UNRECORDED)
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_long_names_stay_apart_and_the_page_fits(page, visit, address, width):
+    page.set_viewport_size({"width": width, "height": 844})
+    visit(address, run=DENSE)
+    labels = page.locator(".row-labels a")
+    assert len(set(labels.all_inner_texts())) == len(PATHS)
+    assert labels.evaluate_all("(all) => all.every((a) => a.scrollWidth <= a.clientWidth)")
+    expect(page.locator(".row-labels .marked")).to_have_text(re.compile(r"de.*1…do.*we"))
+    expect(page.locator("h1").get_by_text("-every1")).to_be_in_viewport(ratio=0.99)
+    for part in (
+        *page.get_by_role("navigation").get_by_role("link").all(),
+        page.get_by_label("Loss."),
+    ):
+        expect(part).to_be_in_viewport(ratio=0.99)
+    assert page.evaluate("main.scrollWidth <= innerWidth")
+
+
+@pytest.mark.parametrize(
+    ("ending", "steps", "headline"),
+    [
+        (("failed", "KeyError"), 5, "Crashed at step 5"),
+        (("failed", "KeyError"), 0, "Crashed"),
+        (("interrupted", None), 5, "Crashed at step 5"),
+        (("interrupted", "SIGTERM"), 5, "Interrupted at step 5"),
+    ],
+)
+def test_a_run_that_was_cut_short_is_not_healthy(page, visit, folder, ending, steps, headline):
+    writer = new_writer(path := folder / f"{ending[1]}-{steps}")
+    if steps:
+        times = table_of("scalars", step=range(steps), source="recorder", name="time", value=1)
+        writer.append("scalars", times)
+    writer.close(*ending)
+    visit(run=path.name)
+    expect(page.locator(".finding h2")).to_have_text(headline)
+    colour = "(element) => getComputedStyle(element).color"
+    assert page.locator(".status").evaluate(colour) != page.locator(".extent").evaluate(colour)
+    run, cause = layerscope.open_run(path), ending[1] or "kill"
+    assert cause in run._repr_html_()
+    assert cause in CliRunner().invoke(app, ["show", str(path)]).stdout
+    assert cause in CliRunner().invoke(app, ["diagnose", str(path)]).stdout
+    assert re.search("fault found|was interrupted", str(layerscope.diagnose(run)))
+
+
+def test_a_nan_that_the_loss_made_blames_no_layer(page, visit, folder):
+    model, optimizer = make_model()
+    with layerscope.watch(model, optimizer, path=(path := folder / "loss"), quiet=True) as rec:
+        for step in range(5):
+            loss = model(torch.ones(2, 8)).square().mean() * (torch.nan if step == 3 else 1)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            rec.log(loss=loss)
+    visit(run="loss")
+    expect(page.locator(".finding h2")).to_have_text("NaN or Inf in the loss from step 3")
+    expect(page.locator(".marked, .row-mark, .flag")).to_have_count(0)
+    shown = CliRunner().invoke(app, ["show", str(path)]).stdout
+    assert "First NaN or Inf: step 3, in the loss" in shown
+
+
+def test_a_live_refresh_leaves_the_user_alone_until_a_new_error(page, visit, folder):
+    def finding(kind, severity="warning"):
+        return {"kind": kind, "severity": severity, "message": "", "evidence": {"seen": 1}}
+
+    def go_on(*new):
+        """Train until the page has drawn new steps, and these findings before the others."""
+        findings[:0] = new
+        for _ in range(10):
+            rec.mark(epoch=len(losses))  # A new value changes the toolbar.
+            losses.append(train_step(model, optimizer, rec))
+        rec.flush()
+        last = f"({len(losses) - 2}|{len(losses) - 1})$"
+        if page.url != "about:blank":
+            expect(page.locator(".extent")).to_have_text(re.compile(last))
+
+    findings, losses = [finding("dead_units"), finding("loss_spike")], []
+    page.route("**/api/findings?*", lambda route: route.fulfill(json={"findings": findings}))
+    model, optimizer = make_model()
+    headline, readout = page.locator(".finding h2"), page.locator(".readout")
+    with layerscope.watch(model, optimizer, path=folder / "going", quiet=True) as rec:
+        go_on()
+        visit(run="going", tag="epoch")
+        page.get_by_role("link", name="Loss spike").click()
+        expect(headline).to_have_text("Loss spike")
+        page.get_by_text("Evidence").click()
+        page.get_by_label("first step").press_sequentially("1")
+        read(page, page.get_by_label("Loss."), 30)
+        go_on(finding("saturated_units"))
+        expect(page.get_by_role("link", name="Saturated units")).to_be_visible()
+        expect(headline).to_have_text("Loss spike")
+        expect(page.locator(".finding dl")).to_be_visible()
+        expect(readout).to_be_visible()
+        assert "first" not in state_of(page)
+        page.keyboard.type("2\n")
+        settle(page)
+        assert state_of(page)["first"] == "12"
+
+        page.mouse.move(0, 0)
+        page.get_by_label("Loss.").press("Home")
+        go_on(finding("non_finite", "error"))
+        expect(headline).to_have_text("NaN or Inf")
+        expect(readout).to_be_visible()
+        expect(readout).to_contain_text("step 12")
 
 
 def test_custom_metrics_are_drawn(page, visit, folder):

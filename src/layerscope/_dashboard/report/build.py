@@ -22,6 +22,7 @@ _INDEX_BYTES = 30
 _LEAST_WIDTH, _CLOSE_WIDTH, _CURVE_WIDTH = 64, 512, 1024
 # These cap the time that each group of requests takes.
 _MOST_REQUESTS, _MOST_STEPS_READ = 1000, 400_000
+_MOST_TAG_VALUES = 5000
 _PICTURE_SIDES = (256, 128, 64, 32)
 # The routes whose answer over the whole run can make every close-up needless.
 _WHOLE_ROUTES = ("scalars", "heatmap", "signal")
@@ -58,6 +59,9 @@ def build_report(
     for run in runs:
         budget.keep(_packed(run, "run", {}, run.description | {"id": run.id, "name": run.id}))
         budget.keep(_packed(run, "findings", {}, run.findings))
+        for tag in run.description["tags"]:
+            if len((listed := run.answers.tag(tag))["values"]) <= _MOST_TAG_VALUES:
+                budget.keep(_packed(run, "tag", {"tag": tag}, listed))
     if other is not None:
         for run, second in (runs, runs[::-1]):
             budget.keep(_packed(run, "divergence", {"other": second.id}, _divergence(run, second)))

@@ -41,23 +41,46 @@ export function stable(element) {
   return element;
 }
 
+const withKey = (parent, key) => parent.querySelector(`[data-key="${CSS.escape(key)}"]`);
+
+const isHalfTyped = (control) => control.type === "text" && control.value !== control.defaultValue;
+
+const isOpenMenu = (control) => CSS.supports("selector(:open)") && control.matches("select:open");
+
 /**
  * Replace the children of `parent`, and give the focus back to the element with the same `data-
- * key`.
+ * key`. If they show the `sameView` again, what is unfolded stays so, and a child in which the user
+ * is typing or choosing is left alone.
  */
-export function patch(parent, children) {
-  const key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
-  const old = [...parent.children];
+export function patch(parent, children, sameView) {
+  const focused = parent.contains(document.activeElement) ? document.activeElement : null;
+  const key = focused?.dataset.key;
+  const inUse = sameView && key && (isHalfTyped(focused) || isOpenMenu(focused));
+  const unfolded = sameView ? [...parent.querySelectorAll("details[open] > summary")] : [];
+  const old = new Set(parent.children);
   const fresh = children.flat().filter(Boolean);
-  fresh.forEach((child, i) => {
-    if (!old[i]) parent.append(child);
-    else if (!signatures.has(child) || signatures.get(child) !== signatures.get(old[i])) {
-      old[i].replaceWith(child);
-    }
+  const wanted = fresh.map((child) => {
+    const kept = [...old].find(
+      (other) =>
+        (signatures.has(child) && signatures.get(child) === signatures.get(other)) ||
+        (inUse && other.contains(focused) && withKey(child, key)),
+    );
+    old.delete(kept);
+    return kept ?? child;
   });
-  old.slice(fresh.length).forEach((child) => child.remove());
+  for (const child of old) {
+    // Chromium submits a text box as it is removed.
+    if (child.contains(focused) && isHalfTyped(focused)) focused.value = focused.defaultValue;
+    child.remove();
+  }
+  wanted.forEach((child, i) => {
+    if (parent.children[i] !== child) parent.insertBefore(child, parent.children[i] ?? null);
+  });
+  for (const { dataset } of unfolded) {
+    withKey(parent, dataset.key)?.parentElement.setAttribute("open", "");
+  }
   if (key && !parent.contains(document.activeElement)) {
-    parent.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+    withKey(parent, key)?.focus({ preventScroll: true });
   }
 }
 

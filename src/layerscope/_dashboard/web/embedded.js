@@ -11,6 +11,7 @@ const KEYS = {
   run: [],
   findings: [],
   divergence: ["other"],
+  tag: ["tag"],
   scalars: ["name", "tag", "value"],
   heatmap: ["kind", "stat", "tag", "value"],
   signal: ["name", "layer", "tag", "value"],

@@ -23,6 +23,14 @@ export const steps = (first, last) =>
 
 export const layerName = (layer) => layer || "(model)";
 
+/** Return the words for a step with no data, among those that the page's tag lets through. */
+export const notRecorded = ({ only }) =>
+  only ? `not recorded for ${only.tag} = ${only.value}` : "not recorded";
+
+/** Return when a finding began or, for the end of a run, when that came. */
+export const onset = ({ kind, step }) =>
+  `${["crashed", "interrupted"].includes(kind) ? "at" : "from"} step ${count(step ?? 0)}`;
+
 export const ESTIMATED = "~ estimated from a sample";
 
 /** Whether a tensor's values, or those of one statistic, are scaled up from a sample. */

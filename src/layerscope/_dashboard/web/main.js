@@ -11,6 +11,7 @@
 //   embedded.js       answers the server's routes from the data inside a report
 //   dom.js            builds elements
 //   format.js         formats numbers and names
+//   names.js          fits long names into little room
 //   views/            one file for each tab, and one for the list of runs
 //   plots/            curves, heatmaps, distributions and tensor pictures, and what they share
 //   widgets/          the header, toolbar, form controls, tree of modules and findings
@@ -18,7 +19,7 @@
 
 import { empty, failure, h, patch } from "./dom.js";
 import { loadPage } from "./page-context.js";
-import { hideTooltip } from "./plots/tooltip.js";
+import { suspendTooltip } from "./plots/tooltip.js";
 import { get, isReport } from "./source.js";
 import { choose, hashWith, readState } from "./url-state.js";
 import { aboutView } from "./views/about.js";
@@ -92,15 +93,17 @@ async function draw() {
   const { page, ids, content } = await buildView(state).catch((error) => errorView(error, state));
   if (turn !== latestDraw) return;
   const place = JSON.stringify([ids?.[0], page?.view, state.layer, state.signal]);
-  const scrolled = place === shown.place ? main.scrollTop : 0;
+  const sameView = place === shown.place;
+  const scrolled = sameView ? main.scrollTop : 0;
   shown = { place, ids };
   document.title = page ? `${page.run.name} · layerscope` : "layerscope";
   tree.hidden = !page;
-  hideTooltip();
-  patch(top, header(state, listing?.runs ?? [], page));
-  patch(main, content);
+  const resumeTooltip = suspendTooltip();
+  patch(top, header(state, listing?.runs ?? [], page), sameView);
+  patch(main, content, sameView);
   if (page) updateTree(page);
   main.scrollTop = scrolled;
+  if (sameView) resumeTooltip();
   main.setAttribute("aria-busy", "false");
 }
 

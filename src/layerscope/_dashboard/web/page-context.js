@@ -1,9 +1,11 @@
 // Builds the `page` object that every view and plot of a run is given. It checks what it takes from
 // the URL's hash, which anyone can edit.
 
-import { askSlow } from "./answer-cache.js";
-import { count } from "./format.js";
+import { ask, askSlow } from "./answer-cache.js";
+import { count, onset } from "./format.js";
+import { SERIES_COLOURS } from "./plots/colours.js";
 import { integer } from "./url-state.js";
+import { findingOnShow } from "./widgets/findings.js";
 
 const BUCKETS = 500;
 
@@ -21,27 +23,42 @@ function stepRanges(state, runs) {
   return { whole, range: { first, last }, zoomed: asked.some((step) => step !== undefined) };
 }
 
-/** Return the `tag` to split by, its `tagValues` to draw, and the one value to keep as `only`. */
-function tagChoice(state, run) {
-  if (!Object.hasOwn(run.tags, state.tag ?? "")) return { tagValues: [] };
-  const values = run.tags[state.tag].map(String);
-  const only = values.includes(state.value) ? { tag: state.tag, value: state.value } : undefined;
-  return { tag: state.tag, tagValues: only ? [only.value] : values, only };
+/** Return the values that a run's tag has in a range of steps. */
+async function valuesOf(run, tag, range) {
+  if (!run || !Object.hasOwn(run.tags, tag)) return [];
+  const { values } = await ask(run, "/api/tag", { tag, ...range });
+  // A report has one answer, for all steps.
+  const inView = values.filter(({ first, last }) => first <= range.last && range.first <= last);
+  return inView.map(({ value }) => String(value));
+}
+
+/**
+ * Return the `tag` to split by, and as `tagValues` those that it has in view. Of these, `drawn`
+ * begins at `skipped` and has one for each colour. `only` is the one value to keep, if any.
+ */
+async function tagChoice({ tag, value, skip }, runs, range) {
+  if (!Object.hasOwn(runs[0].tags, tag ?? "")) return {};
+  const ofRuns = await Promise.all(runs.map((run) => valuesOf(run, tag, range)));
+  const tagValues = [...new Set(ofRuns.flat())];
+  if (value != null) return { tag, tagValues, drawn: [value], only: { tag, value } };
+  const asked = integer(skip) ?? 0;
+  const skipped = asked > 0 && asked < tagValues.length ? asked : 0;
+  return { tag, tagValues, skipped, drawn: tagValues.slice(skipped, skipped + SERIES_COLOURS) };
 }
 
 /** Return the marks to draw on the plots: a finding's onset, and the first divergence. */
 export function marksOf(finding, divergence) {
-  const mark = ({ step, layer, evidence }, tone, text) => ({
+  const mark = ({ step, layer, evidence }, tone, label) => ({
     step,
     layer,
     signal: evidence?.signal,
     index: evidence?.index,
     tone,
-    label: `${text} step ${count(step ?? 0)}`,
+    label,
   });
   return [
-    finding && mark(finding, finding.severity, "from"),
-    divergence && mark(divergence, "divergence", "differs at"),
+    finding && mark(finding, finding.severity, onset(finding)),
+    divergence && mark(divergence, "divergence", `differs at step ${count(divergence.step ?? 0)}`),
   ].filter(Boolean);
 }
 
@@ -60,11 +77,7 @@ export async function loadPage(state, view, run, other, onLate) {
         onLate,
       ),
   ]);
-  const all = findings.value?.findings ?? [];
-  const finding =
-    all[integer(state.finding)] ??
-    all.find(({ severity }) => severity !== "info") ??
-    all.find(({ kind }) => kind === "plateau");
+  const finding = findingOnShow(findings.value?.findings ?? [], state);
   const ranges = stepRanges(state, [run, other]);
   return {
     state,
@@ -78,6 +91,6 @@ export async function loadPage(state, view, run, other, onLate) {
     width: BUCKETS,
     window: { ...(ranges.zoomed || other ? ranges.range : {}), width: BUCKETS },
     ...ranges,
-    ...tagChoice(state, run),
+    ...(await tagChoice(state, [run, other], ranges.range)),
   };
 }

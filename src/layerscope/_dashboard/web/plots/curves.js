@@ -3,11 +3,14 @@
 
 import { ask } from "../answer-cache.js";
 import { failure, h } from "../dom.js";
-import { count, ESTIMATED, isEstimated, number, span, steps } from "../format.js";
+import { ESTIMATED, isEstimated, notRecorded, number, sentence, span, steps } from "../format.js";
+import { shortener, wrapping } from "../names.js";
 import { spanAt } from "./buckets.js";
-import { SERIES_COLOURS, seriesColour } from "./colours.js";
+import { seriesColour, themeColour } from "./colours.js";
 import { frame, stepAxis } from "./interaction.js";
 import { chart, spansOf } from "./line-chart.js";
+
+const LONGEST_RUN_NAME = 28;
 
 /** Return a tensor's or scalar's source: whether it `isIn` a run, and how to `fetch` its curve. */
 function sourceOf(quantity) {
@@ -27,37 +30,56 @@ function scaled(answer, scale) {
   return { ...answer, lo: times(answer.lo), hi: times(answer.hi), mean: times(answer.mean) };
 }
 
-/** Fetch a line for each run and tag value on the page. */
-async function fetchLines(page, quantity, scale, sampled) {
-  const source = quantity.fetch ? quantity : sourceOf(quantity);
-  const { tag, tagValues } = page;
-  const parts = [page.run, page.other]
-    .filter((run) => run && source.isIn(run))
-    .flatMap((run) =>
-      tag && run.tags[tag]
-        ? tagValues
-            .slice(0, SERIES_COLOURS)
-            .map((value, hue) => ({ run, hue, only: { tag, value } }))
-        : [{ run, hue: run === page.run ? 0 : 1 }],
-    );
-  return Promise.all(
-    parts.map(async ({ run, hue, only }) => {
-      const answer = scaled(await source.fetch(run, { ...page.window, ...only }), scale);
-      const label = [page.other && run.name, only && `${tag} = ${only.value}`].filter(Boolean);
-      // In a sample, NaN stands for a figure that could not be read.
-      if (sampled) answer.bad = answer.bad.map(() => 0);
-      const line = { ...answer, sampled, middle: answer.mean, bands: [[answer.lo, answer.hi]] };
-      const look = { colour: seriesColour(hue), dashed: run !== page.run, label: label.join(", ") };
-      const mark = isEstimated(run, quantity.kind, quantity.name, quantity.stat) ? "~" : "";
-      return { ...line, ...look, mark, spans: spansOf(line) };
-    }),
+const runName = (page, run) =>
+  shortener([page.run.name, page.other.name])(run.name, (text) => text.length <= LONGEST_RUN_NAME);
+
+const covers = (at, step) => at.first <= step && step <= at.last;
+
+/** Return the part of a whole line that lies in none of the steps of its `parts`. */
+function restOf(line, parts) {
+  const taken = parts.flatMap(({ spans }) => spans);
+  const left = new Set(
+    line.spans.filter(({ first }) => !taken.some((at) => covers(at, first))).map((at) => at.index),
   );
+  const keep = (values) => values.map((value, i) => (left.has(i) ? value : null));
+  const [lo, hi, mean, bad] = [line.lo, line.hi, line.mean, line.bad].map(keep);
+  return { buckets: line.buckets, lo, hi, mean, bad };
 }
 
-/** Return a line's value at a step as text: `brief` for the legend, or in full for the tooltip. */
-function valueText(line, step, brief) {
-  const at = spanAt(line.spans, step);
-  if (!at) return brief ? "–" : "not recorded";
+/** Fetch a run's line or, in a split, one for each drawn value and one for the other steps. */
+async function fetchLines(page, run, quantity, scale, sampled) {
+  const source = quantity.fetch ? quantity : sourceOf(quantity);
+  if (!run || !source.isIn(run)) return [];
+  const { tag } = page;
+  const values = tag && Object.hasOwn(run.tags, tag) ? page.drawn : [];
+  const [all, ...answers] = await Promise.all(
+    [{}, ...values.map((value) => ({ tag, value }))].map(async (only) =>
+      scaled(await source.fetch(run, { ...page.window, ...only }), scale),
+    ),
+  );
+  const mark = isEstimated(run, quantity.kind, quantity.name, quantity.stat) ? "~" : "";
+  function toLine(answer, colour, part, whole) {
+    // In a sample, NaN stands for a figure that could not be read.
+    if (sampled) answer.bad = answer.bad.map(() => 0);
+    const bands = [[answer.lo, answer.hi]];
+    // Samples of one tag value must not be joined across a long stretch of another.
+    const line = { ...answer, sampled: sampled && !part, whole, middle: answer.mean, bands };
+    const label = [page.other && runName(page, run), part].filter(Boolean).join(", ");
+    const look = { colour, dashed: run !== page.run, label, mark };
+    return { ...line, ...look, run, part, spans: spansOf(line) };
+  }
+  const line = toLine(all, seriesColour(run === page.run ? 0 : 1));
+  if (!values.length) return [line];
+  const parts = answers.map((answer, hue) =>
+    toLine(answer, seriesColour(hue), `${tag} = ${values[hue]}`, line.spans),
+  );
+  if (page.only) return parts;
+  const rest = toLine(restOf(line, parts), themeColour("series-rest"), "other steps", line.spans);
+  return rest.spans.length ? [...parts, rest] : parts;
+}
+
+/** Return a line's value in a span as text: `brief` for the legend, or in full for the tooltip. */
+function valueText(line, at, brief) {
   const [lo, hi, mean] = [line.lo[at.index], line.hi[at.index], line.mean[at.index]];
   if (brief) return line.bad[at.index] ? "NaN/Inf" : line.mark + number(mean);
   const range = lo === hi ? "" : ` (${span(lo, hi)})`;
@@ -66,17 +88,47 @@ function valueText(line, step, brief) {
   return parts.filter(Boolean).join(", and ");
 }
 
-/** Return the tooltip's lines for a step. */
-function tooltipLines(lines, step) {
-  const at = lines.map((line) => spanAt(line.spans, step)).find(Boolean);
-  const values = lines.map((line) => (line.label && `${line.label}: `) + valueText(line, step));
-  return [at ? steps(at.first, at.last) : steps(step, step), ...values];
+/**
+ * Return the span to read of each line, if it has one. That is the latest of its run's, so a tag's
+ * value is not read at a step at which the tag had another.
+ */
+function spansToRead(lines, step) {
+  const spans = lines.map((line) => spanAt(line.spans, step));
+  const isOver = (at, run) => spans.some((own, i) => lines[i].run === run && own?.first > at.last);
+  return spans.map((at, i) => (at && !isOver(at, lines[i].run) ? at : undefined));
+}
+
+/** Return the tooltip's lines for a step. A value of other steps than the title's names them. */
+function tooltipLines(page, lines, step) {
+  const spans = spansToRead(lines, step);
+  const [latest] = spans.filter(Boolean).sort((a, b) => b.first - a.first);
+  const title = latest ? steps(latest.first, latest.last) : steps(step, step);
+  const ofRun = (run) => {
+    const texts = lines.flatMap((line, i) => {
+      if (line.run !== run || !spans[i]) return [];
+      const own = steps(spans[i].first, spans[i].last);
+      const when = own === title ? "" : ` at ${own}`;
+      return [(line.label && `${line.label}: `) + valueText(line, spans[i]) + when];
+    });
+    return texts.length ? texts : [(page.other ? `${runName(page, run)}: ` : "") + notRecorded(page)];
+  };
+  return [title, ...[...new Set(lines.map(({ run }) => run))].flatMap(ofRun)];
 }
 
 /** Return a line's entry in the legend. */
 function lineKey({ label, colour, dashed }, value) {
   const style = { borderTopColor: colour, borderTopStyle: dashed ? "dashed" : "solid" };
   return h("span.key", {}, label && [h("i.stroke", { style }), label], value);
+}
+
+/** Return the legend's entries. A split of two runs lists the colours and the runs apart. */
+function legend(page, lines, values) {
+  if (!page.other || !page.tag) return lines.map((line, i) => lineKey(line, values[i]));
+  const colours = new Map(lines.map((line) => [line.part ?? line.label, line.colour]));
+  return [
+    [...colours].map(([label, colour]) => lineKey({ label, colour })),
+    [page.run, page.other].map((run, dashed) => lineKey({ label: runName(page, run), dashed })),
+  ];
 }
 
 /**
@@ -88,13 +140,14 @@ function lineKey({ label, colour, dashed }, value) {
 export async function curvePanel(page, quantity, options) {
   const { title, subtitle, wide, scale = 1, sampled } = options;
   const heading = (...facts) => [
-    h("h3", {}, options.heading ?? title),
-    h("span.subtitle", {}, facts.filter(Boolean).join(" · ")),
+    h("h3", {}, options.heading ?? wrapping(title)),
+    h("span.subtitle", {}, wrapping(facts.filter(Boolean).join(" · "))),
   ];
   const selector = wide ? "section.curve.wide" : "section.curve.card";
   let lines;
   try {
-    lines = await fetchLines(page, quantity, scale, sampled);
+    const ofRun = (run) => fetchLines(page, run, quantity, scale, sampled);
+    lines = (await Promise.all([page.run, page.other].map(ofRun))).flat();
   } catch (error) {
     return h(selector, {}, h("div.caption", {}, heading(subtitle)), failure(error));
   }
@@ -110,21 +163,15 @@ export async function curvePanel(page, quantity, options) {
   const area = frame(page, {
     label: [title, subtitle].filter(Boolean).join(" "),
     flags: wide,
-    read: (step) => tooltipLines(lines, step),
+    read: (step) => tooltipLines(page, lines, step),
     onCursor: (step) =>
-      lines.forEach(
-        (line, i) => (values[i].textContent = step == null ? "" : valueText(line, step, true)),
-      ),
+      spansToRead(lines, step ?? NaN).forEach((at, i) => {
+        values[i].textContent = at ? valueText(lines[i], at, true) : step == null ? "" : "–";
+      }),
   });
-  const unshown = page.tagValues.length - SERIES_COLOURS;
-  const keys = h(
-    "span.keys",
-    {},
-    lines.map((line, i) => lineKey(line, values[i])),
-    unshown > 0 && h("span", {}, `${count(unshown)} more values: pick one above`),
-  );
+  const keys = h("span.keys", {}, legend(page, lines, values));
   const blank = lines.every((line) => !line.spans.length);
-  const note = blank && h("p.blank", {}, "Not recorded in these steps");
+  const note = blank && h("p.blank", {}, `${sentence(notRecorded(page))} in these steps`);
   const estimated = lines.some((line) => line.mark) && ESTIMATED;
   return h(
     selector,

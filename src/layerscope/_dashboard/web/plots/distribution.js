@@ -2,7 +2,7 @@
 
 import { ask } from "../answer-cache.js";
 import { h, percent } from "../dom.js";
-import { ESTIMATED, isEstimated, number, span, steps } from "../format.js";
+import { ESTIMATED, isEstimated, notRecorded, number, span, steps } from "../format.js";
 import { extent, linearAxis } from "./axes.js";
 import { spanAt, stepShare } from "./buckets.js";
 import { BAD, cellCanvas, colourLegend, level } from "./cell-canvas.js";
@@ -22,10 +22,10 @@ const TICKS = 5;
 const share = (value) => `${number(100 * value, 2)}%`;
 
 /** Return a function that gives the tooltip's text, with `lines` describing a recorded bucket. */
-function tooltipFor(spans, bad, lines) {
+function tooltipFor(page, spans, bad, lines) {
   return (step, row) => {
     const at = spanAt(spans, step);
-    if (!at) return [steps(step, step), "not recorded"];
+    if (!at) return [steps(step, step), notRecorded(page)];
     return [
       steps(at.first, at.last),
       ...lines(at.index, row),
@@ -46,7 +46,7 @@ const card = (page, title, note, legend, layers) =>
 /** Return the panel of percentiles. */
 function bandsCard(page, { min, max, percentiles, bad }, line, spans, note) {
   const { layers, log } = chart([line], page.range, page.state.y ?? "linear", TICKS);
-  const read = tooltipFor(spans, bad, (i) =>
+  const read = tooltipFor(page, spans, bad, (i) =>
     line.middle[i] == null
       ? []
       : [
@@ -86,7 +86,7 @@ function histogramCard(page, { edges, counts, bad }, spans, note) {
   const labels = axis.ticks.map((tick) =>
     h("span.tick", { style: { top: percent(1 - axis.position(tick)) } }, number(tick, 6)),
   );
-  const read = tooltipFor(spans, bad, (i, row) => [
+  const read = tooltipFor(page, spans, bad, (i, row) => [
     `${span(edges[rows - 1 - row], edges[rows - row])}: ${share(shareAt(i, row))} of values`,
   ]);
   const scale = { ramp: "density", position, ticks: [0, most / 4, most], label: share };
@@ -104,6 +104,11 @@ export async function distributionPanels(page, { kind, name }) {
   const { buckets, percentiles, bad } = answer;
   const bands = [[answer.min, answer.max], ...BANDS.map((pair) => pair.map((p) => percentiles[p]))];
   const line = { buckets, bad, bands, middle: percentiles[50], colour: seriesColour(0) };
+  if (page.only) {
+    const all = { kind, name, stat: "max", ...page.window, width: BUCKETS };
+    const curve = await ask(page.run, "/api/series", all);
+    line.whole = spansOf({ ...curve, middle: curve.mean });
+  }
   const spans = spansOf(line);
   if (!spans.length) return h("p.note", {}, "No histogram was recorded in these steps.");
   const note = isEstimated(page.run, kind, name) && ESTIMATED;

@@ -7,12 +7,14 @@ import {
   ESTIMATED,
   kindName,
   layerName,
+  notRecorded,
   plural,
   sentence,
   span,
   statName,
   steps,
 } from "../format.js";
+import { shortener } from "../names.js";
 import { decodeBytes, decodeFloats } from "../source.js";
 import { go, toLayer } from "../url-state.js";
 import { link } from "../widgets/controls.js";
@@ -24,6 +26,8 @@ import { frame, stepAxis } from "./interaction.js";
 const LABEL_PX = 10.5;
 const TALLEST_ROW_PX = 72;
 const MANY_ROWS = 300;
+const LABEL_MARGIN_PX = 8;
+const ruler = h("canvas").getContext("2d");
 
 /** Whether a layer is `parent`, or lies inside it. */
 export const isWithin = (layer, parent) =>
@@ -85,11 +89,13 @@ function outline({ tone, indexes }, total) {
 
 /** Return the column of row names. It shows as many as fit, those of marked rows first. */
 function rowLabels(rows, marked, target) {
-  const gutter = sizedBox("row-labels", (_, height) => {
+  const shorten = shortener(rows.map(({ name }) => name));
+  const gutter = sizedBox("row-labels", (width, height) => {
     const crowding = (rows.length * LABEL_PX) / height;
     // Once names must be skipped, the rest may as well have air.
     const gap = crowding > 1 ? crowding * 1.4 : crowding;
     gutter.classList.toggle("tight", gap > 0.8 && gap <= 1);
+    const { fontSize, fontFamily } = getComputedStyle(gutter);
     const tones = new Map();
     const offer = (i, tone) => {
       if ([...tones.keys()].every((other) => Math.abs(other - i) >= gap)) tones.set(i, tone);
@@ -103,7 +109,11 @@ function rowLabels(rows, marked, target) {
         title: name,
         tabindex: -1,
       };
-      const text = h("bdi", {}, layerName(name) + (mark && ` ${mark}`));
+      // A marked name is bold, and has padding.
+      ruler.font = `${tone ? 600 : 400} ${fontSize} ${fontFamily}`;
+      const [room, end] = [width - LABEL_MARGIN_PX - (tone ? 10 : 0), mark && ` ${mark}`];
+      const fits = (text) => ruler.measureText(text + end).width <= room;
+      const text = h("bdi", {}, shorten(layerName(name), fits) + end);
       const changes = target(rows[i]);
       return changes ? link(`a${tone}`, changes, attributes, text) : h(`a${tone}`, attributes, text);
     });
@@ -113,10 +123,10 @@ function rowLabels(rows, marked, target) {
 }
 
 /** Return the tooltip's lines for a cell. */
-function tooltipLines(data, what, step, row) {
+function tooltipLines(page, data, what, step, row) {
   const name = layerName(data.rows[row].name);
   const at = spanAt(data.spans, step);
-  if (!at) return [name, steps(step, step), "not recorded"];
+  if (!at) return [name, steps(step, step), notRecorded(page)];
   const cell = row * data.width + data.spans.indexOf(at);
   const figure = data.rows[row].mark + span(data.lo[cell], data.hi[cell]);
   const value = !Number.isNaN(data.hi[cell]) && `${what}: ${figure}`;
@@ -196,7 +206,7 @@ export function heatmapSection(page, data, options) {
     rows: rows.length,
     firstRow: marked[0]?.indexes[0],
     flags,
-    read: (step, row) => tooltipLines(data, figure, step, row),
+    read: (step, row) => tooltipLines(page, data, figure, step, row),
     onPick: (row) => target(rows[row]) && go(target(rows[row])),
   });
   const plot = h(

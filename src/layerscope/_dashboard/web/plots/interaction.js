@@ -132,6 +132,7 @@ export function frame(page, { label, rows = 1, firstRow = 0, flags, read, onCurs
     dragFrom = null;
     selection.hidden = true;
   };
+  element.addEventListener("reread", () => moveTo(cursor));
   element.onpointerleave = leave;
   element.onblur = leave;
   element.ondblclick = resetZoom;

@@ -2,7 +2,8 @@
 //
 // A line is `{buckets, middle, bands, bad, colour, dashed?, sampled?}`. `middle` has its value in
 // each bucket, `bands` pairs of arrays `[lower, upper]`, and `bad` flags the buckets with a NaN or
-// an infinity. `sampled` is true for the resource samples, which are taken by the clock.
+// an infinity. `sampled` is true for the resource samples, which are taken by the clock. A line
+// of one tag value has as `whole` the spans of that line over all steps.
 
 import { h, percent, sizedBox } from "../dom.js";
 import { number } from "../format.js";
@@ -14,15 +15,36 @@ import { stepTicks } from "./interaction.js";
 
 const LOG_FROM_RATIO = 200;
 const FEW_POINTS = 30;
+const [MOST_PIECES, SHORTEST_PIECE, LONGEST_BRIDGE] = [8, 3, 12];
 // uPlot's mode in which a line's gap also covers the steps that only other lines have.
 const WIDEN_GAPS = 2;
 
-/** Return the spans of steps in which a line has data. */
-export function spansOf({ buckets, middle, bad, sampled }) {
+/** Return the spans of steps in which a line has data. One that `joins` is drawn on to the next. */
+export function spansOf({ buckets, middle, bad, sampled, whole }) {
   const spans = recordedSpans(buckets, (i) => middle[i] != null || bad[i]);
-  // Samples are taken by the clock, so the steps between two of them are no gap.
-  if (sampled) spans.slice(1).forEach((next, i) => (spans[i].until = next.first - 1));
+  spans.slice(1).forEach((next, i) => {
+    // Samples are taken by the clock, so the steps between two of them are no gap.
+    if (sampled) spans[i].until = next.first - 1;
+    spans[i].joins = next.first <= spans[i].until + 1;
+  });
+  if (whole) bridgeTurns(spans, whole);
   return spans;
+}
+
+/**
+ * Join a line across the turns of a tag's other values, if those would cut it into dashes. It still
+ * breaks where nothing was recorded, and where its value stays away far longer than usual.
+ */
+function bridgeTurns(spans, whole) {
+  const pauses = whole.filter(({ joins }) => !joins).map(({ first }) => first);
+  const turns = spans
+    .slice(1)
+    .map(({ first: next }, i) => ({ span: spans[i], next, length: next - spans[i].first }))
+    .filter(({ span, next }) => !span.joins && !pauses.some((at) => span.first <= at && at < next));
+  const pieces = turns.length + 1;
+  if (pieces <= MOST_PIECES && spans.length >= SHORTEST_PIECE * pieces) return;
+  const usual = turns.map(({ length }) => length).sort((a, b) => a - b)[turns.length >> 1];
+  for (const { span, length } of turns) span.joins = length <= LONGEST_BRIDGE * usual;
 }
 
 const arraysOf = (line) => [line.middle, ...line.bands.flat()];
@@ -42,10 +64,10 @@ function toColumns(line, axis) {
   const arrays = arraysOf(line);
   const columns = [[], ...arrays.map(() => [])];
   const add = (step, values) => [step, ...values].forEach((value, i) => columns[i].push(value));
-  spansOf(line).forEach(({ index, until }, i, spans) => {
+  spansOf(line).forEach(({ index, until, joins }, i, spans) => {
     const place = (values) => (values[index] == null ? null : axis.position(values[index]));
     add(middleStep(line.buckets, index), arrays.map(place));
-    if (spans[i + 1]?.first > until + 1)
+    if (spans[i + 1] && !joins)
       add(
         until + 1,
         arrays.map(() => null),
@@ -82,10 +104,11 @@ function styles(lines) {
 /** Return a striped box over each stretch of steps that held a NaN or an infinity. */
 function badStretches(line, range, lane, lanes) {
   const stretches = [];
-  for (const { index, first, until } of spansOf(line)) {
-    if (!line.bad[index]) continue;
-    if (stretches.at(-1)?.until === first - 1) stretches.at(-1).until = until;
-    else stretches.push({ first, until });
+  let goesOn = false;
+  for (const { index, first, until, joins } of spansOf(line)) {
+    if (line.bad[index] && goesOn) stretches.at(-1).until = until;
+    else if (line.bad[index]) stretches.push({ first, until });
+    goesOn = line.bad[index] && joins;
   }
   return stretches.map(({ first, until }) => {
     const from = Math.max(0, stepShare(range, first - 0.5));

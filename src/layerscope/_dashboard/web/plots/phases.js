@@ -2,7 +2,7 @@
 
 import { ask } from "../answer-cache.js";
 import { h, percent, sizedBox } from "../dom.js";
-import { number, sentence, steps } from "../format.js";
+import { notRecorded, number, sentence, steps } from "../format.js";
 import { lastStep, recordedSpans, spanAt, stepShare } from "./buckets.js";
 import { themeColour } from "./colours.js";
 import { frame, stepAxis } from "./interaction.js";
@@ -83,7 +83,7 @@ export async function phasePanel(page) {
   const { bands, columns } = await fetchColumns(page);
   const read = (step) => {
     const at = spanAt(columns, step);
-    if (!at) return [steps(step, step), "not recorded"];
+    if (!at) return [steps(step, step), notRecorded(page)];
     const line = ({ phase, index }) =>
       `${sentence(phase)}: ${duration(at.seconds[index])} (${share(at.seconds[index] / at.total)})`;
     return [steps(at.first, at.last), ...bands.toReversed().map(line)];
@@ -93,7 +93,7 @@ export async function phasePanel(page) {
   );
   const layers = columns.length
     ? [picture(bands, columns, page.range), ticks]
-    : h("p.blank", {}, "Not recorded in these steps");
+    : h("p.blank", {}, `${sentence(notRecorded(page))} in these steps`);
   const title = "Share of the step";
   return h(
     "section.curve.wide.phases",

@@ -1,7 +1,8 @@
 // The picture of a slice of a stored tensor, in colours centred on zero.
 
 import { h, percent } from "../dom.js";
-import { count, number } from "../format.js";
+import { number } from "../format.js";
+import { wrapping } from "../names.js";
 import { decodeFloats } from "../source.js";
 import { extent } from "./axes.js";
 import { BAD, INFINITE, ZERO, cellCanvas, colourLegend, evenEdges, level } from "./cell-canvas.js";
@@ -11,16 +12,31 @@ import { hideTooltip, showTooltip } from "./tooltip.js";
 const LARGEST_CELL_PX = 44;
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
-/** Return in words which rows or columns of the slice a cell stands for. */
-function place(noun, cell, stride) {
-  const first = cell * stride;
-  return stride > 1 ? `${count(stride)} ${noun}s from ${count(first)}` : `${noun} ${count(first)}`;
+// Kept across redraws, so that the keyboard goes on from where it was.
+let [row, column] = [0, 0];
+
+/** Return the index, in the whole tensor, of the element or the block that a cell stands for. */
+function indexOfCell({ places, row_stride, column_stride }) {
+  const cells = [
+    [row, row_stride],
+    [column, column_stride],
+  ];
+  // The last free axis runs across the picture, and the one before it down.
+  const parts = places.toReversed().map((place) => {
+    if (!Array.isArray(place)) return place;
+    const [[start, stop, step], [cell, stride]] = [place, cells.pop()];
+    const first = start + cell * stride * step;
+    const end = Math.min(first + stride * step, stop);
+    return end - first <= step ? first : `${first}:${end}${step > 1 ? `:${step}` : ""}`;
+  });
+  return `at [${parts.reverse().join(", ")}]`;
 }
 
 /**
  * Return the area over the picture that shows a cell's value under the pointer or the arrow keys.
  */
-function probe({ rows, columns, row_stride, column_stride }, values) {
+function probe(answer, values) {
+  const { rows, columns } = answer;
   const marker = h("div.cell-cursor", {
     hidden: true,
     style: { width: percent(1 / columns), height: percent(1 / rows) },
@@ -31,14 +47,12 @@ function probe({ rows, columns, row_stride, column_stride }, values) {
     { tabindex: 0, role: "application", "aria-label": label, "data-key": "probe" },
     marker,
   );
-  let [row, column] = [0, 0];
   function moveTo(toRow, toColumn) {
     [row, column] = [clamp(toRow, 0, rows - 1), clamp(toColumn, 0, columns - 1)];
     marker.hidden = false;
     Object.assign(marker.style, { top: percent(row / rows), left: percent(column / columns) });
     const { right, bottom } = marker.getBoundingClientRect();
-    const where = `${place("row", row, row_stride)}, ${place("column", column, column_stride)} of the slice`;
-    showTooltip(right, bottom, [number(values[row * columns + column], 7), where]);
+    showTooltip(right, bottom, [number(values[row * columns + column], 7), indexOfCell(answer)]);
   }
   area.onpointermove = ({ clientX, clientY }) => {
     const { top, left, width, height } = area.getBoundingClientRect();
@@ -54,6 +68,7 @@ function probe({ rows, columns, row_stride, column_stride }, values) {
     const jump = event.shiftKey ? 10 : 1;
     moveTo(row + move[0] * jump, column + move[1] * jump);
   };
+  area.addEventListener("reread", () => moveTo(row, column));
   area.onpointerleave = area.onblur = () => {
     marker.hidden = true;
     hideTooltip();
@@ -103,7 +118,7 @@ export function tensorPicture(answer, title) {
     h(
       "div.caption",
       {},
-      h("h3", {}, title),
+      h("h3", {}, wrapping(title)),
       h("span.subtitle", {}, facts.filter(Boolean).join(" · ")),
       colourLegend(scale, ["zero", "nan", "infinity"]),
     ),

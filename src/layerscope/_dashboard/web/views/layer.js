@@ -3,6 +3,7 @@
 
 import { empty, h, orFailure, stable } from "../dom.js";
 import { kindName, layerName, plural, sentence, statName } from "../format.js";
+import { wrapping } from "../names.js";
 import { curvePanel } from "../plots/curves.js";
 import { distributionPanels } from "../plots/distribution.js";
 import { heatmapCard, heatmapPanel, isWithin, tensorLabels } from "../plots/heatmap.js";
@@ -46,11 +47,13 @@ function tensorTitle(tensor) {
 function title({ run, finding }, layer) {
   const { type, parameters } = run.layers.find((entry) => entry.layer === layer) ?? {};
   const facts = [type, parameters > 0 && plural(parameters, "parameter")].filter(Boolean);
-  const fault = finding?.layer === layer && h(`p.finding.${finding.severity}`, {}, finding.message);
+  const fault =
+    finding?.layer === layer &&
+    h(`div.finding.${finding.severity}`, {}, h("p", {}, wrapping(finding.message)));
   const name = h(
     "div.title",
     {},
-    h("h2.name", {}, layerName(layer)),
+    h("h2.name", {}, wrapping(layerName(layer))),
     h("span.subtitle", {}, facts.join(" · ")),
   );
   const signals = run.signals

@@ -47,6 +47,7 @@ export async function overviewView(page) {
   const { state, run } = page;
   if (run.last_step == null) {
     return [
+      page.finding && findingsPanel(page),
       empty(
         "No step has been recorded",
         run.status === "running" && "This page fills in as training goes on.",

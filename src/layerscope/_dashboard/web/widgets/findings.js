@@ -1,8 +1,9 @@
 // The banners that show a run's diagnosis, and where two runs first differ.
 
 import { failure, h, stable } from "../dom.js";
-import { count, kindName, layerName, plain, plural, sentence, words } from "../format.js";
-import { toLayer, toSignal } from "../url-state.js";
+import { count, kindName, layerName, onset, plain, plural, sentence, words } from "../format.js";
+import { wrapping } from "../names.js";
+import { integer, toLayer, toSignal } from "../url-state.js";
 import { link } from "./controls.js";
 
 const TITLES = { non_finite: "NaN or Inf", not_updated: "Weights not updated" };
@@ -21,15 +22,44 @@ export const withEffects = (finding) => (finding ? [finding, ...(finding.consequ
 
 const toSignalOf = ({ evidence, layer }) => toSignal(evidence.signal, layer);
 
-const title = (finding) => TITLES[finding.kind] ?? sentence(words(finding.kind));
+/** Return what names a finding in the URL, wherever later findings push it in the list. */
+function idOf(finding, all) {
+  const twins = all.filter(({ kind, layer }) => kind === finding.kind && layer === finding.layer);
+  return [finding.kind, finding.layer ?? "", twins.indexOf(finding)].join(":");
+}
+
+const countErrors = (all) =>
+  all.flatMap(withEffects).filter(({ severity }) => severity === "error").length;
+
+/**
+ * Return the finding that the user chose, or else the leading one. A choice lapses once the run has
+ * more errors than it had then, so that it cannot hide a new one.
+ */
+export function findingOnShow(all, state) {
+  const holds = countErrors(all) <= (integer(state.errors) ?? Infinity);
+  return (
+    all.find((finding) => holds && idOf(finding, all) === state.finding) ??
+    all.find(({ severity }) => severity !== "info") ??
+    all.find(({ kind }) => kind === "interrupted") ??
+    all.find(({ kind }) => kind === "plateau")
+  );
+}
+
+const title = ({ kind, in_loss }) =>
+  (TITLES[kind] ?? sentence(words(kind))) + (in_loss ? " in the loss" : "");
 
 const summary = (finding) =>
   title(finding) +
   (finding.layer ? ` in ${finding.layer}` : "") +
-  (finding.step == null ? "" : ` from step ${count(finding.step)}`);
+  (finding.step == null ? "" : ` ${onset(finding)}`);
 
-const layerLink = (layer, key, changes = toLayer(layer)) =>
-  link("a.name", changes, { "data-key": key, title: "Open this layer" }, layerName(layer));
+function layerLink(layer, key, changes = toLayer(layer)) {
+  const attributes = { "data-key": key, title: "Open this layer" };
+  return link("a.name", changes, attributes, layer ? wrapping(layer) : "the model");
+}
+
+const folded = (key, label, content) =>
+  h("details", {}, h("summary", { "data-key": key }, label), content);
 
 const banner = (tone, badge, heading, ...body) =>
   stable(
@@ -56,7 +86,7 @@ function details(finding) {
     h("dt", {}, name),
     h("dd", {}, value),
   ]);
-  return h("details", {}, h("summary", {}, label), h("dl", {}, rows));
+  return folded("evidence", label, h("dl", {}, rows));
 }
 
 const isUnchecked = ({ kind }) => kind === "not_checked";
@@ -66,30 +96,24 @@ function unchecked({ findings }) {
   const reasons = findings.value.findings
     .filter(isUnchecked)
     .map(({ message }) => h("p", {}, message));
-  return (
-    reasons.length > 0 &&
-    h("details", {}, h("summary", {}, "What could not be checked"), h("div", {}, reasons))
-  );
+  return reasons.length > 0 && folded("limits", "What could not be checked", h("div", {}, reasons));
 }
 
 /** Return links to the findings other than the one on show. */
 function others({ findings, finding: shown, run }) {
-  const links = findings.value.findings.flatMap((finding, i) => {
+  const all = findings.value.findings;
+  const links = all.flatMap((finding) => {
     const view = isAboutCost(finding) ? "timing" : "overview";
-    const changes = { view, finding: i, kind: null, stat: null, scale: null, rows: null };
+    const choice = { finding: idOf(finding, all), errors: countErrors(all) };
+    const changes = { view, ...choice, kind: null, stat: null, scale: null, rows: null };
     if (signalOf(finding, run)) Object.assign(changes, toSignalOf(finding));
-    const attributes = { "data-key": `finding ${i}` };
+    const attributes = { "data-key": `finding ${choice.finding}` };
     return finding === shown || isUnchecked(finding)
       ? []
       : [link(`a.chip.${finding.severity}`, changes, attributes, summary(finding))];
   });
   if (links.length <= MOST_LISTED) return links;
-  return h(
-    "details",
-    {},
-    h("summary", {}, plural(links.length, "other finding")),
-    h("div.more", {}, links),
-  );
+  return folded("others", plural(links.length, "other finding"), h("div.more", {}, links));
 }
 
 /** Return a link to each signal that the finding on show, or one that it led to, is about. */
@@ -108,14 +132,16 @@ function signalLinks({ finding, run }) {
 export function findingsPanel(page) {
   const { findings, finding } = page;
   if (findings.error) return banner("info", "no diagnosis", failure(findings.error));
-  if (!findings.value) return banner("info", "working", h("h2", {}, "Looking for faults…"));
+  // A run that was cut short always has a finding, so this diagnosis is from before its end.
+  const isStale = !finding && ["failed", "interrupted"].includes(page.run.status);
+  if (!findings.value || isStale) return banner("info", "working", h("h2", {}, "Looking for faults…"));
   if (!finding) {
     const limits = unchecked(page);
     const [tone, badge] = limits ? ["info", "partly checked"] : ["healthy", "healthy"];
     return banner(
       tone,
       badge,
-      h("h2", {}, "No faults found"),
+      h("h2", {}, page.run.status === "running" ? "No faults found so far" : "No faults found"),
       h("div.more", {}, limits, others(page)),
     );
   }
@@ -125,7 +151,7 @@ export function findingsPanel(page) {
     {},
     title(finding),
     finding.layer != null && [" in ", layerLink(finding.layer, "finding layer", target)],
-    finding.step != null && ` from step ${count(finding.step)}`,
+    finding.step != null && [" ", h("span.onset", {}, onset(finding))],
   );
   const toTiming =
     isAboutCost(finding) &&
@@ -136,8 +162,8 @@ export function findingsPanel(page) {
     finding.severity,
     finding.severity,
     heading,
-    h("p", {}, finding.message),
-    finding.advice && h("p.advice", {}, h("b", {}, "Next: "), finding.advice),
+    h("p", {}, wrapping(finding.message)),
+    finding.advice && h("p.advice", {}, h("b", {}, "Next: "), wrapping(finding.advice)),
     h("div.more", {}, shortcuts, details(finding), unchecked(page), others(page)),
   );
 }
@@ -151,6 +177,9 @@ export function divergencePanel({ other, divergence }) {
   const { passed, first_divergence: first } = divergence.value;
   if (!first)
     return say(passed ? `No difference from ${other.name}.` : `Does not match ${other.name}.`);
+  const within = first.layer && first.name.startsWith(first.layer);
+  const name = within ? first.name.slice(first.layer.length).replace(/^[./]/, "") : first.name;
+  const what = new Set([kindName(first.kind), name].filter(Boolean));
   return say(
     h(
       "b",
@@ -159,7 +188,7 @@ export function divergencePanel({ other, divergence }) {
       first.step != null && ` at step ${count(first.step)}`,
     ),
     first.layer != null && [" in ", layerLink(first.layer, "divergence layer")],
-    ` (${[kindName(first.kind), first.name !== first.layer && first.name].filter(Boolean).join(" ")})`,
+    ` (${[...what].join(" ")})`,
     first.reason && `: ${first.reason}`,
   );
 }

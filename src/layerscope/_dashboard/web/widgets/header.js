@@ -3,6 +3,7 @@
 
 import { h, stable } from "../dom.js";
 import { steps } from "../format.js";
+import { keepingEnd } from "../names.js";
 import { go, hashWith } from "../url-state.js";
 import { link, select } from "./controls.js";
 
@@ -31,7 +32,7 @@ function runParts({ run, other, view }, runs) {
     .filter(({ id, error }) => id !== run.id && !error)
     .map(({ id, name }) => [id, name]);
   return [
-    stable(h("h1", { title: run.name }, run.name)),
+    stable(h("h1", { title: run.name }, keepingEnd(run.name, 8))),
     stable(statusChip(run.status)),
     h(
       "span.extent",
@@ -40,7 +41,7 @@ function runParts({ run, other, view }, runs) {
     ),
     stable(h("nav", { "aria-label": "Views" }, tabs)),
     candidates.length > 0 &&
-      stable(select("Compare with", "other", [[null, "no run"], ...candidates], other?.id)),
+      stable(select("Compare with", "other", [[null, "no run"], ...candidates], other?.id, {}, 105)),
   ];
 }
 

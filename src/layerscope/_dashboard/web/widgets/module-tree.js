@@ -2,6 +2,7 @@
 
 import { h } from "../dom.js";
 import { layerName } from "../format.js";
+import { keepingEnd } from "../names.js";
 import { isWithin } from "../plots/heatmap.js";
 import { go, toLayer } from "../url-state.js";
 
@@ -82,14 +83,14 @@ function item(node, open, matches) {
       "aria-level": node.depth + 1,
       "aria-selected": String(node.layer === shown.selected),
       "aria-expanded": parent && String(open),
-      style: { paddingLeft: `${node.depth * 11}px` },
+      style: { paddingLeft: `${node.depth * 9}px` },
       onclick: () => go(toLayer(node.layer)),
     },
     h("span.twist", { onclick: parent && fold }),
-    h("span.label", {}, node.label),
+    h("span.label", {}, keepingEnd(node.label, 4)),
     node.layer === shown.faulty &&
       h(`span.flag.${shown.severity}`, { title: "The finding's layer" }, "!"),
-    h("span.type", {}, node.type),
+    h("span.type", {}, h("span", {}, node.type)),
   );
   return Object.assign(element, { node });
 }
