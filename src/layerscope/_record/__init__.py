@@ -47,6 +47,7 @@ Writing
     resources.py          Samples of the CPU, memory, disk and GPUs.
     flusher.py            The thread that writes the buffers.
     live.py               Diagnosis while the training runs.
+    alerts/               Sends its findings to the user's receivers.
     convert_paramlake.py  Writes a run from one that ParamLake recorded.
 
 Faults of wiring

@@ -18,6 +18,7 @@ from layerscope._diagnose.engine import diagnose_run
 from layerscope._diagnose.finding import Finding, headline
 from layerscope._diagnose.light_steps import origins_at
 from layerscope._errors import LayerscopeError
+from layerscope._record.alerts.dispatch import CLOSE_SECONDS, Dispatcher
 from layerscope._record.boundary import ErrorBoundary
 from layerscope._store.filesystem.folder import Folder
 from layerscope._store.outbox.outbox import TABLES, OutboxFolder
@@ -79,10 +80,12 @@ class LiveDiagnosis:
         self,
         folder: OutboxFolder,
         boundary: ErrorBoundary,
+        alerts: Dispatcher,
+        quiet: bool,
         world_size: int = 1,
         on_new_finding: Callable[[], None] = lambda: None,
     ) -> None:
-        self._on_new_finding = on_new_finding
+        self._alerts, self._quiet, self._on_new_finding = alerts, quiet, on_new_finding
         self._folder, self._ranks = folder, world_size
         self._rank = 0 if world_size > _MOST_MERGED_RANKS else None
         self._findings: list[Finding] = []
@@ -122,12 +125,13 @@ class LiveDiagnosis:
         self._closed.set()
         # A check gives up only between two batches. A store that hangs never lets it.
         self._thread.join(_OVERRUN * seconds)
+        self._alerts.close(CLOSE_SECONDS if seconds else 0.5)
         lines = [f"{finding.severity}: {headline(finding)}" for finding in self._findings]
         if self._suspect is not None and all(f.kind != "non_finite" for f in self._findings):
             lines.insert(0, f"error: non_finite from step {self._suspect}")
         if len(lines) > _MOST_HEADLINES:
             lines[_MOST_HEADLINES:] = [f"and {len(lines) - _MOST_HEADLINES} more"]
-        if lines:
+        if lines and not self._quiet:
             command = f"layerscope diagnose {shlex.quote(self._folder.path)}"
             print_to_stderr(
                 "\n  ".join(["layerscope found:", *lines, f"For the details, run: {command}"])
@@ -169,6 +173,7 @@ class LiveDiagnosis:
         known = {finding.kind for finding in self._findings}
         # Whoever sees this output sees a crash's traceback too, which should stay the last word.
         self._findings = [f for f in findings if f.severity != "info" and f.kind != "crashed"]
+        self._alerts.publish(self._findings)
         if any(finding.kind not in known for finding in self._findings):
             self._on_new_finding()
         if suspect is not None:
@@ -183,7 +188,8 @@ class LiveDiagnosis:
             key = finding.kind, None if is_early else finding.layer
             if (finding.severity == "error" or is_early) and key not in self._printed:
                 self._printed.add(key)
-                print_to_stderr(f"layerscope {finding}")
+                if not self._quiet:
+                    print_to_stderr(f"layerscope {finding}")
 
 
 def _release_memory() -> None:

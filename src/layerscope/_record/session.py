@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from layerscope._errors import NonFiniteError
+from layerscope._record.alerts.dispatch import Dispatcher
+from layerscope._record.alerts.receivers import receivers_for
 from layerscope._record.boundary import ErrorBoundary
 from layerscope._record.budget import Budget, StepCost, Suspicion
 from layerscope._record.destination import open_writer
@@ -139,12 +141,12 @@ class Session:
             on_failure.pop_all()
         usual = _REMOTE_FLUSH_SECONDS if self.writer.folder.remote else _LOCAL_FLUSH_SECONDS
         self.flush_seconds = flush_seconds = options.flush_seconds or usual
-        quiet = options.quiet or job.rank > 0
-        self._live = live = (
-            None
-            if quiet
-            else LiveDiagnosis(self.writer.folder, self.boundary, job.size, self.suspicion.notice)
-        )
+        live, folder = None, self.writer.folder
+        if job.rank == 0 and ((receivers := receivers_for(options)) or not options.quiet):
+            alerts = Dispatcher(receivers, self.boundary, self.writer.path, lambda: journal.step)
+            on_news = self.suspicion.notice
+            live = LiveDiagnosis(folder, self.boundary, alerts, options.quiet, job.size, on_news)
+        self._live = live
         notice = self.boundary.sibling().guard("live findings", live.notice) if live else None
         self.flusher = Flusher(
             self.writer,
