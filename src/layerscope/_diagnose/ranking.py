@@ -109,6 +109,7 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
 }
 # These cost time or memory, but do the model no harm, so they come last, and in this order.
 _COSTS = ("straggler", "memory_growth", "slowdown", "input_bound")
+RANKED_KINDS = (*_EFFECTS, *_OUTCOMES, *_COSTS)
 # A cause can take this many steps longer to show than its effect.
 _SLACK = 2
 
