@@ -24,6 +24,7 @@ nav:
       - storage.md
   - Analyse:
       - diagnosis.md
+      - alerts.md
       - wiring.md
       - signals.md
       - spikes.md

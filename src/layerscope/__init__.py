@@ -8,7 +8,13 @@ a leading underscore is private, and CONTRIBUTING.md maps it.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from layerscope._errors import LayerscopeError, LayerscopeWarning, NonFiniteError, SkipLimitError
+from layerscope._errors import (
+    LayerscopeError,
+    LayerscopeWarning,
+    NonFiniteError,
+    SkipLimitError,
+    TrainingStoppedError,
+)
 
 if TYPE_CHECKING:
     from layerscope._api.advise import advise, find_batch_size, find_learning_rate
@@ -45,6 +51,7 @@ __all__ = [
     "Recorder",
     "Run",
     "SkipLimitError",
+    "TrainingStoppedError",
     "advise",
     "checkup",
     "compare",

@@ -109,6 +109,24 @@ class SkipLimitError(LayerscopeError, RuntimeError):
     """
 
 
+class TrainingStoppedError(LayerscopeError, RuntimeError):
+    """Raised between two steps of a loop of your own, at a finding that ``stop_on`` names.
+
+    Examples:
+        >>> import torch
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> try:
+        ...     with layerscope.watch(model, optimizer, stop_on="error", quiet=True) as rec:
+        ...         while True:
+        ...             model(torch.full((1, 2), torch.nan)).sum().backward()
+        ...             optimizer.step()
+        ... except layerscope.TrainingStoppedError:
+        ...     print(layerscope.open_run(rec.path).meta["status"])
+        stopped
+    """
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence naming the closest choice, with a leading space, or nothing."""
     close = difflib.get_close_matches(word, list(choices), n=1)

@@ -76,6 +76,12 @@ def watch(
             keeps the captures in a private folder, since they hold training data.
         quiet: Whether to turn off the findings that are printed during training. Default:
             ``False``.
+        on_finding: A function that is called once with each new `Finding`, on a thread of its own,
+            or its name as ``"module:function"``. Default: ``None``.
+        webhook: A URL to which each new finding is posted as JSON, or ``"$NAME"`` for an
+            environment variable that holds one. It is never stored. Default: ``None``.
+        stop_on: The kinds of finding, or the least severity, at which the training is ended: by a
+            trainer's own flag, or else by `TrainingStoppedError`. Default: ``None``.
         snapshot_every: Store whole tensors on every nth step, and the final weights. Default:
             ``None``, for never.
         snapshot: The kinds of tensor that a snapshot holds. Default: ``("weight", "buffer",

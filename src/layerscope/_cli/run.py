@@ -35,6 +35,8 @@ def run(
     store: Annotated[str | None, _option("zarr|icechunk", "Where snapshots go.")] = None,
     on_non_finite: Annotated[str | None, _option("record|raise|skip", "What a NaN does.")] = None,
     on_spike: Annotated[str | None, _option("record|skip", "What a spike does.")] = None,
+    webhook: Annotated[str | None, _option("URL|'$NAME'", "Post findings there.")] = None,
+    stop_on: Annotated[str | None, _option("KIND,...", "Stop at these kinds or severity.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run at --path.")] = False,
     start_step: Annotated[str | None, _option("N", "The number of the first step.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="No findings while training.")] = False,

@@ -13,8 +13,8 @@ from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING
 
 import layerscope
-from layerscope._cli.output import BAD_INPUT, print_stderr
-from layerscope._errors import NotFoundError
+from layerscope._cli.output import BAD_INPUT, FAULTS_FOUND, print_stderr
+from layerscope._errors import NotFoundError, TrainingStoppedError
 
 if TYPE_CHECKING:
     from layerscope._record.tracking import Tracking
@@ -90,11 +90,21 @@ class Launch(BaseException):
             if error is tracking.refusal:
                 print_stderr(f"error: {error}")
                 raise SystemExit(BAD_INPUT) from None
+            is_clean_exit = isinstance(error, SystemExit) and not error.code
+            if is_clean_exit or isinstance(error, TrainingStoppedError):
+                self._fail_if_stopped()
             hide_our_frames()
             raise
         # Python waits for the script's other threads, and one of them may be the training.
         if all(t.daemon or t is threading.current_thread() for t in threading.enumerate()):
             tracking.stop(None)
+            self._fail_if_stopped()
+
+    def _fail_if_stopped(self) -> None:
+        """Exit with an error if ``stop_on`` ended a training, however the script took that."""
+        if reason := self._tracking.stop_reason:
+            print_stderr(f"layerscope: {reason}")
+            raise SystemExit(FAULTS_FOUND) from None
 
     def _finish(self, process: int) -> None:
         """At exit, close the recordings and say where they are, or that no model was found."""

@@ -106,9 +106,10 @@ _EFFECTS: dict[str, tuple[str, ...]] = {
     "not_updated": ("update_too_small",),
     "update_too_small": ("precision_loss",),
     "loss_spike": ("loss_spike",),
+    "hang": ("crashed",),
 }
 # These cost time or memory, but do the model no harm, so they come last, and in this order.
-_COSTS = ("straggler", "memory_growth", "slowdown", "input_bound")
+_COSTS = ("hang", "straggler", "memory_growth", "slowdown", "input_bound")
 RANKED_KINDS = (*_EFFECTS, *_OUTCOMES, *_COSTS)
 # A cause can take this many steps longer to show than its effect.
 _SLACK = 2
@@ -170,6 +171,8 @@ def explains(cause: Finding, effect: Finding) -> bool:
     """Tell whether one finding can be the cause of another."""
     if cause.severity == "info" or cause.kind not in _EFFECTS:
         return False
+    if cause.kind == "hang":
+        return cause.severity == "error" and effect.kind == "crashed"
     if "skipped" in cause.evidence:
         return effect.kind == "crashed"  # An update that was left out has changed nothing.
     if effect.kind == "non_finite" and effect.evidence.get("phase") == "input":

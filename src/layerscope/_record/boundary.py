@@ -17,7 +17,13 @@ from time import perf_counter
 from types import MethodType
 from typing import Any, cast
 
-from layerscope._errors import LayerscopeError, LayerscopeWarning, NonFiniteError, SkipLimitError
+from layerscope._errors import (
+    LayerscopeError,
+    LayerscopeWarning,
+    NonFiniteError,
+    SkipLimitError,
+    TrainingStoppedError,
+)
 from layerscope._record.journal import Journal
 from layerscope._record.os_signals import interrupts
 from layerscope._record.os_signals.interrupts import waiting as _waiting_handlers
@@ -120,7 +126,7 @@ class Guarded:
         offset = boundary.seconds - perf_counter()
         try:
             return self._function(*arguments)
-        except (NonFiniteError, SkipLimitError):
+        except (NonFiniteError, SkipLimitError, TrainingStoppedError):
             raise
         except Exception as error:  # noqa: BLE001
             boundary.lose(self._what, error)

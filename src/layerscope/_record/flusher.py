@@ -110,6 +110,10 @@ class Flusher:
         if waiting > _MOST_WAITING_ROWS and self._stuck_seconds() > _STUCK_SECONDS:
             self._drop_waiting()
 
+    def hurry(self) -> None:
+        """Have the thread write what is final now, and not at its usual time. This never waits."""
+        self._requests.put(None)
+
     def read_announcements(self) -> None:
         """Take the journal's events for writing, and learn the model's size from them.
 

@@ -5,11 +5,23 @@ docstring of ``watch``. A test fails until all three agree.
 """
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self, TypedDict, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
 
+from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.kinds import FINDING_KINDS
+from layerscope._record.alerts.webhook import read_url
 from layerscope._stats.schema import KINDS
 from layerscope._store.snapshots.settings import ALGORITHMS, Compression, SnapshotSettings
 from layerscope._util import config as configs
@@ -19,7 +31,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONAL_KINDS = ("input", "input_grad", "optimizer_state")
 _ICECHUNK_ONLY = ("commit_every", "branch", "tag_snapshots")
 _RECORDS = ("loss", "data", "loop", "signals")
-_SECRET = "storage_options"
+_SECRETS = ("storage_options", "webhook")
+# A hang never stops a training, and the other kinds show only once it has ended.
+_UNSTOPPABLE = ("hang", "crashed", "no_steps", "not_checked")
 _DEFAULTS = SnapshotSettings()
 
 
@@ -39,6 +53,25 @@ class _CompressionOptions(_FrozenModel):
     shuffle: bool = _DEFAULTS.compression.shuffle
 
 
+def _can_stop(word: str) -> str:
+    if word in _UNSTOPPABLE:
+        raise ValueError("a finding of that kind never stops a training")
+    return word
+
+
+def _import_function(value: object) -> object:
+    """Return the function that a text such as "my_module:notify" names, as a config gives it."""
+    if inspect.iscoroutinefunction(value):
+        raise ValueError("it should be a plain function, since nothing would await it")
+    try:
+        return pkgutil.resolve_name(value) if isinstance(value, str) else value
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"it should be a function, or 'module:function' ({error})") from None
+
+
+_Reason = Annotated[str, configs.one_of("kind or severity", ["error", "warning", *FINDING_KINDS])]
+StopReasons = configs.Words[Annotated[_Reason, AfterValidator(_can_stop)]]
+Listener = Annotated[Callable[[Finding], object], BeforeValidator(_import_function)]
 Codec = Annotated[_CompressionOptions, configs.shorthand_for("algorithm")]
 Kinds = configs.Words[Annotated[str, configs.one_of("kind", KINDS)]]
 Records = configs.Words[Annotated[str, configs.one_of("record", _RECORDS)]]
@@ -69,6 +102,9 @@ class Options(_FrozenModel):
     max_skips: configs.Count = 20
     incident_bytes: configs.BytesOrZero | None = None
     quiet: bool = False
+    on_finding: Listener | None = None
+    webhook: Annotated[SecretStr, BeforeValidator(read_url)] | None = None
+    stop_on: StopReasons | None = None
 
     snapshot_every: configs.Count | None = None
     snapshot: Kinds = ("weight", "buffer", "grad")
@@ -103,8 +139,8 @@ class Options(_FrozenModel):
         )
 
     def shareable(self) -> dict[str, Any]:
-        """Return the options to store in the run: all but the path and the credentials."""
-        return self.model_dump(exclude={"path", _SECRET})
+        """Return the options to store in the run: all but the path, secrets and functions."""
+        return self.model_dump(exclude={"path", "on_finding", *_SECRETS})
 
     def snapshot_settings(self) -> SnapshotSettings:
         """Return the options that the snapshot store needs."""
@@ -147,6 +183,9 @@ class WatchOptions(TypedDict, total=False):
     max_skips: int
     incident_bytes: int | str | None
     quiet: bool
+    on_finding: Callable[[Finding], object] | str | None
+    webhook: str | None
+    stop_on: str | Iterable[str] | None
     snapshot_every: int | str | None
     snapshot: str | Iterable[str]
     snapshot_memory: int | str
@@ -181,4 +220,4 @@ def parse_options(config: object, keywords: Mapping[str, Any], path: object = No
     """Return the checked options of a config (a dict or a YAML file). Keywords and path win."""
     keywords = keywords if path is None else {**keywords, "path": path}
     values = {**configs.given_options(config), **keywords}
-    return configs.validate(Options, values, config=config, keywords=keywords, secrets=[_SECRET])
+    return configs.validate(Options, values, config=config, keywords=keywords, secrets=_SECRETS)

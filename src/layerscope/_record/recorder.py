@@ -89,6 +89,7 @@ class Recorder:
         self._catch_up()
         for name, value in scalars.items():
             self._guard(f"scalar {name!r}", self._log)(step, name, value)
+        self._session.stopper.check()
 
     def mark(self, /, **tags: Any) -> None:
         """Tag the steps from the one in progress, or else the next, onwards.
@@ -192,6 +193,7 @@ class Recorder:
         """
         self._catch_up()
         self._guard("a step", self._step)()
+        self._session.stopper.check()
 
     def flush(self) -> None:
         """Write what has been recorded, and wait for it. The current step goes on.

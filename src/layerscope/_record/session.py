@@ -16,7 +16,10 @@ import numpy as np
 
 from layerscope._errors import NonFiniteError
 from layerscope._record.alerts.dispatch import Dispatcher
-from layerscope._record.alerts.receivers import receivers_for
+from layerscope._record.alerts.hangs import Watchdog
+from layerscope._record.alerts.receivers import Log, is_logging_set_up, receivers_for
+from layerscope._record.alerts.relay import Outpost, RankRelay
+from layerscope._record.alerts.stopping import Stopper
 from layerscope._record.boundary import ErrorBoundary
 from layerscope._record.budget import Budget, StepCost, Suspicion
 from layerscope._record.destination import open_writer
@@ -47,6 +50,8 @@ _REMOTE_FLUSH_SECONDS = 60.0
 _FLUSH_SECONDS = 30.0
 # The default of the option `budget`, once a tensor has been seen on an accelerator.
 _ACCELERATOR_BUDGET = 0.05
+# While the loss stays bad, the least time between two writes that it brings forward.
+_HURRY_SECONDS = 2.0
 _NO_KINDS = frozenset[str]()
 _NO_VALUES = np.zeros(0, np.float32)
 
@@ -74,6 +79,7 @@ class Session:
         timer: What measures each step's time.
         flusher: The thread that hands the buffers to `writer`, once in ``flush_seconds``.
         writer: The writer of the stored run.
+        stopper: What ends the training for ``stop_on``.
         models: The watched models.
         program: What tells how the program ended, for a session that nobody closes.
         ending: How the recording ended, once it has.
@@ -118,7 +124,7 @@ class Session:
         self._kinds = frozenset(options.kinds)
         self._metrics: dict[str, dict[str, Tap]] = {}
         self._registry = registry = SeriesRegistry()
-        self.series = registry.series
+        self.series, self.series_by_number = registry.series, registry.entries
         self.table_builder = RowTableBuilder(registry.entries, journal.gap)
         self.suspicion, self._job = Suspicion(), job
         self._budget: Budget | None = None
@@ -141,13 +147,24 @@ class Session:
             on_failure.pop_all()
         usual = _REMOTE_FLUSH_SECONDS if self.writer.folder.remote else _LOCAL_FLUSH_SECONDS
         self.flush_seconds = flush_seconds = options.flush_seconds or usual
-        live, folder = None, self.writer.folder
-        if job.rank == 0 and ((receivers := receivers_for(options)) or not options.quiet):
-            alerts = Dispatcher(receivers, self.boundary, self.writer.path, lambda: journal.step)
-            on_news = self.suspicion.notice
-            live = LiveDiagnosis(folder, self.boundary, alerts, options.quiet, job.size, on_news)
-        self._live = live
-        notice = self.boundary.sibling().guard("live findings", live.notice) if live else None
+        self.stopper = Stopper(options.stop_on or (), self.writer, self.boundary)
+        self._watchdog: Watchdog | None = None
+        # Rank 0 tells the user. Other ranks only look for NaN and hangs, and tell rank 0.
+        self._live: LiveDiagnosis | None = None
+        self._outpost = Outpost(job.rank)
+        receivers = receivers_for(options) if job.rank == 0 else []
+        is_awaited = bool(receivers or options.stop_on) or is_logging_set_up()
+        if job.rank == 0 and (is_awaited or not options.quiet):
+            alerts = Dispatcher(
+                [*receivers, Log()], self.boundary, self.writer.path, lambda: journal.step
+            )
+            parts = self.writer, self.boundary, alerts, self.stopper
+            self._live = LiveDiagnosis(*parts, options.quiet, is_awaited, self.suspicion.notice)
+        listener = self._live or self._outpost
+        notice = self.boundary.sibling().guard("live findings", listener.notice)
+        # From when a bad loss is written at once, and whether one waits for its step to complete.
+        self._hurry_from = 0.0 if is_awaited or options.webhook or options.on_finding else math.inf
+        self._has_bad_loss = False
         self.flusher = Flusher(
             self.writer,
             self.row_buffer,
@@ -179,6 +196,7 @@ class Session:
         self.timer = self.watcher.timer or self.timer
         self._wrapped_optimizer = self.watcher.wrapped_optimizer
         self.boundary.guard("the disk's reserve", self.flusher.read_announcements)()
+        self._start_alerts()
 
     @property
     def step(self) -> int:
@@ -358,6 +376,10 @@ class Session:
         """Show a step's loss to the budget, which looks closer after a spike or a NaN."""
         if self._budget:
             self.suspicion.judge_loss(loss)
+        if not math.isfinite(loss):
+            self._has_bad_loss = True
+            if self.steps.state is COMPLETE:
+                self._hurry_bad_loss()
 
     def notice_accelerator(self) -> None:
         """Turn on the default overhead budget for accelerators, unless the user chose a budget."""
@@ -402,6 +424,8 @@ class Session:
             self.pace.note_complete(step, recorded if self._started else None)
         write_flags = partial(self._write_flags, step, time.time(), recorded)
         self.device_rows.after_rows(write_flags, *self.steps.skips)
+        if self.options.stop_on:
+            self.stopper.complete_step(step)
 
     def before_end(self) -> None:
         """Have the watcher make its last observations of the step."""
@@ -464,8 +488,11 @@ class Session:
 
     def shut_down(self, ending: Ending, deadline: float | None = None) -> None:
         """Write what is left, and the run's status. Any thread may call it, even during a step."""
-        guard, self.ending = self._background.guard, ending
+        guard, self.ending = self._background.guard, (ending := self.stopper.ending(ending))
         self.boundary.open = False
+        self.stopper.close()
+        if self._watchdog:
+            self._watchdog.close(self.steps.upcoming)
         if self._live:
             self._live.stop()
         if self._budget:
@@ -476,13 +503,38 @@ class Session:
         seconds = None if deadline is None else _seconds_until(deadline)
         guard("the last steps", self.flusher.close)(*ending, seconds)
         if self._live:
-            guard("live findings", self._live.summarise)(*(() if deadline is None else (0,)))
+            seconds = None if deadline is None else _seconds_until(deadline)
+            guard("live findings", self._live.summarise)(ending, seconds)
         self._background.open = False
+
+    def _start_alerts(self) -> None:
+        """Start the watchdog, and connect the ranks of a job."""
+        job, relay, find_store = self._job, None, self.watcher.job_store
+        if job.size > 1:
+            name = self._name_in_job()
+            relay = RankRelay(find_store, f"layerscope/{job.token}/alerts/{name}/")
+            self._outpost.relay = relay if job.rank else None
+            if self.options.stop_on:
+                agreement = RankAgreement(find_store, f"{name}-stop", job, self.boundary)
+                self.stopper.agree_through(agreement, lambda: find_store() is not None)
+        self._watchdog = Watchdog(self, job.rank, relay, (self._live or self._outpost).report)
+
+    def _name_in_job(self) -> str:
+        """Return a name for this recording that is the same on all ranks."""
+        return f"{zlib.crc32(self.writer.path.encode(errors='replace')):x}-{self.steps.first}"
+
+    def _hurry_bad_loss(self) -> None:
+        """Have a complete step with a bad loss written now, so that its alert does not wait."""
+        self._has_bad_loss = False
+        is_first = (self._live or self._outpost).nans.harm is None
+        if is_first and (now := time.monotonic()) >= self._hurry_from:
+            self._hurry_from = now + _HURRY_SECONDS
+            self.flusher.hurry()
 
     def _start_budget(self, share: float) -> None:
         agreement, first = None, self.steps.first
         if self._job.size > 1:
-            name = f"{zlib.crc32(self.writer.path.encode(errors='replace')):x}-{first}"
+            name = self._name_in_job()
             agreement = RankAgreement(self.watcher.job_store, name, self._job, self.boundary)
         self._budget = Budget(share, self.options.every, first, self.suspicion, agreement)
 
@@ -530,6 +582,8 @@ class Session:
         self.journal.scalar(step, "time", ended)
         self.journal.scalar(step, "recorded", float(recorded))
         self.journal.scalar(step, "skipped", float(any(skips)))
+        if self._has_bad_loss:
+            self._hurry_bad_loss()
 
     def _log(self, step: int, name: str, is_late: bool, first: float, *others: float) -> None:
         """Write a logged value once it is known, and report a loss that is not finite."""

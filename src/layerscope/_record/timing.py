@@ -25,16 +25,27 @@ class StepTimer:
 
     A step's time runs from the last lap of the step before to its own last lap. Without laps of the
     framework's, only the total and the recorder's share are written.
+
+    Attributes:
+        lapped_at: When the latest lap was taken.
+        knows_phases: Whether it has a `phase`.
     """
+
+    knows_phases = False
 
     def __init__(
         self, boundary: ErrorBoundary, journal: Journal, device_rows: PendingDeviceRows
     ) -> None:
         self._boundary, self._journal, self._device_rows = boundary, journal, device_rows
-        self._lapped_at, self._spent = perf_counter(), boundary.seconds
+        self.lapped_at, self._spent = perf_counter(), boundary.seconds
         self._seconds: Seconds = {RECORDER: 0.0}
         # Inside `sharing`, the steps that are complete.
         self._shared: list[int] | None = None
+
+    @property
+    def phase(self) -> str | None:
+        """What hooks have shown to be running: "forward", "backward" or "optimizer"."""
+        return None
 
     def lap(self, phase: str) -> float:
         """Charge the time since the last lap to a phase, less the recorder's share.
@@ -43,10 +54,10 @@ class StepTimer:
         once it returns.
         """
         now, spent, seconds = perf_counter(), self._boundary.seconds, self._seconds
-        elapsed, own = now - self._lapped_at, spent - self._spent
+        elapsed, own = now - self.lapped_at, spent - self._spent
         if not 0 <= own <= elapsed:
             own = min(max(own, 0.0), elapsed)
-        self._lapped_at, self._spent = now, spent
+        self.lapped_at, self._spent = now, spent
         seconds[phase] = seconds.get(phase, 0.0) + elapsed - own
         seconds[RECORDER] += own
         return own

@@ -41,6 +41,7 @@ class Tracking:
         frame: The frame that called the user's code. Frames outside it are no part of the training.
         paths: The runs that it has started.
         all_paths: Those runs, and the ones that the code recorded by itself, as an ordered set.
+        stop_reason: Once `stop` has run, why ``stop_on`` ended a training, if it did.
         refusal: The error that was raised into the code, if an option did not fit the model found.
         boundary: The error boundary around the search for models.
     """
@@ -49,6 +50,7 @@ class Tracking:
         self.frame: FrameType | None = None
         self.paths: list[str] = []
         self.all_paths: dict[str, None] = {}
+        self.stop_reason: str | None = None
         self.refusal: LayerscopeError | None = None
         self.boundary = ErrorBoundary(
             Journal(), lambda: self._sessions[-1].step if self._sessions else 0
@@ -78,6 +80,8 @@ class Tracking:
         sessions, self._sessions = self._sessions, []
         with ExitStack() as closing:
             for session in sessions:
+                if session.stopper.has_stopped:
+                    self.stop_reason = session.stopper.reason()
                 closing.callback(lifetime.close, session, ending_after(error))
 
     def say_where(self) -> None:
@@ -136,7 +140,10 @@ class Tracking:
         )
         if self._options.path is None:
             self._options = self._options.model_copy(update={"path": session.writer.path})
-        self._sessions = [*(other for other in self._sessions if other.is_open), session]
+        self._sessions = [
+            *(s for s in self._sessions if s.is_open or s.stopper.has_stopped),
+            session,
+        ]
         if session.writer.path not in self.paths:
             self.paths.append(session.writer.path)
         self._on_run(session.writer.path)

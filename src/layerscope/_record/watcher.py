@@ -60,6 +60,10 @@ class Watcher:
         """
         return kinds
 
+    def path_of(self, layer: object) -> str | None:
+        """Return the path of an object that is a layer of the watched models, and else None."""
+        return None
+
     def local_part(self, tensor: Any) -> Any:
         """Return this rank's values of a tensor, so that a metric runs no collective operation."""
         return tensor

@@ -236,6 +236,17 @@ class RowBuffer:
         is_own = row is not None and (row[at.STEP], row[at.SERIES]) == (step, series.index)
         return row if is_own else None
 
+    def last_rows(self, step: int, most: int) -> list[NDArray[np.float64]]:
+        """Return copies of a step's uncollected last rows, newest first, without a long wait."""
+        if not self._lock.acquire(timeout=1.0):
+            return []
+        try:
+            count = min(most, self.length - self.collected)
+            rows = [self.latest(back + 1).copy() for back in range(count)]
+        finally:
+            self._lock.release()
+        return [row for row in rows if row[at.STEP] == step and row[at.SERIES] >= 0]
+
     def add_packed(
         self, step: int, series: Series, call: int, packed: Packed, scale: float, seen: UnitHistory
     ) -> bool:

@@ -93,7 +93,7 @@ class Attempts:
             if attempt.number in unfinished:
                 words = words & {"failed"} if unclosed == "interrupted" else set()
             # One rank that failed or was interrupted decides the status of the whole attempt.
-            worst = (word for word in ("failed", "interrupted") if word in words)
+            worst = (word for word in ("failed", "interrupted", "stopped") if word in words)
             status = next(worst, min(words, default=unclosed))
             errors = (s.get("error") for s in own if s.get("status") == status)
             records.append(

@@ -197,7 +197,7 @@ class RunWriter:
             deadline = time.monotonic() + _BRIEF_SECONDS * (not outbox.is_behind())
         self._compactor.abandon()
         queue = TABLES
-        if status == "finished" and outbox.is_behind(TENSORS):
+        if status in ("finished", "stopped") and outbox.is_behind(TENSORS):
             # A run that reads as finished must be whole, and `send` takes this queue last.
             queue = TENSORS
             outbox.stop()

@@ -80,7 +80,7 @@ class LightningCallback(TrainerRecording, Callback):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Record the batch's logged metrics, if the trainer has counted a step.
+        """Record the logged metrics if the trainer has counted a step, and act on ``stop_on``.
 
         Args:
             trainer: The trainer.
@@ -95,6 +95,10 @@ class LightningCallback(TrainerRecording, Callback):
             self._log_current(trainer)
         elif not pl_module.automatic_optimization:
             self._count_hooked_update()
+        if self._must_stop():
+            # `should_stop` is ignored until these are reached: see `_FitLoop._can_stop_early`.
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = 0
+            trainer.should_stop = True
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         """Record the validation's logged metrics.

@@ -64,7 +64,7 @@ class TrainerRecording:
         known = [] if reason else list(optimizers)
         adapter = TorchAdapter({"": model}, known, options, TrainerLoop)
         self._session = session = startup.start_session(adapter, options, is_closed_by_trainer=True)
-        self._latest_path = session.writer.path
+        self._latest_path, session.stopper.is_left_to_trainer = session.writer.path, True
         if reason:
             session.steps.count_by_hand()
             what = "the optimizer's learning rates, state and skipped steps"
@@ -76,6 +76,10 @@ class TrainerRecording:
         if (session := self._session) and session.is_open:
             skip_to = TrainerLoop.of(session).skip_to
             session.boundary.guard("a skipped step", skip_to)(count + self._offset)
+
+    def _must_stop(self) -> bool:
+        """Tell whether ``stop_on`` asks the trainer to stop after the step that it has made."""
+        return self._session is not None and self._session.stopper.take()
 
     def _count_hooked_update(self) -> None:
         """Count an update that was made in the backward pass, unknown to the trainer."""

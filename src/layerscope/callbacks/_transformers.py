@@ -58,15 +58,17 @@ class TransformersCallback(TrainerRecording, TrainerCallback):
         self._begin(kwargs["model"], [kwargs["optimizer"]], state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Keep the run's step equal to the trainer's.
+        """Keep the run's step equal to the trainer's, and stop the trainer for ``stop_on``.
 
         Args:
             args: Unused.
             state: The trainer's state, with its ``global_step``.
-            control: Unused.
+            control: The trainer's flags.
             **kwargs: Unused.
         """
         self._keep_count(state.global_step)
+        if self._must_stop():
+            control.should_training_stop = True
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Record the trainer's logged metrics.

@@ -228,9 +228,14 @@ def test_the_manual_and_the_stored_runs_hold_the_same_parts(pytestconfig):
     for table in ("stats", "scalars", "events", "snapshots"):
         assert set(pq.read_schema(next((newest / "zarr" / table).iterdir())).names) <= words
     types = {name for view in views for name in view["events"]["type"]}
-    for name in ("miswired", "spiked", "light", "piped"):
+    for name in ("miswired", "spiked", "light", "piped", "hung"):
         types |= set(pq.read_table(newest / name / "events")["type"].to_pylist())
     assert types == set(re.findall(r"^\| `(\w+)` \|", page.split("### events")[1], re.MULTILINE))
+
+
+def test_a_stored_hang_is_still_found(copies):
+    (found,) = (f for f in diagnose(copies / "format-2" / "hung") if f.kind == "hang")
+    assert (found.step, found.layer, found.evidence["phase"]) == (2, "0", "forward")
 
 
 def test_a_stored_light_step_names_the_layer_of_its_nan(copies):

@@ -18,7 +18,7 @@ benchmarks.real_faults and benchmarks.instability score no worse.
 The subjects are `non_finite` (NaN and infinity), `gradients`, `updates`, `units` (dead and
 saturated), `scales` (inputs and activations), `outputs` (the last layer and the loss), `losses`,
 `skips` (updates that were left out), `rounding` (narrow formats), `loop`, `ranks`, `memory`,
-`timing` and `outcome` (crashes, and runs that learn nothing).
+`timing`, `hangs` and `outcome` (crashes, and runs that learn nothing).
 
 Those that read the signals are `instability` (attention and logits), `routing` and `adam`.
 

@@ -30,6 +30,8 @@ class FitProbe:
     def __init__(self, context: KerasContext, model: Any, wiring: KerasWiring | None) -> None:
         self._context, self._model, self._wiring = context, model, wiring
         self._trackers: dict[str, Any] = {}
+        # Whether each call of the train function is waited for.
+        self._waits = False
         self._begin = context.guard("a step", self._begin_batch)
         self._end = context.guard("Keras's logs", self._end_batch)
         self._track = context.guard("the loss", self._send_tracked)
@@ -96,19 +98,28 @@ class FitProbe:
         else:
             result = make(force=force)
         needs = [internals.JAX_STATE] * context.backend.stateless
-        if (
-            context.session.options.on_non_finite == "raise"
-            and check_features(context.session, *needs)
-        ) or (self._wiring and self._wiring.probes):
+        options = context.session.options
+        self._waits = bool(
+            (options.on_non_finite == "raise" and check_features(context.session, *needs))
+            or (self._wiring and self._wiring.probes)
+        )
+        if self._waits or options.stop_on:
             context.patches.wrap(model, "train_function", self._around_execution)
         return result
 
     def _around_execution(self, execute: Function, *args: Any) -> Any:
         """Run the train function, and then raise `NonFiniteError` if it met a NaN or infinity.
 
-        This is also where the probes run, between two steps.
+        This is also where the probes run and ``stop_on`` acts, between two steps.
         """
-        context, result = self._context, execute(*args)
+        context, stopper = self._context, self._context.session.stopper
+        if stopper.is_due and not _locals_of_fit(self._model):
+            stopper.check()  # Before `train_on_batch` gives its arrays up to the step.
+        result = execute(*args)
+        if stopper.is_due and _locals_of_fit(self._model) and stopper.take():
+            self._model.stop_training = stopper.is_left_to_trainer = True
+        if not self._waits:
+            return result
         context.session.catch_up()
         if context.handler.is_alarmed:
             if context.backend.stateless:  # The step has consumed the arrays that `fit` holds.

@@ -90,6 +90,10 @@ class KerasWatcher(Watcher):
     def to_array(self, tensor: Any) -> NDArray[Any]:
         return self._context.backend.to_array(tensor)
 
+    def path_of(self, layer: object) -> str | None:
+        found = self._context.layers.get(id(layer))
+        return found.path if found else None
+
     def catch_up(self) -> None:
         self._context.handler.renew(self._session)
         self._context.channel.catch_up()

@@ -39,6 +39,7 @@ class _LoaderTime(threading.local):
 
 
 _fetching = _LoaderTime()
+_PHASE_NAMES = {FORWARD: "forward", BACKWARD: "backward", OPTIMIZER: "optimizer"}
 
 
 class PhaseTimer(StepTimer):
@@ -46,6 +47,8 @@ class PhaseTimer(StepTimer):
 
     On an accelerator, the laps are also marked by device events, since the host runs ahead.
     """
+
+    knows_phases = True
 
     def __init__(self, session: Session) -> None:
         super().__init__(session.boundary, session.journal, session.device_rows)
@@ -59,6 +62,10 @@ class PhaseTimer(StepTimer):
         self._device: torch.device | None = None
         self._timeline: DeviceTimeline | None = None
         self._lap_device = session.boundary.guard("the step's time", DeviceTimeline.lap)
+
+    @property
+    def phase(self) -> str | None:
+        return _PHASE_NAMES.get(self._running or "")
 
     def attach(self, undo: ExitStack) -> None:
         """Wrap autograd's backward entry point and the data loader's iterator, process-wide."""

@@ -306,6 +306,10 @@ class TorchWatcher(Watcher):
         narrow = self._rank.narrow if self._rank else None
         return narrow(step, kinds) if narrow else kinds
 
+    def path_of(self, layer: object) -> str | None:
+        found = self.registry.structure.layers.get(id(layer))
+        return found.path if found else None
+
     def local_part(self, tensor: Any) -> Any:
         return local_values(tensor) if self._rank else tensor
 
@@ -537,6 +541,7 @@ class TorchWatcher(Watcher):
             self.end_survey()
             if pipeline is None or not pipeline.continues_batch(probe):
                 self.steps.complete_call()
+        session.stopper.check()
         self.timer.begin_forward()
         self.steps.open()
         if pipeline is not None:
@@ -771,6 +776,7 @@ class TorchWatcher(Watcher):
         self._spike_guard.check_progress(optimizer)
         if self.policy.ends_at_once:
             self.steps.end()
+        self.session.stopper.check()
 
     def _on_scaled(self, scaler: GradScaler) -> None:
         """Note the loss scale, so that the gradients of activations can be recorded unscaled."""

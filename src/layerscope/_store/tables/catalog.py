@@ -51,6 +51,8 @@ class Catalog:
     replaced_steps: set[int] = field(default_factory=set)
     # By step, why `on_spike` or `on_non_finite` had its update left out.
     skips: dict[int, Record] = field(default_factory=dict)
+    # By step and rank, the latest that is known of each hang.
+    hangs: dict[tuple[int, int], Record] = field(default_factory=dict)
     gaps: list[Record] = field(default_factory=list)
     unobserved: list[Record] = field(default_factory=list)
     # By type, the events of the loss, data and loop records and of the probes, of one rank.
@@ -91,6 +93,8 @@ class Catalog:
                     self.wiring[event].append((step, data))
             case "skip":
                 self.skips.setdefault(step, data)
+            case "hang":
+                self.hangs[step, rank] = data
             case "gap":
                 self._add_gap({"first_step": step, **data})
             case "unobserved" if data not in self.unobserved:
