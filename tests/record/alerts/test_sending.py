@@ -38,6 +38,7 @@ def test_a_finding_that_drifts_goes_out_once_and_a_nan_is_never_swallowed():
     assert kinds(publish([finding(layer="a", step=3, consequences=(stall,))])) == ["dead_units"]
     assert publish([finding(layer="b", step=2, message="More."), stall]) == []
     assert publish([finding("overfitting", "info")]) == []
+    assert kinds(publish([finding("non_finite", "warning")])) == ["non_finite"]
     assert publish([finding(severity="error", consequences=(stall, nan))]) == [nan]
     assert publish([nan]) == []
 
@@ -77,10 +78,10 @@ def test_a_logged_nan_waits_for_neither_the_flush_nor_a_slow_diagnosis(path, mon
     assert [(each.kind, each.step) for each in seen] == [("non_finite", 3)]
 
 
-def test_a_skipped_nan_is_no_alert_and_stops_nothing(path):
+def test_a_skipped_nan_is_no_error_and_stops_nothing(path):
     training, seen = Training(), []
     options = {"on_non_finite": "skip", "stop_on": "error", "on_finding": seen.append}
-    with pytest.warns(), layerscope.watch(*training.parts, path=path, quiet=True, **options) as rec:
+    with layerscope.watch(*training.parts, path=path, quiet=True, **options) as rec:
         for factor in (1.0, math.nan, 1.0):
             training.run(rec, 1 if math.isnan(factor) else 5, factor)
             rec.flush()

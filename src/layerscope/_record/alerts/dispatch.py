@@ -107,14 +107,21 @@ class Dispatcher:
     def _news_in(self, finding: Finding) -> Iterator[Finding]:
         if finding.severity == "info":
             return
-        is_new = finding.kind not in self._told
+        is_new = _key(finding) not in self._told
         if is_new:
-            self._told.add(finding.kind)
+            self._told.add(_key(finding))
             yield finding
         for effect in finding.consequences:
             # A new finding lists its effects. Of the later ones, only an error is worth an alert.
-            is_grave = effect.kind == "non_finite" or (effect.severity == "error" and not is_new)
-            if effect.kind not in self._told and effect.severity != "info" and (is_new or is_grave):
-                self._told.add(effect.kind)
+            is_grave = effect.severity == "error" and (effect.kind == "non_finite" or not is_new)
+            is_told = effect.severity == "info" or _key(effect) in self._told
+            if not is_told and (is_new or is_grave):
+                self._told.add(_key(effect))
                 if is_grave:
                     yield effect
+
+
+def _key(finding: Finding) -> str:
+    # The warning of a NaN whose update was skipped must not stand for one that does harm later.
+    is_skipped = finding.kind == "non_finite" and finding.severity != "error"
+    return "skipped" * is_skipped + finding.kind
