@@ -85,7 +85,7 @@ class Stopper:
     def ending(self, seen: Ending) -> Ending:
         """Return the run's ending, given the one that the program showed."""
         if self.has_stopped and seen.error in _OWN_ERRORS:
-            return Ending("stopped", self._finding and self._finding.kind)
+            return Ending("stopped", self._finding.kind if self._finding else None)
         return seen
 
     def close(self) -> None:
