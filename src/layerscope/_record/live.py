@@ -24,6 +24,7 @@ from layerscope._store.outbox.outbox import TABLES, OutboxFolder
 from layerscope._store.reader import RunReader
 from layerscope._system.limits import trim_heap
 from layerscope._util.arrow import values_of
+from layerscope._util.loss_names import loss_name
 
 # The share of one core that the checks may use.
 _CPU_SHARE = 0.002
@@ -196,7 +197,8 @@ def _first_non_finite_step(stats: pa.Table | None, scalars: pa.Table) -> int | N
     """Return the first step with a non-finite loss, weight, update or applied gradient."""
     steps = []
     if scalars and (odd := np.flatnonzero(~np.isfinite(values_of(scalars, "value")))).size:
-        steps = [row["step"] for row in scalars.take(odd).to_pylist() if row["name"] == "loss"]
+        loss = loss_name(scalars["name"].unique().to_pylist())
+        steps = [row["step"] for row in scalars.take(odd).to_pylist() if row["name"] == loss]
     if stats and (bad := np.flatnonzero(values_of(stats, "nans") + values_of(stats, "infs"))).size:
         skips = scalars.filter(pc.equal(scalars["name"].cast(pa.string()), "skipped")).to_pylist()
         skipped = [row["step"] for row in skips if row["value"]]
