@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from layerscope._api.compare_models import compare_models
     from layerscope._api.diagnose import diagnose
     from layerscope._api.files import load, save, warm_start
+    from layerscope._api.list_runs import list_runs
     from layerscope._api.profile import profile, summarize
     from layerscope._api.run import Run, open_run
     from layerscope._api.tap import tap
@@ -52,6 +53,7 @@ __all__ = [
     "diagnose",
     "find_batch_size",
     "find_learning_rate",
+    "list_runs",
     "load",
     "open_run",
     "profile",
@@ -81,6 +83,7 @@ _HOMES = {
     "diagnose": "_api.diagnose",
     "find_batch_size": "_api.advise",
     "find_learning_rate": "_api.advise",
+    "list_runs": "_api.list_runs",
     "load": "_api.files",
     "open_run": "_api.run",
     "profile": "_api.profile",

@@ -15,6 +15,7 @@ opening.py         creates a run, resumes one, or joins the attempt of another r
 claims.py          the lock or heartbeat that keeps a second writer out
 checked_folder.py  checks before each write that the run was not moved or replaced
 attempts.py        which steps each attempt keeps, and how it ended
+search.py          `RunSearch`: finds the runs under a folder or URL
 incidents.py       the file that keeps a step in which a NaN or infinity appeared
 notices.py         warnings for the user, such as the one about a run's size
 filesystem/        files on a disk or in an object store, behind one interface
