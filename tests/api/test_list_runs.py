@@ -1,13 +1,18 @@
 """`list_runs` and ``layerscope list``, on a folder with every kind of run."""
 
+import csv
+import io
+import json
 import math
 import shutil
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import layerscope
-from tests.store.sweep import build_sweep, record
+from layerscope._cli import app
+from tests.store.sweep import MARKUP, build_sweep, record
 from tests.support.paths import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerscope.LayerscopeWarning")
@@ -101,3 +106,59 @@ def test_runs_in_an_object_store(s3):
     assert runs[["path", "name", "steps"]].to_numpy().tolist() == [
         [f"{url}/{name}", name, 12] for name in ("a", "b/c")
     ]
+
+
+def command(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "80"})
+    assert result.exit_code == status, result.output
+    return result.stdout if status < 2 else result.stderr
+
+
+def test_the_command_fits_80_columns_and_drops_no_setting(folder):
+    text = command("list", folder)
+    assert max(map(len, text.splitlines())) <= 80
+    assert text.startswith("10 runs, 7 with a finding")
+    assert "deep/er/nan: non_finite" in text
+    assert f"seed={2**63 + 1}" in text
+    assert "batch_size" not in text
+    assert "batch_size=32" in command("list", folder, "--all-settings")
+
+
+def test_the_command_sorts_with_what_is_missing_last(folder):
+    def order(*options):
+        runs = json.loads(command("list", folder, "--json", "--sort", *options))["runs"]
+        return [run["run"] for run in runs]
+
+    assert order("lr", "--descending")[:3] == ["deep/er/nan", "lr-10", "lr-2"]
+    assert order("lr")[-2:] == ["garbled", "lost manifest"]
+    assert order("val_loss", "--descending")[0] == "lr-2"
+    assert "Did you mean 'val_loss'" in command("list", folder, "--sort", "valloss", status=2)
+
+
+def test_csv_keeps_text_as_text_and_nan_apart_from_missing(folder):
+    rows = {
+        row["run"]: row for row in csv.DictReader(io.StringIO(command("list", folder, "--csv")))
+    }
+    assert (rows["lr-10"]["note"], rows["lr-10"]["seed"]) == (f"'{MARKUP}", str(2**63 + 1))
+    assert (rows["deep/er/nan"]["val_loss"], rows["lr-10"]["val_loss"]) == ("nan", "")
+
+
+def test_the_command_on_an_empty_folder(tmp_path):
+    assert json.loads(command("list", tmp_path, "--json")) == {"runs": []}
+    assert command("list", tmp_path, "--csv").startswith('"run","path"')
+
+
+def test_a_comparison_begins_with_the_settings_that_differ(tmp_path):
+    same = {"batch_size": 32, "clip": math.nan}
+    record(a := tmp_path / "a", hparams=same | {"lr": 0.1, "fused": True, "epochs": 1})
+    record(b := tmp_path / "b", hparams=same | {"lr": 0.1000001, "fused": 1, "epochs": 1.0, "x": 2})
+    result = layerscope.compare(layerscope.open_run(a), layerscope.open_run(b))
+    assert result.settings == {"lr": (0.1, 0.1000001), "fused": (True, 1), "x": (None, 2)}
+    assert result.passed
+    texts = [repr(result), result._repr_html_(), command("compare", a, b)]
+    for name in ("out.html", "out.md"):
+        command("compare", a, b, "--report", tmp_path / name)
+        texts.append((tmp_path / name).read_text())
+    for text in texts:
+        assert "batch_size" not in text
+        assert "1000001" in text.partition("fc0")[0]

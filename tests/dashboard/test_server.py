@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from typer.testing import CliRunner
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 from layerscope._cli import app
 from layerscope._dashboard import server
 from tests.dashboard.serving import Client, serve, unpack
+from tests.store import sweep
 from tests.store.synthetic import new_writer, stats
 
 
@@ -149,8 +151,9 @@ def test_what_cannot_start_says_why(site, tmp_path):
         port = str(taken.getsockname()[1])
         for place, words in (
             (root, f"Port {port} is in use"),
-            (tmp_path, "holds no runs"),
-            (tmp_path / "none", "does not exist"),
+            # These two get as far as the port, since runs may yet appear in them.
+            (tmp_path, "is in use"),
+            (tmp_path / "none", "is in use"),
             (root / "good" / "run.json", "is a file"),
             (root / "broken", "is damaged"),
         ):
@@ -178,3 +181,23 @@ def test_the_command_serves_the_usual_folder_and_stops_on_ctrl_c(tmp_path):
     finally:
         process.kill()
     assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+
+def test_a_verdict_does_not_outlive_the_state_of_its_run(tmp_path):
+    def listed(**options):
+        return next(run for run in client.get("runs", **options)["runs"] if run["id"] == "live")
+
+    def diagnosed():
+        deadline = time.monotonic() + 60
+        while not (row := listed(findings=1))["verdict"]:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        return row["status"], row["finding"]
+
+    record(tmp_path / "older")
+    writer = sweep.record(tmp_path / "live", status=None)
+    with serve(tmp_path) as client:
+        assert listed()["verdict"] is None
+        assert diagnosed() == ("running", None)
+        writer.close("failed", "ValueError")
+        assert diagnosed() == ("failed", "crashed")

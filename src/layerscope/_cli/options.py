@@ -1,11 +1,21 @@
 """Arguments that several commands share."""
 
+import os
 from typing import Annotated
 
 import typer
 
 from layerscope._errors import UsageError
 
+USUAL_FOLDER = "layerscope-runs"
+
+RunsFolder = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[DIR]",
+        help=f"A run, or a folder or URL that holds runs. Default: {USUAL_FOLDER}, or else here.",
+    ),
+]
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder or URL.")]
 ScriptCommand = Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...")]
 IsModule = Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name.")]
@@ -38,6 +48,12 @@ Scheduler = Annotated[
     typer.Option("--scheduler", metavar="ADDRESS", help="Do the work on this Dask cluster."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def folder_or_usual(path: str | None) -> str:
+    if path is None:
+        return USUAL_FOLDER if os.path.isdir(USUAL_FOLDER) else "."
+    return path
 
 
 def parse_storage_options(pairs: list[str] | None) -> dict[str, str] | None:

@@ -9,22 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from layerscope._cli.options import StorageOptions, parse_storage_options
+from layerscope._cli.options import (
+    RunsFolder,
+    StorageOptions,
+    folder_or_usual,
+    parse_storage_options,
+)
 from layerscope._cli.output import print_stderr
 from layerscope._errors import StorageError
 
 if TYPE_CHECKING:
     from layerscope._dashboard.run_index import RunIndex
 
-USUAL_FOLDER = "layerscope-runs"
-
-RunsFolder = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[DIR]",
-        help=f"A run, or a folder or URL that holds runs. Default: {USUAL_FOLDER}, or else here.",
-    ),
-]
 Port = Annotated[
     int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 picks a free one.")
 ]
@@ -43,9 +39,7 @@ def ui(
     """Look at runs in a browser, live or finished."""
     from layerscope._dashboard.run_index import RunIndex
 
-    if path is None:
-        path = USUAL_FOLDER if os.path.isdir(USUAL_FOLDER) else "."
-    index = RunIndex(path, parse_storage_options(storage))
+    index = RunIndex(folder_or_usual(path), parse_storage_options(storage))
     index.check()
     serve(index, host, port)
 
@@ -64,6 +58,8 @@ def serve(index: "RunIndex", host: str, port: int) -> None:
             signal.signal(stop, signal.default_int_handler)
         serving.start()
         print_stderr(f"Serving {index.path} at {server.url} (Ctrl-C stops it)")
+        if not index.ids:
+            print_stderr("It holds no runs yet. They are shown as they appear.")
         while serving.is_alive():
             serving.join(0.5)
         raise StorageError("The server has stopped, for the reason given above.")

@@ -1,6 +1,6 @@
 """`Comparison`, the result of comparing tensors, runs or models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -9,7 +9,8 @@ import pandas as pd
 
 from layerscope._render.display import Displayable
 from layerscope._render.document import Block, Document, Facts, Styled, Table
-from layerscope._util.text import counted, layer_name, printable_lines
+from layerscope._util.settings import setting_text
+from layerscope._util.text import counted, layer_name, listed, printable_lines
 
 ArrayPair: TypeAlias = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 _MOST_LISTED = 10
@@ -53,6 +54,8 @@ class Comparison(Displayable):
         table: A DataFrame with one row for each tensor, with its ``name``, ``status``, ``passed``
             and ``reason``, and then its measurements.
         first_divergence: The first failure, or None.
+        settings: For two runs, each hyperparameter that differs, with its value in the target and
+            in the reference. None stands for one that a run lacks. They never fail a comparison.
         notes: How the two sides were matched, and what was left out.
         target: A description of the side that was checked.
         reference: A description of the side that it should match.
@@ -74,9 +77,11 @@ class Comparison(Displayable):
         target: str = "target",
         reference: str = "reference",
         arrays: Callable[[str], ArrayPair | None] | None = None,
+        settings: Mapping[str, tuple[Any, Any]] | None = None,
     ) -> None:
         self.table = table
         self.first_divergence = first_divergence
+        self.settings = dict(settings or {})
         self.notes = tuple(notes)
         self.target, self.reference = target, reference
         self._fetch = arrays
@@ -97,6 +102,9 @@ class Comparison(Displayable):
     def __repr__(self) -> str:
         """Say the same as `_document` in lines that are never wrapped, for logs and assertions."""
         lines = [self._verdict()]
+        if self.settings:
+            pairs = ["{} {} against {}".format(*row) for row in self._setting_rows()]
+            lines.append(f"Settings that differ: {listed(pairs, _MOST_LISTED, str)}")
         if self.first_divergence is not None:
             lines.append(f"First divergence: {self.first_divergence}")
         failures = [row for row in self.table.to_dict("records") if not row["passed"]]
@@ -116,7 +124,8 @@ class Comparison(Displayable):
     def _document(self) -> Document:
         facts = [("Target", self.target), ("Reference", self.reference)]
         facts.append(("First divergence", str(self.first_divergence or "")))
-        blocks: list[Block] = [Facts(facts + [("Note", n) for n in self.notes[:_MOST_LISTED]])]
+        blocks: list[Block] = self._setting_blocks()
+        blocks.append(Facts(facts + [("Note", n) for n in self.notes[:_MOST_LISTED]]))
         failures = self.table[~self.table["passed"].astype(bool)]
         if len(failures) > 1:
             columns = [name for name in ("name", "kind", "status", "reason") if name in failures]
@@ -125,6 +134,14 @@ class Comparison(Displayable):
         if len(failures) > _MOST_LISTED:
             blocks.append(Styled(f"and {len(failures) - _MOST_LISTED:,} more; see .table"))
         return Document(self._verdict(), blocks, "good" if self.passed else "error")
+
+    def _setting_rows(self) -> list[list[str]]:
+        return [[name, *map(setting_text, values)] for name, values in self.settings.items()]
+
+    def _setting_blocks(self) -> list[Block]:
+        """Return the table of the settings that differ, with which every view begins, if any do."""
+        header = ["setting that differs", "target", "reference"]
+        return [Table(header, self._setting_rows())] if self.settings else []
 
     def _verdict(self) -> str:
         """Return the first line of every view, which counts the tensors by their status."""

@@ -6,7 +6,8 @@ same answers inside the page. This is the only package that turns arrays into JS
 
 - ``server.py``: the routes, and the server that listens on a port.
 - ``access.py``: who may ask, and which files may be read.
-- ``run_index.py``: finds the runs under a folder, keeps some open, and puts pictures first.
+- ``run_index.py``: opens the runs under a folder, keeps some open, and puts pictures first.
+- ``run_list.py``: the list of runs, whose losses and findings are read in the background.
 - ``answers.py``: ``RunAnswers``, which answers each route for one run, and the answers' JSON.
 - ``findings.py``: the diagnosis of a run, and where two runs first differ.
 - ``snapshots.py``: pictures of stored tensors.

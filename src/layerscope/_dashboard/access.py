@@ -13,7 +13,8 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from layerscope._errors import StorageError
-from layerscope._store.filesystem.folder import LocalFolder
+from layerscope._store.filesystem.folder import Folder, LocalFolder
+from layerscope._store.search import RunSearch, is_inside
 
 _HEADERS = {
     "content-security-policy": (
@@ -99,11 +100,6 @@ class AccessGuard:
 _OUTSIDE = "it leads outside the folder that is served"
 
 
-def is_inside(path: str, root: str) -> bool:
-    """Whether a path, with its links followed, lies within ``root``, which must have no links."""
-    return os.path.join(os.path.realpath(path), "").startswith(os.path.join(root, ""))
-
-
 class ConfinedFolder(LocalFolder):
     """A local run's folder whose links and stored paths cannot lead out of the served folder."""
 
@@ -131,3 +127,17 @@ class ConfinedFolder(LocalFolder):
         if not is_inside(os.path.join(self.path, name), self._root):
             raise PermissionError(_OUTSIDE)
         return name
+
+
+class ConfinedSearch(RunSearch):
+    """A search that finds and opens nothing outside the served folder."""
+
+    def enters(self, entry: os.DirEntry[str]) -> bool:
+        # A link leads outside, or else to a run that is found anyway. A name that is not valid text
+        # cannot go into a URL.
+        return not entry.is_symlink() and entry.name.encode(errors="ignore").decode() == entry.name
+
+    def folder(self, run: str) -> Folder:
+        if self.root.remote:
+            return super().folder(run)
+        return ConfinedFolder(self.location(run), os.path.realpath(self.path))

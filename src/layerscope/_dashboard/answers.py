@@ -23,7 +23,6 @@ from layerscope._stats.signals import SIGNALS
 from layerscope._store.reader import RunReader
 from layerscope._store.snapshots.backend import INDEXES
 from layerscope._store.tables.missing_ranks import missing_ranks, name_ranks
-from layerscope._util.loss_names import loss_name
 from layerscope._util.strict_json import plain
 
 if TYPE_CHECKING:
@@ -202,19 +201,6 @@ class RunAnswers:
                 # The statistics are still worth showing.
                 self.reader.damaged[INDEXES] = str(error)
         return self._stored[1]
-
-
-def progress_of(reader: RunReader) -> Answer:
-    """Return a run's first and last step and its latest loss, for the list of runs."""
-    files = RunFiles.of(reader)
-    first, last = files.span() or (None, None)
-    steps = slice(min((file.first_step for file in files.scalars[-3:]), default=0), None)
-    rows = reader.read("scalars", columns=["step", "name", "value"], kinds=["user"], steps=steps)
-    name = loss_name(rows["name"].unique().to_pylist())
-    columns = zip(*rows.to_pydict().values(), strict=True)
-    losses: dict[int, float] = {step: value for step, label, value in columns if label == name}
-    loss = losses[max(losses)] if losses else None
-    return plain({"first_step": first, "last_step": last, "loss": loss})
 
 
 def as_answer(result: Curve | Heatmap | Distribution) -> Answer:

@@ -1,35 +1,28 @@
-"""Finds and opens the runs under the folder or URL that the dashboard serves.
+"""Opens the runs under the folder or URL that the dashboard serves.
 
 It also schedules their reading: slow work waits while someone is waiting for a picture.
 """
 
-import os
-import posixpath
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
 
-from layerscope._dashboard.access import ConfinedFolder, is_inside
-from layerscope._dashboard.answers import Answer, RunAnswers, progress_of
+from layerscope._dashboard.access import ConfinedFolder, ConfinedSearch
+from layerscope._dashboard.answers import Answer, RunAnswers
+from layerscope._dashboard.run_list import RunList
 from layerscope._errors import LayerscopeError, NotFoundError
 from layerscope._query.cache import GridCache
 from layerscope._query.outline import RunFiles
-from layerscope._store.filesystem.folder import Folder, open_folder
-from layerscope._store.manifest import MANIFEST
+from layerscope._store.filesystem.folder import Folder
 from layerscope._store.reader import RunReader
+from layerscope._store.search import ROOT_ID
 
-ROOT_ID = "."
-_DEPTH = 4
-_MOST_FOLDERS = 5000
 _MOST_OPEN = 16
-# How long one listing may spend on reading the runs' steps and losses.
-_DETAILS_SECONDS = 0.5
-_SKIPPED = ("node_modules", "__pycache__", "site-packages")
 # After warming the cache for a live run, pause for this many times as long as that took.
 _WARMING_PAUSE_FACTOR = 10
 # A page that never stops asking must not hold slow work up for ever.
@@ -90,68 +83,48 @@ class RunIndex:
 
     Attributes:
         path: The folder or URL that is served.
+        ids: The runs that the latest search found.
         pictures: The priority of the requests for pictures, which go first.
         diagnoses: The priority of diagnoses and comparisons, which go before warming the cache.
     """
 
     def __init__(self, path: str, storage_options: Mapping[str, Any] | None = None) -> None:
-        self._root = open_folder(path, storage_options)
-        self.path = self._root.path
-        self._real_path = os.path.realpath(self.path)
+        self._search = ConfinedSearch(path, storage_options)
+        self.path = self._search.path
         self.pictures, self.diagnoses = PriorityLevel(), PriorityLevel()
         self._cache = GridCache()
         self._open: OrderedDict[str, RunAnswers] = OrderedDict()
-        # The listing's rows of runs that have ended, each after the state for which it holds.
-        self._rows: dict[str, tuple[object, Answer]] = {}
-        self._remote_folders: dict[str, Folder] = {}
+        self._list = RunList(
+            self._search, lambda folder: BackgroundReader(folder, self.pictures, self.diagnoses)
+        )
         self._lock, self._warming = threading.Lock(), threading.Lock()
         # The run that was warmed last, its files then, and when it may be warmed again.
         self._warmed: tuple[object, object, float] = (None, None, 0.0)
-        self._ids = self._search()
+        self.ids = self._search.find()
 
     def check(self) -> None:
-        """Raise an error that says why, if there is no run to show."""
-        if self._ids == [ROOT_ID]:
+        """Raise an error that says why, if the path is a file or one run that cannot be read."""
+        self._search.check(may_be_absent=True)
+        if self.ids == [ROOT_ID]:
             self.open(ROOT_ID)
-        elif not self._ids:
-            if self._root.is_file():
-                problem = "is a file. Give a run's folder, or one that holds runs."
-            elif not self._root.remote and not os.path.isdir(self.path):
-                problem = "does not exist. Give a run's folder, or one that holds runs."
-            else:
-                problem = (
-                    f"holds no runs, down to {_DEPTH} levels. Give the path that was passed to "
-                    "watch(), or make a run with `layerscope demo`."
-                )
-            raise NotFoundError(f"{self.path} {problem}")
 
-    def runs(self) -> Answer:
-        """Search again, and return the list of runs, newest first.
-
-        Reading their steps and losses has a time limit, so among very many runs, the older ones get
-        theirs in later answers.
-        """
-        self._ids = self._search()
-        listed = [self._listed(run) for run in self._ids]
-        listed.sort(key=lambda pair: pair[0]["created"] or "", reverse=True)
-        deadline = time.thread_time() + _DETAILS_SECONDS
-        for row, reader in listed:
-            if reader and time.thread_time() < deadline:
-                self._add_details(row, reader)
-        rows = [row for row, _ in listed]
-        return {"root": self.path, "runs": rows}
+    def runs(self, diagnose: bool) -> Answer:
+        """Search again, and return the list of runs, as `RunList.answer` does."""
+        self.ids = self._search.find()
+        # The page opens a lone run at once, and has no use for its row.
+        return self._list.answer(self.ids, diagnose and len(self.ids) > 1)
 
     def name(self, run: str) -> str:
         """Return the name to show for a run's id."""
-        return posixpath.basename(self.path.replace("\\", "/")) or run if run == ROOT_ID else run
+        return self._search.name(run)
 
     def open(self, run: str) -> RunAnswers:
         """Return the answers for a run's id, opening the run if it is not open yet."""
-        if run not in self._ids:
-            self._ids = self._search()
-            if run not in self._ids:
+        if run not in self.ids:
+            self.ids = self._search.find()
+            if run not in self.ids:
                 raise NotFoundError(f"There is no run {run!r:.200} in {self.path}.")
-        folder = self._folder(run)
+        folder = self._search.folder(run)
         reader = RunReader(folder)
         # Requests come several at a time, and each splits its own work.
         reader.uses_threads = False
@@ -191,80 +164,3 @@ class RunIndex:
                     self._warmed = answers, files, time.monotonic() + pause
         finally:
             self._warming.release()
-
-    def _folder(self, run: str) -> Folder:
-        """Return the folder of a run's id. A local one is confined to the served folder."""
-        if not self._root.remote:
-            return ConfinedFolder(os.path.join(self.path, run), self._real_path)
-        if run == ROOT_ID:
-            return self._root
-        if run not in self._remote_folders:
-            url = f"{self.path}/{run}"
-            self._remote_folders[run] = open_folder(url, self._root.storage_options)
-        return self._remote_folders[run]
-
-    def _search(self) -> list[str]:
-        """Return the ids of the runs, searching breadth first to a limited depth."""
-        found, pending, budget = [], deque([""]), _MOST_FOLDERS
-        while pending and (budget := budget - 1):
-            directory = pending.popleft()
-            is_run, inner = self._look_in(directory)
-            if is_run:
-                found.append(directory or ROOT_ID)
-            elif not directory or directory.count("/") + 1 < _DEPTH:
-                wanted = (name for name in inner if name[:1] not in "." and name not in _SKIPPED)
-                pending.extend(posixpath.join(directory, name) for name in sorted(wanted))
-        return found
-
-    def _look_in(self, directory: str) -> tuple[bool, list[str]]:
-        """Return whether a directory is a run, and the folders in it."""
-        if self._root.remote:
-            sizes = self._root.list(directory)
-            return MANIFEST in sizes, [name for name, size in sizes.items() if not size]
-        try:
-            with os.scandir(os.path.join(self.path, directory)) as listing:
-                entries = list(listing)
-            inner = [
-                entry.name
-                for entry in entries
-                if entry.is_dir()
-                and (not entry.is_symlink() or is_inside(entry.path, self._real_path))
-                # A name that is not valid text cannot go into a URL.
-                and entry.name.encode(errors="ignore").decode() == entry.name
-            ]
-        except OSError:
-            return False, []
-        return any(entry.name == MANIFEST for entry in entries), inner
-
-    def _listed(self, run: str) -> tuple[Answer, RunReader | None]:
-        """Return a run's row in the list, and a reader if the row still lacks its steps and
-        loss.
-        """
-        row: Answer = {"id": run, "name": self.name(run), "status": "damaged"}
-        row |= dict.fromkeys(("created", "first_step", "last_step", "loss"))
-        try:
-            reader = RunReader(self._folder(run))
-            state, known = self._rows.get(run, (None, row))
-            if state == _run_state(reader):
-                return known, None
-            created = reader.manifest.get("created")
-            row["created"] = created if isinstance(created, str) else None
-            return row | {"status": reader.status()}, reader
-        except (LayerscopeError, OSError) as error:
-            return row | {"error": str(error)}, None
-
-    def _add_details(self, row: Answer, reader: RunReader) -> None:
-        """Add a run's steps and loss to its row, and remember the row if the run has ended."""
-        try:
-            state = _run_state(reader)
-            row |= progress_of(reader)
-        except (LayerscopeError, OSError) as error:
-            row |= {"status": "damaged", "error": str(error)}
-        else:
-            if row["status"] != "running":
-                self._rows[row["id"]] = state, row
-
-
-def _run_state(reader: RunReader) -> object:
-    """Return a value that changes if a run that has ended is resumed or replaced."""
-    return reader.manifest, len(reader.attempts.in_view())

@@ -63,7 +63,7 @@ def create_app(index: RunIndex, host: str, token: str | None) -> ASGIApp:
 def _answer(index: RunIndex, route: str, given: dict[str, str]) -> Answer:
     """Return the answer to one API route, given the URL's parameters."""
     if route == "runs":
-        return index.runs()
+        return index.runs(diagnose="findings" in given)
     if route not in ("run", "findings", "divergence", "tag", "tensor", *QUERY_ROUTES):
         raise HTTPException(404)
     if route in ("findings", "divergence"):

@@ -19,9 +19,9 @@ from layerscope._util.text import printable, printable_lines
 _STYLES = {"error": "red", "warning": "yellow", "good": "green", "info": "", "dim": "dim"}
 # Plain text is not wrapped, since nobody knows how wide its reader's window is.
 _UNLIMITED_WIDTH = 1_000_000
-_GAP = 2
+GAP = 2
 # Columns are dropped until a table's first column, which holds the names, has this much room.
-_NARROWEST_NAME = 24
+NARROWEST_NAME = 24
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class TerminalView:
         if verdict:
             yield Text(printable(verdict), f"bold {_STYLES[self.document.tone]}")
             if blocks:
-                yield Padding(TerminalView(Document("", blocks)), (0, 0, 0, _GAP), expand=False)
+                yield Padding(TerminalView(Document("", blocks)), (0, 0, 0, GAP), expand=False)
             return
         for index, block in enumerate(blocks):
             if index and (_stands_apart(block) or _stands_apart(blocks[index - 1])):
@@ -62,7 +62,7 @@ def _draw(block: Block, console: Console, options: ConsoleOptions) -> Iterator[R
             yield _text(block)
         case Facts():
             columns = Column(style="dim", no_wrap=True), Column(overflow="fold")
-            grid = Grid.grid(*columns, padding=(0, _GAP))
+            grid = Grid.grid(*columns, padding=(0, GAP))
             for pair in block.shown:
                 grid.add_row(*map(_text, pair))
             yield grid
@@ -86,7 +86,7 @@ def _draw_table(
     header = [Text(printable_lines(title.split("\n"))) for title in table.header]
     rows = [list(map(_text, row)) for row in table.rows]
     widths = _column_widths([header, *rows], table.droppable, options.max_width)
-    grid = Grid(box=None, pad_edge=False, padding=(0, _GAP, 0, 0))
+    grid = Grid(box=None, pad_edge=False, padding=(0, GAP, 0, 0))
     for index, (title, width) in enumerate(zip(header, widths, strict=False)):
         side: JustifyMethod = "right" if index in table.numeric else "left"
         grid.add_column(title, justify=side, width=width, no_wrap=True)
@@ -101,7 +101,7 @@ def _draw_table(
             yield name
         yield Segments(lines[header_height + index])
         for detail in table.details[index] if table.details else ():
-            yield Padding(_text(Styled(detail)), (0, 0, 0, 2 * _GAP), expand=False)
+            yield Padding(_text(Styled(detail)), (0, 0, 0, 2 * GAP), expand=False)
 
 
 def _column_widths(rows: Sequence[Sequence[Text]], droppable: int, room: int) -> list[int]:
@@ -110,10 +110,10 @@ def _column_widths(rows: Sequence[Sequence[Text]], droppable: int, room: int) ->
         max(cell_len(line) for cell in column for line in cell.plain.split("\n"))
         for column in zip(*rows, strict=True)
     )
-    room -= sum(others) + _GAP * len(others)
+    room -= sum(others) + GAP * len(others)
     for _ in range(droppable):
-        if room < min(name, _NARROWEST_NAME):
-            room += others.pop() + _GAP
+        if room < min(name, NARROWEST_NAME):
+            room += others.pop() + GAP
     return [max(min(name, room), 1), *others]
 
 

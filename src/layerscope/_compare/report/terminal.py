@@ -49,6 +49,10 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
     return {
         "target": comparison.target,
         "reference": comparison.reference,
+        "settings": {
+            name: {"target": ours, "reference": theirs}
+            for name, (ours, theirs) in comparison.settings.items()
+        },
         "passed": comparison.passed,
         "first_divergence": first and dataclasses.asdict(first),
         "passing_tolerance": passing_tolerance(comparison.table),
@@ -83,6 +87,7 @@ class ComparisonView:
         comparison = self.comparison
         if self.level > VERDICT_ONLY:
             yield Facts([("target:", comparison.target), ("reference:", comparison.reference)])
+            yield from comparison._setting_blocks()
             if len(comparison.table):
                 yield from self._table()
             yield from (Styled(f"Note: {note}") for note in comparison.notes)

@@ -22,6 +22,7 @@ from layerscope._query.source import RunSource
 from layerscope._store.snapshots.reader import SnapshotReader
 from layerscope._store.tables.catalog import role_of
 from layerscope._util.patterns import matcher
+from layerscope._util.settings import differing
 from layerscope._util.text import counted, listed
 
 # The parts of a step, in the order in which each can affect the next.
@@ -105,8 +106,18 @@ def compare_runs(
             return None
         return array_pair(stored, label, step, statistics.outcomes[label].call)
 
+    ours, theirs = target.reader.hparams, reference.reader.hparams
+    if bool(ours) != bool(theirs):
+        notes.append(f"the {'reference' if ours else 'target'} has no settings to compare")
+    settings = {name: (ours.get(name), theirs.get(name)) for name in differing([ours, theirs])}
     return Comparison(
-        table, first, notes, target=target.path, reference=reference.path, arrays=arrays
+        table,
+        first,
+        notes,
+        target=target.path,
+        reference=reference.path,
+        arrays=arrays,
+        settings=settings,
     )
 
 

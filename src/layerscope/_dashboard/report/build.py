@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from layerscope._dashboard.answers import Answer, progress_of
+from layerscope._dashboard.answers import Answer
 from layerscope._dashboard.report.contents import ReportContents, ViewRequest
 from layerscope._dashboard.report.packing import pack, render_page, shrink_picture
+from layerscope._dashboard.run_list import describe_runs
+from layerscope._diagnose.finding import Finding
 from layerscope._errors import FormatError, NotRecordedError, UsageError
 from layerscope._query.outline import MOST_BUCKETS
 from layerscope._query.statistics import STATISTICS
 from layerscope._render.sharing import warn_of_values
 from layerscope._store.reader import RunReader
+from layerscope._views.sweeps.summary import RunSummary, with_findings, with_progress
 
 # The rest of 10 MB is for the page and the index.
 _DATA_BYTES = 9_300_000
@@ -91,7 +95,7 @@ def build_report(
 
     pictures = [piece.entry["kind"] for piece in budget.pieces if piece.entry["route"] == "tensor"]
     warn_of_values(len(pictures), pictures)
-    listing = {"root": runs[0].id, "runs": [_listing(run) for run in runs]}
+    listing = describe_runs(runs[0].id, {run.id: _summary(run) for run in runs})
     index = {"runs": listing, "entries": [piece.entry for piece in budget.pieces]}
     payload = {"index": pack("index", index), "pieces": [piece.text for piece in budget.pieces]}
     start = {key: run.id for key, run in zip(("run", "other"), runs, strict=False)}
@@ -257,8 +261,12 @@ def _divergence(run: ReportContents, other: ReportContents) -> Answer:
         return {"error": other.shareable(run.shareable(str(error)))}
 
 
-def _listing(run: ReportContents) -> Answer:
-    """Return a run's row in the list of runs."""
+def _summary(run: ReportContents) -> RunSummary:
+    """Return a run's row in the list of runs, from the diagnosis that the report has made."""
     reader = run.answers.reader
-    row = {"id": run.id, "name": run.id, "status": run.description["status"]}
-    return row | {"created": reader.manifest.get("created")} | progress_of(reader)
+    summary = RunSummary(run.id, run.id, run.description["status"], hparams=reader.hparams)
+    summary = with_progress(replace(summary, created=reader.manifest.get("created")), reader)
+    fields = ("kind", "severity", "layer", "step", "message")
+    findings = [Finding(**{key: each[key] for key in fields}) for each in run.findings["findings"]]
+    damaged = {name: run.shareable(reason) for name, reason in reader.damaged.items()}
+    return with_findings(summary, findings, damaged)

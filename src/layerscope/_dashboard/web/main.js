@@ -9,6 +9,7 @@
 //   source.js         gets an answer from the server, or in a report from embedded.js
 //   answer-cache.js   keeps recent answers
 //   embedded.js       answers the server's routes from the data inside a report
+//   run-query.js      filters and sorts the list of runs
 //   dom.js            builds elements
 //   format.js         formats numbers and names
 //   names.js          fits long names into little room
@@ -32,6 +33,7 @@ import { tensorView } from "./views/tensor.js";
 import { timingView } from "./views/timing.js";
 import { header, tabsOf } from "./widgets/header.js";
 import { focusSearch, treeElements, updateTree } from "./widgets/module-tree.js";
+import { settingsPanel } from "./widgets/settings.js";
 
 const VIEWS = {
   overview: overviewView,
@@ -54,6 +56,9 @@ let listing;
 let latestDraw = 0;
 let shown = {};
 
+/** Fetch the list of runs. The server diagnoses them all only while the list `isShown`. */
+const getListing = (isShown) => get("/api/runs", { findings: isShown ? 1 : null });
+
 /** Return the server's description of a run, which is fetched only once. */
 async function runDetails(id) {
   if (!details.has(id)) details.set(id, { ...(await get("/api/run", { run: id })), id });
@@ -62,16 +67,17 @@ async function runDetails(id) {
 
 /** Fetch all that the URL's state needs, and return the view's `content` and its `page`. */
 async function buildView(state) {
-  listing ??= await get("/api/runs");
+  listing ??= await getListing(state.run === undefined);
   const id = state.run ?? (listing.runs.length === 1 ? listing.runs[0].id : undefined);
-  if (id === undefined) return { content: runsView(listing, state) };
+  if (id === undefined) return { content: await runsView(listing, state) };
   // Named in the URL, so that it stays on show when a second run appears.
   if (state.run === undefined && !isReport) history.replaceState(null, "", hashWith({ run: id }));
   const ids = state.other == null ? [id] : [id, state.other];
   const [run, other] = await Promise.all(ids.map(runDetails));
   const view = choose(tabsOf(run), state.view);
   const page = await loadPage(state, view, run, other, draw);
-  return { page, ids, content: await VIEWS[view](page) };
+  const settings = other && view === "overview" && settingsPanel(listing, ids);
+  return { page, ids, content: [settings, ...(await VIEWS[view](page))] };
 }
 
 /** Return the content that takes the place of a view that failed. */
@@ -123,7 +129,7 @@ async function refresh(thorough) {
   if (ids && !thorough) return changed;
   const onShow = () => JSON.stringify(ids ? listing.runs.map(({ id }) => id) : listing);
   const before = onShow();
-  listing = await get("/api/runs");
+  listing = await getListing(!ids);
   return changed || onShow() !== before;
 }
 

@@ -10,7 +10,7 @@ import { findingOnShow } from "./widgets/findings.js";
 const BUCKETS = 500;
 
 /** Return the runs' `whole` range of steps, the `range` in view, and whether that is `zoomed`. */
-function stepRanges(state, runs) {
+export function stepRanges(state, runs) {
   const started = runs.filter((run) => run?.last_step != null);
   const whole = {
     first: started.length ? Math.min(...started.map((run) => run.first_step)) : 0,

@@ -1,5 +1,6 @@
 """The list of a folder's runs, for `list_runs`, ``layerscope list`` and the dashboard.
 
 - `summary`: `RunSummary`, which is one run's row.
-- `table`: the rows as records and as a DataFrame, with a column for each hyperparameter.
+- `table`: the rows as records, a DataFrame or an Arrow table, and their order.
+- `terminal`: what ``layerscope list`` prints.
 """

@@ -5,7 +5,7 @@ and `with_diagnosis`. A run that cannot be read is no error, but a row that says
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import numpy as np
 from layerscope._diagnose.finding import Finding, verdict_on
 from layerscope._errors import LayerscopeError
 from layerscope._query.outline import RunFiles
+from layerscope._store.filesystem.folder import Folder
 from layerscope._store.reader import RunReader
 from layerscope._store.search import RunSearch
 from layerscope._util.arrow import label_runs, to_numpy
@@ -35,6 +36,7 @@ class RunSummary:
         run: The run's name, which is its path within the folder that was searched.
         path: Its absolute path, or its URL.
         status: As in ``run.meta``, or "damaged" if the run cannot be read.
+        attempts: How often it was started or resumed.
         created: When it began, in ISO 8601.
         hparams: Its hyperparameters.
         span: Its first and last step.
@@ -50,6 +52,7 @@ class RunSummary:
     run: str
     path: str
     status: str = "damaged"
+    attempts: int = 0
     created: str | None = None
     hparams: Mapping[str, Any] = field(default_factory=dict)
     span: tuple[int, int] | None = None
@@ -70,17 +73,20 @@ def summarise(search: RunSearch, run: str) -> RunSummary:
     return summary if summary.verdict else with_diagnosis(summary, reader)
 
 
-def identify(search: RunSearch, run: str) -> tuple[RunSummary, RunReader | None]:
+def identify(
+    search: RunSearch, run: str, open_reader: Callable[[Folder], RunReader] = RunReader
+) -> tuple[RunSummary, RunReader | None]:
     """Return a summary of what a run's JSON files say, and a reader if the run can be opened."""
     summary = RunSummary(search.name(run), search.location(run))
     try:
-        reader = RunReader(search.folder(run))
+        reader = open_reader(search.folder(run))
         created = reader.manifest.get("created")
         created = created if isinstance(created, str) else None
-        status, hparams = reader.status(), reader.hparams
+        attempts, hparams = reader.attempts.describe(), reader.hparams
     except _FAILURES as error:
         return _unreadable(summary, error), None
-    return replace(summary, status=status, created=created, hparams=hparams), reader
+    summary = replace(summary, status=attempts[-1]["status"], attempts=len(attempts))
+    return replace(summary, created=created, hparams=hparams), reader
 
 
 def with_progress(summary: RunSummary, reader: RunReader) -> RunSummary:
@@ -108,9 +114,16 @@ def with_diagnosis(summary: RunSummary, reader: RunReader) -> RunSummary:
         return _unreadable(summary, error)
     finally:
         reader.forget_footers()
+    return with_findings(summary, findings, reader.damaged)
+
+
+def with_findings(
+    summary: RunSummary, findings: Sequence[Finding], damaged: Mapping[str, str]
+) -> RunSummary:
+    """Return a summary with the outcome of a diagnosis that could not read the damaged files."""
     leading = next((finding for finding in findings if finding.severity != "info"), None)
-    if leading is None and reader.damaged:
-        name, reason = next(iter(reader.damaged.items()))
+    if leading is None and damaged:
+        name, reason = next(iter(damaged.items()))
         message = f"No fault was found in the rest, but {name} cannot be read: {reason}."
         finding = Finding(kind=UNREADABLE, severity="warning", message=message)
         return replace(summary, finding=finding, verdict="could be read only in part")

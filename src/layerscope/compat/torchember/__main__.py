@@ -2,8 +2,9 @@
 
 import typer
 
+from layerscope._cli.options import USUAL_FOLDER
 from layerscope._cli.output import reporting_errors
-from layerscope._cli.ui import USUAL_FOLDER, Port, serve
+from layerscope._cli.ui import Port, serve
 
 __all__: list[str] = []
 

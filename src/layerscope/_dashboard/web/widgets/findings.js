@@ -45,7 +45,7 @@ export function findingOnShow(all, state) {
   );
 }
 
-const title = ({ kind, in_loss }) =>
+export const title = ({ kind, in_loss }) =>
   (TITLES[kind] ?? sentence(words(kind))) + (in_loss ? " in the loss" : "");
 
 const summary = (finding) =>
