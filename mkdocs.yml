@@ -28,6 +28,7 @@ nav:
       - signals.md
       - spikes.md
       - dashboard.md
+      - sweeps.md
       - reading.md
       - compare.md
       - profile.md

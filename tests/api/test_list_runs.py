@@ -148,6 +148,13 @@ def test_the_command_on_an_empty_folder(tmp_path):
     assert command("list", tmp_path, "--csv").startswith('"run","path"')
 
 
+def test_a_comparison_shows_long_settings_whole_in_80_columns(tmp_path):
+    for name in "ab":
+        record(tmp_path / name, hparams={"commit": name * 40})
+    text = command("compare", tmp_path / "a", tmp_path / "b")
+    assert all(part in text for part in ("commit", "a" * 40, "b" * 40))
+
+
 def test_a_comparison_begins_with_the_settings_that_differ(tmp_path):
     same = {"batch_size": 32, "clip": math.nan}
     record(a := tmp_path / "a", hparams=same | {"lr": 0.1, "fused": True, "epochs": 1})
@@ -157,7 +164,7 @@ def test_a_comparison_begins_with_the_settings_that_differ(tmp_path):
     assert result.passed
     texts = [repr(result), result._repr_html_(), command("compare", a, b)]
     for name in ("out.html", "out.md"):
-        command("compare", a, b, "--report", tmp_path / name)
+        command("compare", a, b, "-o", tmp_path / name)
         texts.append((tmp_path / name).read_text())
     for text in texts:
         assert "batch_size" not in text

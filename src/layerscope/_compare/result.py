@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from layerscope._render.display import Displayable
-from layerscope._render.document import Block, Document, Facts, Styled, Table
+from layerscope._render.document import Block, Document, Facts, Section, Styled, Table
 from layerscope._util.settings import setting_text
 from layerscope._util.text import counted, layer_name, listed, printable_lines
 
 ArrayPair: TypeAlias = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 _MOST_LISTED = 10
+_WIDEST_SETTING = 24
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,14 @@ class Comparison(Displayable):
     def _setting_rows(self) -> list[list[str]]:
         return [[name, *map(setting_text, values)] for name, values in self.settings.items()]
 
-    def _setting_blocks(self) -> list[Block]:
-        """Return the table of the settings that differ, with which every view begins, if any do."""
-        header = ["setting that differs", "target", "reference"]
-        return [Table(header, self._setting_rows())] if self.settings else []
+    def _setting_blocks(self, show: Callable[[str], str] = str) -> list[Block]:
+        """Return the settings that differ, which begin every view. ``show`` gets each text."""
+        rows = [list(map(show, row)) for row in self._setting_rows()]
+        if all(len(value) <= _WIDEST_SETTING for _, *values in rows for value in values):
+            return [Table(["setting that differs", "target", "reference"], rows)] if rows else []
+        # A terminal cannot fold the cells of a table.
+        pairs = [(name, f"{ours} against {theirs}") for name, ours, theirs in rows]
+        return [Section("Settings that differ, target against reference", [Facts(pairs)])]
 
     def _verdict(self) -> str:
         """Return the first line of every view, which counts the tensors by their status."""

@@ -18,13 +18,14 @@ from layerscope._util.strict_json import plain
 from layerscope._views.sweeps.summary import RunSummary, identify, with_diagnosis, with_progress
 from layerscope._views.sweeps.table import fixed_cells
 
-# How much CPU time one answer may spend on the runs' steps and losses, and how long it may wait.
-_PROGRESS_SECONDS, _LONGEST_PROGRESS_SECONDS = 0.25, 1.0
+# An answer reads the steps and losses of this many runs, and of more for this long.
+_LEAST_READ, _READING_SECONDS = 4, 0.3
 # The background work ends this long after the last request for the findings.
 _WANTED_SECONDS = 10
 # After diagnosing a live run again, pause for this many times as long as that took.
 _PAUSE_FACTOR = 5
 _LEAST_PAUSE_SECONDS = 1.0
+_RETRY_SECONDS = 60
 _REMOTE_THREADS = 16
 
 
@@ -44,11 +45,17 @@ class _Entry:
     def is_live(self) -> bool:
         return self.identity.status == "running"
 
+    @property
+    def has_failed(self) -> bool:
+        stages = self.identity, self.progress, self.diagnosis
+        return any(stage and stage.status == "damaged" for stage in stages)
+
     def summary(self) -> RunSummary:
         known = replace(self.progress or self.identity, hparams=self.identity.hparams)
         if known.verdict or not (judged := self.diagnosis):
             return known
-        return replace(known, status=judged.status, finding=judged.finding, verdict=judged.verdict)
+        status = "damaged" if self.has_failed else known.status
+        return replace(known, status=status, finding=judged.finding, verdict=judged.verdict)
 
 
 class RunList:
@@ -69,19 +76,19 @@ class RunList:
             opened = self._identify(runs)
             opened.sort(key=lambda pair: pair[0].identity.created or "", reverse=True)
             entries = self._entries = {entry.run: entry for entry, _ in opened}
-            spent = time.thread_time() + _PROGRESS_SECONDS
-            late = time.monotonic() + _LONGEST_PROGRESS_SECONDS
-            for entry, reader in sorted(opened, key=lambda pair: pair[0].progress_time):
-                if time.thread_time() > spent or time.monotonic() > late:
+            deadline = time.monotonic() + _READING_SECONDS
+            due = [(e, reader) for e, reader in opened if reader and (e.is_live or not e.progress)]
+            for count, (entry, reader) in enumerate(sorted(due, key=lambda p: p[0].progress_time)):
+                if count >= _LEAST_READ and time.monotonic() > deadline:
                     break
-                if reader and (entry.is_live or entry.progress is None):
-                    entry.progress_time = time.monotonic()
-                    entry.progress = with_progress(entry.identity, reader)
+                entry.progress_time = time.monotonic()
+                entry.progress = with_progress(entry.identity, reader)
+        answer = describe_runs(self._search.path, {run: e.summary() for run, e in entries.items()})
         if diagnose:
             self._wanted_until = time.monotonic() + _WANTED_SECONDS
             if self._working.acquire(blocking=False):
                 threading.Thread(target=self._work, daemon=True).start()
-        return describe_runs(self._search.path, {run: e.summary() for run, e in entries.items()})
+        return answer
 
     def _identify(self, runs: Sequence[str]) -> list[tuple[_Entry, RunReader | None]]:
         """Return each run's entry, which is a new one if the run ended, resumed or was replaced."""
@@ -103,7 +110,7 @@ class RunList:
         """Read the losses that are still missing, and then diagnose, for as long as it's wanted."""
         try:
             while time.monotonic() < self._wanted_until:
-                entries = [e for e in self._entries.values() if e.summary().status != "damaged"]
+                entries = [e for e in self._entries.values() if not e.has_failed]
                 if unread := [entry for entry in entries if entry.progress is None]:
                     entry = min(unread, key=lambda entry: entry.progress_time)
                     entry.progress_time = time.monotonic()
@@ -135,13 +142,15 @@ class RunList:
 def _urgency(entry: _Entry) -> tuple[float, bool]:
     """Return a key that puts the longest untried first, and of those the ones that look broken."""
     known = entry.summary()
-    looks_sound = known.status in ("finished", "running") and math.isfinite(known.loss or 0)
+    looks_sound = known.status in ("finished", "running", "exited") and math.isfinite(
+        known.loss or 0
+    )
     return entry.diagnosis_time, looks_sound
 
 
 def _is_due_for_retry(entry: _Entry) -> bool:
     tried = max(entry.progress_time, entry.diagnosis_time)
-    return entry.summary().status == "damaged" and time.monotonic() > tried + 6 * _WANTED_SECONDS
+    return entry.has_failed and time.monotonic() > tried + _RETRY_SECONDS
 
 
 def describe_runs(root: str, summaries: dict[str, RunSummary]) -> Answer:

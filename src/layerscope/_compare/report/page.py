@@ -73,7 +73,7 @@ def _document(comparison: Comparison, draw_passed: bool, draw_failed: bool) -> t
     table = tensor_table(rows[:MOST_ROWS], _COLUMNS)
     cells = [[*line, row["reason"]] for line, row in zip(table.rows, rows, strict=False)]
     blocks: list[Block] = [
-        *comparison._setting_blocks(),
+        *comparison._setting_blocks(redact_locations),
         Facts([(label, redact_locations(text)) for label, text in facts]),
         Section("Tensors", [Table([*table.header, "reason"], cells, table.numeric)]),
     ]

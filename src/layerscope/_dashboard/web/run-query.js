@@ -32,7 +32,7 @@ export function valueOf(run, column) {
 /** Return whether a run has a finding, or did not end well, even if it is not diagnosed yet. */
 export const needsAttention = (run) =>
   Boolean(run.finding) ||
-  !["finished", "running"].includes(run.status) ||
+  !["finished", "running", "exited"].includes(run.status) ||
   !Number.isFinite(valueOf(run, "loss") ?? 0);
 
 /** Compare two texts, with "run-2" before "run-10", and "lr-3e-4" before "lr-0.001". */

@@ -16,7 +16,12 @@ from layerscope._views.sweeps.table import column_of, fixed_cells
 Column = tuple[str, list[str | Styled]]
 
 _LOSSES = {"loss": "loss", "val_loss": "val\nloss", "best_val_loss": "best\nval"}
-_STATUS_TONES: dict[str, Tone] = {"finished": "dim", "running": "info", "interrupted": "warning"}
+_STATUS_TONES: dict[str, Tone] = {
+    "finished": "dim",
+    "running": "info",
+    "exited": "info",
+    "interrupted": "warning",
+}
 _MOST_EXPLAINED = 10
 _LONGEST_SETTING = 32
 

@@ -139,7 +139,8 @@ export async function runCurves(listing, runs, state) {
         const more = known.length - MOST_IN_TOOLTIP;
         const texts = known.map((line) => `${line.run.name}: ${valueAt(line, step)}`);
         if (more > 0) texts.splice(MOST_IN_TOOLTIP, more, `${count(more)} more in the legend`);
-        return [steps(step, step), ...texts];
+        const isMerged = known.some(({ buckets }) => buckets.stride > 1);
+        return [(isMerged ? "means around " : "") + steps(step, step), ...texts];
       },
       onCursor: (step) =>
         lines.forEach((line, i) => {
