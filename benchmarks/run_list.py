@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from playwright.sync_api import sync_playwright
 
 from benchmarks.dashboard import PAINTED, serving
@@ -32,19 +33,27 @@ COUNTS = """() => {
 }"""
 
 
+def cpu_seconds():
+    """The CPU time of the server and the browser, which a busy machine changes far less."""
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+
+
 def measure(page, url, runs):
     def since_start(part):
         page.wait_for_function(f"() => ({COUNTS})().{part} === {runs}", polling=50, timeout=900_000)
         page.evaluate(PAINTED)
         return time.perf_counter() - start
 
-    start = time.perf_counter()
+    spent, start = cpu_seconds(), time.perf_counter()
     page.goto(url)
     drawn = since_start("rows")
+    load = psutil.getloadavg()[0]
+    print(f"Drawn with {cpu_seconds() - spent:.2f} s of CPU, at a load of {load:.0f}")
     time.sleep(max(TARGET_SECONDS - drawn, 0))
     print(f"On the page at {time.perf_counter() - start:.1f} s: {page.evaluate(COUNTS)}")
     print(f"All losses after {since_start('losses'):.1f} s")
-    print(f"All verdicts after {since_start('verdicts'):.1f} s")
+    judged = since_start("verdicts")
+    print(f"All verdicts after {judged:.1f} s, and {cpu_seconds() - spent:.1f} s of CPU")
     start = time.perf_counter()
     page.reload()
     return drawn, since_start("verdicts")
