@@ -1,6 +1,6 @@
 """`Comparison`, the result of comparing tensors, runs or models."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -78,11 +78,10 @@ class Comparison(Displayable):
         target: str = "target",
         reference: str = "reference",
         arrays: Callable[[str], ArrayPair | None] | None = None,
-        settings: Mapping[str, tuple[Any, Any]] | None = None,
     ) -> None:
         self.table = table
         self.first_divergence = first_divergence
-        self.settings = dict(settings or {})
+        self.settings: dict[str, tuple[Any, Any]] = {}
         self.notes = tuple(notes)
         self.target, self.reference = target, reference
         self._fetch = arrays

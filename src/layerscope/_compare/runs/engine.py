@@ -109,16 +109,11 @@ def compare_runs(
     ours, theirs = target.reader.hparams, reference.reader.hparams
     if bool(ours) != bool(theirs):
         notes.append(f"the {'reference' if ours else 'target'} has no settings to compare")
-    settings = {name: (ours.get(name), theirs.get(name)) for name in differing([ours, theirs])}
-    return Comparison(
-        table,
-        first,
-        notes,
-        target=target.path,
-        reference=reference.path,
-        arrays=arrays,
-        settings=settings,
+    result = Comparison(
+        table, first, notes, target=target.path, reference=reference.path, arrays=arrays
     )
+    result.settings = {key: (ours.get(key), theirs.get(key)) for key in differing([ours, theirs])}
+    return result
 
 
 def _match_names(

@@ -96,8 +96,8 @@ def compare_sources(
             return None
         return target[t], reference[r]
 
-    ours, theirs = target.description, reference.description
-    return Comparison(table, first or None, notes, target=ours, reference=theirs, arrays=arrays)
+    sides = {"target": target.description, "reference": reference.description}
+    return Comparison(table, first or None, notes, arrays=arrays, **sides)
 
 
 def passing_tolerance(table: pd.DataFrame) -> str | None:
