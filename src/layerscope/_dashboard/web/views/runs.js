@@ -1,7 +1,7 @@
 // The list of runs, which is the first page when a folder holds several.
 
 import { empty, h, stable } from "../dom.js";
-import { count, number, plural } from "../format.js";
+import { count, number, onset, plural } from "../format.js";
 import { runCurves } from "../plots/run-curves.js";
 import { columnOf, filtered, needsAttention, sorted, valueOf } from "../run-query.js";
 import { go, hashWith, readState } from "../url-state.js";
@@ -61,9 +61,10 @@ function verdict(run) {
     return h(isClear ? "span.healthy" : "span", {}, text);
   }
   const where = run.layer ? ` in layer ${run.layer}` : "";
-  const when = run.finding_step == null ? "" : ` from step ${count(run.finding_step)}`;
+  const finding = { kind: run.finding, step: run.finding_step };
+  const when = finding.step == null ? "" : ` ${onset(finding)}`;
   const message = h("p", { title: run.message }, run.message);
-  return [h("b", {}, title({ kind: run.finding })), where + when, message];
+  return [h("b", {}, title(finding)), where + when, message];
 }
 
 /** Return the columns, each with the `key` that sorts by it, a `label`, a `style` and a `cell`. */
