@@ -157,6 +157,7 @@ class RunAnswers:
             "stats": [stat for stat in STATISTICS if stat != RATIO or has_ratio],
             "exact_stats": [key for key, stat in STATISTICS.items() if stat.always_exact],
             "scalars": list(outline.scalars),
+            "loss_name": outline.loss_name,
             "costs": list(outline.costs),
             "signals": [
                 {"name": name, "index": index_of(name), "layers": list(layers)}
@@ -200,19 +201,6 @@ class RunAnswers:
                 # The statistics are still worth showing.
                 self.reader.damaged[INDEXES] = str(error)
         return self._stored[1]
-
-
-def progress_of(reader: RunReader) -> Answer:
-    """Return a run's first and last step and its latest loss, for the list of runs."""
-    files = RunFiles.of(reader)
-    first, last = files.span() or (None, None)
-    steps = slice(min((file.first_step for file in files.scalars[-3:]), default=0), None)
-    table = reader.read(
-        "scalars", columns=["step", "value"], kinds=["user"], names=["loss"], steps=steps
-    )
-    losses: dict[int, float] = dict(zip(*table.to_pydict().values(), strict=True))
-    loss = losses[max(losses)] if losses else None
-    return plain({"first_step": first, "last_step": last, "loss": loss})
 
 
 def as_answer(result: Curve | Heatmap | Distribution) -> Answer:
