@@ -50,7 +50,8 @@ class Plots:
         """Plot the loss, or another logged scalar.
 
         Args:
-            name: The name under which the scalar was logged.
+            name: The name under which the scalar was logged. ``"loss"`` also finds a loss that
+                has another usual name, such as ``train/loss``.
             first: The first step to show. By default, the run's first.
             last: The last step to show, which is included. By default, the run's last.
             findings: Whether to diagnose the run, and mark where its faults begin.

@@ -23,6 +23,7 @@ from layerscope._stats.signals import SIGNALS
 from layerscope._store.reader import RunReader
 from layerscope._store.snapshots.backend import INDEXES
 from layerscope._store.tables.missing_ranks import missing_ranks, name_ranks
+from layerscope._util.loss_names import loss_name
 from layerscope._util.strict_json import plain
 
 if TYPE_CHECKING:
@@ -153,6 +154,7 @@ class RunAnswers:
             "stats": [stat for stat in STATISTICS if stat != RATIO or has_ratio],
             "exact_stats": [key for key, stat in STATISTICS.items() if stat.always_exact],
             "scalars": list(outline.scalars),
+            "loss_name": outline.loss_name,
             "costs": list(outline.costs),
             "signals": [
                 {"name": name, "index": index_of(name), "layers": list(layers)}
@@ -203,10 +205,10 @@ def progress_of(reader: RunReader) -> Answer:
     files = RunFiles.of(reader)
     first, last = files.span() or (None, None)
     steps = slice(min((file.first_step for file in files.scalars[-3:]), default=0), None)
-    table = reader.read(
-        "scalars", columns=["step", "value"], kinds=["user"], names=["loss"], steps=steps
-    )
-    losses: dict[int, float] = dict(zip(*table.to_pydict().values(), strict=True))
+    rows = reader.read("scalars", columns=["step", "name", "value"], kinds=["user"], steps=steps)
+    name = loss_name(rows["name"].unique().to_pylist())
+    columns = zip(*rows.to_pydict().values(), strict=True)
+    losses: dict[int, float] = {step: value for step, label, value in columns if label == name}
     loss = losses[max(losses)] if losses else None
     return plain({"first_step": first, "last_step": last, "loss": loss})
 

@@ -21,6 +21,7 @@ from layerscope._store.reader import RunReader
 from layerscope._store.tables.catalog import read_catalog, role_of
 from layerscope._store.tables.signals import SignalSeries, read_signals
 from layerscope._util.arrow import to_numpy
+from layerscope._util.loss_names import is_validation, loss_name, validation_loss_name
 
 _MOST_STEPS = 2000
 _MOST_SIGNAL_STEPS = 256
@@ -74,6 +75,8 @@ class RunHistory:
         wiring: The records of the loss, the data and the loop, and the probes' results.
         status, error: How the last attempt ended, as in ``Run.meta``.
         logged: The curves that the user logged, by name.
+        loss_name: Which of them is the loss, if any.
+        logged_loss, validation_loss: The whole curves of those two, if they were logged.
         facts: The curves that the recorder measured, such as "lr", by name.
         end: The first step with a non-finite weight or update, or infinity.
     """
@@ -89,6 +92,11 @@ class RunHistory:
             Wiring(self.catalog, self.meta.get("framework")),
         )
         self.logged, self.facts = (_read_curves(reader, name) for name in ("user", "recorder"))
+        self.loss_name = loss_name(self.logged)
+        self.logged_loss, self.validation_loss = (
+            self.logged[name] if name else None
+            for name in (self.loss_name, validation_loss_name(self.logged))
+        )
         self.recorded_steps, rows, self.non_finite_steps, jumps = _scan(reader)
         skipped = self.facts.get("skipped")
         self.skipped_steps = skipped.steps[skipped.values > 0] if skipped else np.zeros(0, np.int64)
@@ -173,7 +181,7 @@ class RunHistory:
 
         So are the steps in which it mixes the losses of several optimizers.
         """
-        steps, values = self.logged.get("loss") or ScalarCurve(np.zeros(0, np.int64), np.zeros(0))
+        steps, values = self.logged_loss or ScalarCurve(np.zeros(0, np.int64), np.zeros(0))
         kept = np.isfinite(values) & (steps <= self.end) & ~np.isin(steps, list(self.catalog.skips))
         kept &= ~np.isin(steps, self._mixed_steps)
         return ScalarCurve(steps[kept], values[kept])
@@ -200,11 +208,11 @@ class RunHistory:
     @property
     def logs_validation(self) -> bool:
         """Whether the user logs a value that is named like a validation's, such as ``val_loss``."""
-        return any(name.startswith(("val", "eval", "test")) for name in self.logged)
+        return any(map(is_validation, self.logged))
 
     def need_loss(self, steps: int) -> ScalarCurve:
         """Return `loss`, or raise `CannotCheckError` if it has fewer than ``steps`` values."""
-        if "loss" not in self.logged:
+        if self.logged_loss is None:
             raise CannotCheckError("no loss was logged; call rec.log(loss=...)")
         if len(self.loss.steps) < steps and len(self._mixed_steps):
             raise CannotCheckError(

@@ -32,7 +32,7 @@ class Withheld:
     def __init__(self, history: RunHistory) -> None:
         self._scale = scale = history.facts.get("loss_scale")
         found, (at, norms) = history.non_finite_steps, history.gradient_norm
-        loss, flags = history.logged.get("loss"), history.facts.get("skipped")
+        loss, flags = history.logged_loss, history.facts.get("skipped")
         self._first, self.last = map(int, flags.steps[[0, -1]]) if flags else (0, 0)
         self.bad_losses = loss.steps[~np.isfinite(loss.values)] if loss else at[:0]
         bad = np.union1d(found["grad"], at[np.isnan(norms)])

@@ -23,6 +23,7 @@ from layerscope._store.tables.catalog import Catalog, read_catalog, role_of
 from layerscope._store.tables.recorder_scalars import PHASES, STEP
 from layerscope._store.tables.segments import Segment
 from layerscope._util.arrow import label_runs, to_numpy
+from layerscope._util.loss_names import loss_first, loss_name
 
 MOST_BUCKETS = 4096
 LAST_STEP = 2**53
@@ -135,11 +136,16 @@ class RunOutline:
                 elif label == "recorded":
                     flags = batch.slice(end - length, length)
                     recorded.append(to_numpy(flags["step"])[to_numpy(flags["value"]) == 1])
-        order = sorted(sources, key=lambda name: (sources[name] != "user", name != "loss", name))
+        order = sorted(loss_first(sources), key=lambda name: sources[name] != "user")
         scalars = {name: sources[name] for name in order}
         steps = np.unique(np.concatenate(recorded))
         strides = frozenset(digest.stride for digest in digest_files.find(reader.folder))
         return cls(files, catalog, scalars, tuple(sorted(costs - {"system:time"})), steps, strides)
+
+    @cached_property
+    def loss_name(self) -> str | None:
+        """The name under which the loss was logged, if it was."""
+        return loss_name(self.scalars)
 
     @cached_property
     def every(self) -> int:

@@ -111,8 +111,13 @@ class RunQuery:
         return (kind, name) in self._estimated and not (stat and STATISTICS[stat].always_exact)
 
     def scalars(self, name: str, window: Window) -> Curve:
-        """Return the curve of a scalar that is in the outline's ``scalars`` or ``costs``."""
+        """Return the curve of a scalar that is in the outline's ``scalars`` or ``costs``.
+
+        "loss" stands for the loss, under whichever name it was logged.
+        """
         outline = self.outline()
+        if name == "loss":
+            name = outline.loss_name or name
         if name in outline.scalars:
             source = outline.scalars[name]
         elif name in outline.costs:

@@ -83,8 +83,9 @@ class Recorder:
 
         Args:
             step: The step that the numbers belong to. The default is the current one.
-            **scalars: Numbers or one-element tensors, by name. Diagnosis reads the one named
-                ``loss``. In JAX, a vector with a value for each step of a ``scan`` is accepted too.
+            **scalars: Numbers or one-element tensors, by name. The loss is the one named
+                ``loss``, or else one with a usual name such as ``train_loss``. In JAX, a vector
+                with a value for each step of a ``scan`` is accepted too.
         """
         self._catch_up()
         for name, value in scalars.items():

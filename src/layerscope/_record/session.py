@@ -42,6 +42,7 @@ from layerscope._record.watcher import Watcher
 from layerscope._stats.row_buffer import RowBuffer
 from layerscope._stats.rows import RowTableBuilder, Series, withdrawal_of
 from layerscope._store.manifest import Job
+from layerscope._util.loss_names import loss_name
 
 # The defaults of the option `flush_seconds`.
 _LOCAL_FLUSH_SECONDS = 2.0
@@ -119,6 +120,7 @@ class Session:
         self._given_optimizer: Callable[[], Any] = lambda: optimizer
         self._wrapped_optimizer: Any = None
         self._only_step: int | None = None
+        self._loss_name: str | None = None
         # The current step's plan from its start. Unlike `plan`, a pause does not replace it.
         self._started: StepPlan | None = None
         self._kinds = frozenset(options.kinds)
@@ -589,9 +591,11 @@ class Session:
         """Write a logged value once it is known, and report a loss that is not finite."""
         value = sum(others, first)
         self.journal.scalar(step, name, value, "user")
-        if name == "loss":
-            self.judge_loss(value)
-        if name != "loss" or math.isfinite(value):
+        if name != self._loss_name and name != loss_name([name, self._loss_name or name]):
+            return
+        self._loss_name = name
+        self.judge_loss(value)
+        if math.isfinite(value):
             return
         if not is_late and step == self.step:
             self.steps.note_bad_loss()

@@ -6,6 +6,7 @@
 - `arrow`: converts between Arrow and NumPy without pandas.
 - `text`, `strict_json`: text that is safe to print, and JSON that keeps NaN.
 - `patterns`: globs for layer and tensor names.
+- `loss_names`: which logged scalar is the loss, and which the validation loss.
 - `locations`: tells files, runs and URLs apart.
 - `optional`: imports an optional package, or names the extra that installs it.
 """

@@ -12,6 +12,7 @@ import pandas as pd
 from layerscope._query.signals import signal_names
 from layerscope._query.source import RunSource
 from layerscope._render.document import Block, Document, Facts, Styled, Table
+from layerscope._util.loss_names import loss_first
 from layerscope._util.text import counted, number
 
 _MOST_SCALARS = 8
@@ -46,7 +47,7 @@ def run_card(source: RunSource, span: str, meta: Mapping[str, Any], scalars: pd.
         ("Lacks", lacks and f"{lacks}; see run.meta"),
     ]
     parts: list[Block] = [Facts(facts)]
-    names = sorted(scalars["name"].unique(), key=lambda name: (name != "loss", name))
+    names = loss_first(scalars["name"].unique())
     if names:
         header = ("scalar", "first", "latest", "lowest", "highest", "NaN or Inf")
         shown = (

@@ -21,6 +21,7 @@ from layerscope._stats.schema import KINDS
 from layerscope._store.reader import RunReader
 from layerscope._store.tables import recorder_scalars
 from layerscope._store.tables.catalog import Catalog
+from layerscope._util.loss_names import loss_first
 
 # Several for each character of the longest sparkline, so that the characters cover even spans.
 _BUCKETS = 400
@@ -116,7 +117,7 @@ def gather(
         steps=steps,
         recorded_steps=len(recorded),
         skipped_steps=len(skipped),
-        scalars={key: scalars[key] for key in sorted(scalars, key=lambda s: (s != "loss", s))},
+        scalars={key: scalars[key] for key in loss_first(scalars)},
         timing=recorder_scalars.read_breakdown(
             reader, int(warm_steps[0]) if len(warm_steps) else 0
         ),

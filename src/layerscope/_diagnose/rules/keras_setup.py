@@ -11,7 +11,6 @@ from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.graph import BINARY_LOSSES, CLASS_LOSSES, MOVES, REGRESSIONS, Graph
 from layerscope._diagnose.history import RunHistory
 from layerscope._diagnose.onsets import across, typical
-from layerscope._diagnose.rules.losses import validation_loss
 from layerscope._diagnose.rules.schedules import rate_collapse
 from layerscope._diagnose.wiring import average
 from layerscope._util.text import listed
@@ -140,7 +139,7 @@ def stale_trainable(history: RunHistory) -> Iterator[Finding]:
 
 def lagging_statistics(history: RunHistory) -> Iterator[Finding]:
     """Find moving statistics that are still mostly their initial values when validation fails."""
-    held_out, graphs, losses = validation_loss(history), history.wiring.graphs, history.loss.values
+    held_out, graphs, losses = history.validation_loss, history.wiring.graphs, history.loss.values
     if not (held_out and graphs and len(losses) >= 30) or history.status == "running":
         return
     steps, trained = len(losses), typical(losses[-max(len(losses) // 10, 5) :])

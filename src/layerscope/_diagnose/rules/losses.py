@@ -7,7 +7,7 @@ import pandas as pd
 
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.grid import Floats
-from layerscope._diagnose.history import RunHistory, ScalarCurve
+from layerscope._diagnose.history import RunHistory
 from layerscope._diagnose.learning_rates import goes_uphill, rate_advice, update_ratios
 from layerscope._diagnose.loss_progress import loss_should_fall, noise_of, progress
 from layerscope._diagnose.onsets import across, back_to_start, lasting, typical
@@ -18,7 +18,6 @@ _SIGMAS = 8.0
 _RATIO_SIGMAS = 6.5
 # One element's share of the squared gradient. A confident wrong class splits it over two.
 _ONE_SAMPLE = 0.4
-_VALIDATION_NAMES = ("val_loss", "eval_loss", "valid_loss", "validation_loss", "test_loss")
 
 
 def _is_spike(history: RunHistory, index: int, gained: float) -> tuple[float, float] | None:
@@ -329,13 +328,9 @@ def _against_divergence(history: RunHistory, step: int) -> str:
     return "Reverse the sign of what is minimised: the steps lead steadily uphill."
 
 
-def validation_loss(history: RunHistory) -> ScalarCurve | None:
-    return next((history.logged[n] for n in _VALIDATION_NAMES if n in history.logged), None)
-
-
 def overfitting(history: RunHistory) -> Iterator[Finding]:
     """Note a validation loss that rises while the training loss still falls."""
-    held_out = validation_loss(history)
+    held_out = history.validation_loss
     if held_out is None or not np.isfinite(held_out.values).all():
         return
     best = int(np.argmin(held_out.values))

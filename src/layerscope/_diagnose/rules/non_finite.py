@@ -106,9 +106,7 @@ def explain_non_finite(history: RunHistory, step: int) -> Finding:
     earlier = history.recorded_steps[history.recorded_steps < step][-1:]
     sound = np.setdiff1d(history.recorded_steps, history.skipped_steps)
     before = history.rows_at(int(sound[sound < step][-1])) if (sound < step).any() else []
-    loss = (
-        history.logged["loss"].between(step, step + 1) if "loss" in history.logged else np.zeros(0)
-    )
+    loss = history.logged_loss.between(step, step + 1) if history.logged_loss else np.zeros(0)
     loss_is_finite = bool(np.isfinite(loss).all()) if len(loss) else None
     unseen = step - int(earlier[0]) > 1 if len(earlier) else False
     origin = light_origin(history, step, loss_is_finite) or _find_origin(
@@ -170,7 +168,7 @@ def _when_it_reaches_the_loss(history: RunHistory, step: int) -> str:
 
     A bad row of an embedding lies unnoticed until a batch holds its token.
     """
-    loss = history.logged["loss"]
+    loss = history.logged[history.loss_name or "loss"]
     later = loss.steps[(loss.steps > step) & ~np.isfinite(loss.values)]
     return f" The loss stays finite until step {later[0]}." if len(later) else ""
 
@@ -187,7 +185,10 @@ def _ranks_at_fault(history: RunHistory, step: int, origin: Attribution) -> tupl
         bad = {other["rank"] for other in rows if other["nans" if row["nans"] else "infs"]}
     elif origin.phase == "loss":
         rows = read(
-            "scalars", columns=["rank", "value"], kinds=["user"], names=["loss"]
+            "scalars",
+            columns=["rank", "value"],
+            kinds=["user"],
+            names=[history.loss_name or "loss"],
         ).to_pylist()
         bad = {other["rank"] for other in rows if not np.isfinite(other["value"])}
     else:
@@ -213,7 +214,7 @@ def _first_harm(history: RunHistory, withheld: Withheld) -> int | None:
     # The norm of finite values can overflow too, but then no NaN follows.
     is_bad = np.isnan(norms) | (np.isinf(norms) & np.append(np.isnan(norms[1:]), False))
     steps.append(np.setdiff1d(at[is_bad], history.skipped_steps))
-    if loss := history.logged.get("loss"):
+    if loss := history.logged_loss:
         steps.append(loss.steps[~np.isfinite(loss.values)])
     elif len(suspects := np.intersect1d(found["activation"], applied)):
         # With no loss to go by, a NaN in the model's output stands in for it.

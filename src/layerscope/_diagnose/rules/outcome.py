@@ -8,7 +8,6 @@ import numpy as np
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.history import RunHistory
 from layerscope._diagnose.loss_progress import loss_should_fall, progress
-from layerscope._diagnose.rules.losses import validation_loss
 from layerscope._diagnose.rules.outputs import classes
 from layerscope._diagnose.weight_setup import (
     AT_RANDOM,
@@ -92,7 +91,7 @@ def _no_better_than_constant(
     ends = windows[-1:] if windows[-1]["batches"] >= 32 else windows[-2:]
     loss, baseline = average(ends, "loss"), average(ends, "baseline")
     constant = f"always giving the same answer has {baseline:.3g}."
-    held_out = validation_loss(history) if is_whole_loss else None
+    held_out = history.validation_loss if is_whole_loss else None
     if held_out and len(held_out.values) > 3 and windows[0]["kind"] != "values":
         best, first = held_out.values.min(), history.loss.values[:1]
         # The logged losses must be on the scale of the one that the data record saw.

@@ -120,7 +120,7 @@ def _cut_while_improving(history: RunHistory, rates: ScalarCurve) -> tuple[int, 
     cuts = rates.steps[1:][np.diff(rates.values) < 0]
     if scheduler.get("type") != "ReduceLROnPlateau" or len(cuts) < 2:
         return None
-    watched = history.logged.get("val_loss", history.loss)
+    watched = history.validation_loss or history.loss
     until = watched.between(0, cuts[0])
     is_improving = len(until) >= 3 and typical(until[-max(len(until) // 3, 1) :]) < 0.9 * typical(
         until[len(until) // 3 : -max(len(until) // 3, 1)]

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from layerscope._diagnose.finding import Finding
 from layerscope._util.arrow import values_of
+from layerscope._util.loss_names import loss_name
 
 _KEPT_SKIPS = 1000
 
@@ -25,10 +26,11 @@ class NanSpotter:
         # Steps with a bad loss or gradient, whose update has been neither made nor skipped yet.
         self._undecided: set[int] = set()
         self._decided = -1
+        self._loss_name: str | None = None
 
     def notice(self, stats: pa.Table | None, scalars: pa.Table) -> int | None:
         """Look at new rows. Return the first step worth a diagnosis, whether harmed or not."""
-        losses, gradients, lasting = _bad_losses(scalars), set[int](), set[int]()
+        losses, gradients, lasting = self._bad_losses(scalars), set[int](), set[int]()
         if stats:
             bad = np.flatnonzero(values_of(stats, "nans") + values_of(stats, "infs"))
             if bad.size:
@@ -53,6 +55,15 @@ class NanSpotter:
         """`harm`, or else the NaN of a step that never got as far as its update."""
         return min(self._undecided, default=None) if self.harm is None else self.harm
 
+    def _bad_losses(self, scalars: pa.Table) -> set[int]:
+        if not scalars:
+            return set()
+        names = scalars["name"].unique().to_pylist()
+        self._loss_name = loss_name([*names, self._loss_name or ""])
+        odd = np.flatnonzero(~np.isfinite(values_of(scalars, "value")))
+        rows = scalars.take(odd).to_pylist() if odd.size else []
+        return {row["step"] for row in rows if row["name"] == self._loss_name}
+
 
 def plain_finding(step: int, rank: int | None = None) -> Finding:
     """Return the finding for a NaN whose cause has not been looked for."""
@@ -65,9 +76,3 @@ def plain_finding(step: int, rank: int | None = None) -> Finding:
         evidence={} if rank is None else {"rank": rank},
         advice="For the layer and the cause, run layerscope diagnose on this run.",
     )
-
-
-def _bad_losses(scalars: pa.Table) -> set[int]:
-    odd = np.flatnonzero(~np.isfinite(values_of(scalars, "value"))) if scalars else ()
-    rows = scalars.take(odd).to_pylist() if len(odd) else []
-    return {row["step"] for row in rows if row["name"] == "loss"}

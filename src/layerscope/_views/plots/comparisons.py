@@ -53,7 +53,7 @@ def _curves_to_compare(
 ) -> dict[str, list[Curve]]:
     """Return both runs' curves for each panel: the loss, and the first tensor that differs."""
     panels = {}
-    if all("loss" in side.query.outline().scalars for side in sides):
+    if all(side.query.outline().loss_name for side in sides):
         panels["loss"] = [side.scalar("loss", window) for side in sides]
     table = comparison.table.sort_values("passed", kind="stable")
     names = {kind: sides[0].names(kind) & sides[1].names(kind) for kind in set(table["kind"])}

@@ -12,13 +12,15 @@ import { chart, spansOf } from "./line-chart.js";
 /** Return a tensor's or scalar's source: whether it `isIn` a run, and how to `fetch` its curve. */
 function sourceOf(quantity) {
   const { kind, name } = quantity;
+  // Each run may have its own name for the loss.
+  const nameIn = (run) => (!kind && name === "loss" ? run.loss_name : name);
   return {
     isIn: (run) =>
       kind
         ? run.tensors[kind]?.some((tensor) => tensor.name === name)
-        : run.scalars.includes(name) || run.costs.includes(name),
+        : run.scalars.includes(nameIn(run)) || run.costs.includes(name),
     fetch: (run, window) =>
-      ask(run, kind ? "/api/series" : "/api/scalars", { ...quantity, ...window }),
+      ask(run, kind ? "/api/series" : "/api/scalars", { ...quantity, name: nameIn(run), ...window }),
   };
 }
 

@@ -167,7 +167,7 @@ export async function heatmapPanel(page, { kind, stat, scale: mode, under = "", 
     facts: [plural(rows.length, "tensor")],
     mode,
     preferred: stat.endsWith("_share") && "share",
-    flags: !run.scalars.includes("loss") || under !== "",
+    flags: !run.loss_name || under !== "",
     rowsOf: (mark) => markedRows(rows, mark),
     target: ({ layer, name }) => toLayer(layer, kind, name),
   });

@@ -76,7 +76,7 @@ export async function signalHeatmap(page, signal, layer, mode) {
     mode,
     preferred: signal.scale,
     end: extreme === "highest" ? "hi" : "lo",
-    flags: !page.run.scalars.includes("loss"),
+    flags: !page.run.loss_name,
     rowsOf,
     target: (row) => ofLayers && { signal: signal.name, layer: row.layer },
   });

@@ -32,7 +32,7 @@ export function heatmapChoice({ state, run, finding }, kinds = run.kinds) {
 }
 
 export function lossPanel(page) {
-  if (page.run.scalars.includes("loss"))
+  if (page.run.loss_name)
     return curvePanel(page, { name: "loss" }, { title: "Loss", wide: true });
   return h(
     "p.note",
