@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 # The one that this torch brings on a GPU.
 TRITON ?= triton==3.7.1
 STACKS ?= bitsandbytes==0.51.0 deepspeed==0.20.4 lomo-optim==0.1.1 opacus==1.6.0 peft==0.22.0 schedulefree==1.4.1 torchao==0.18.0
-TRACKERS ?= alembic hydra-core==1.3.8 mlflow-skinny==3.19.0 wandb==0.32.0
+TRACKERS ?= alembic hydra-core==1.3.8 mlflow-skinny==3.19.0 tensorboardX==2.6.5 wandb==0.32.0
 NEWEST ?= .venv-newest
 OLDEST ?= .venv-oldest
 

@@ -21,6 +21,7 @@ nav:
       - jax.md
       - distributed.md
       - stacks.md
+      - trackers.md
       - storage.md
   - Analyse:
       - diagnosis.md

@@ -82,6 +82,8 @@ def watch(
             environment variable that holds one. It is never stored. Default: ``None``.
         stop_on: The kinds of finding, or the least severity, at which the training is ended: by a
             trainer's own flag, or else by `TrainingStoppedError`. Default: ``None``.
+        forward: The trackers that get the findings and some per-layer curves, live, in the run that
+            your program has there: ``"wandb"``, ``"mlflow"`` or ``"tensorboard"``. Default: ``()``.
         snapshot_every: Store whole tensors on every nth step, and the final weights. Default:
             ``None``, for never.
         snapshot: The kinds of tensor that a snapshot holds. Default: ``("weight", "buffer",

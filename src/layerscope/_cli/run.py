@@ -40,6 +40,7 @@ def run(
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run at --path.")] = False,
     start_step: Annotated[str | None, _option("N", "The number of the first step.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="No findings while training.")] = False,
+    forward: Annotated[str | None, _option("TRACKER,...", "Send findings and curves.")] = None,
     storage_options: StorageOptions = None,
     option: Annotated[list[str] | None, _option("NAME=VALUE", "Any option of watch.")] = None,
 ) -> None:

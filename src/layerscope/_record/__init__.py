@@ -50,6 +50,9 @@ Writing
     alerts/               Sends its findings to the user's receivers.
     convert_paramlake.py  Writes a run from one that ParamLake recorded.
 
+Experiment trackers
+    trackers/             Keeps what a program logs to them, and forwards findings and curves.
+
 Faults of wiring
     wiring/               The records of the loss, the data and the loop, and the probes.
 

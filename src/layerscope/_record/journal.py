@@ -39,6 +39,7 @@ class Journal:
         # The step in progress, for threads that must not hold the session.
         self.step = 0
         self.signals = SignalBuffer()
+        self.user_names: set[str] = set()
         self._scalars: deque[tuple[int, str, str, float]] = deque()
         self._events: deque[tuple[int, str, dict[str, Any]]] = deque()
         self._latest_gaps: dict[str, _Gap] = {}
@@ -48,6 +49,8 @@ class Journal:
     def scalar(self, step: int, name: str, value: float, source: str = "recorder") -> None:
         """Add a number for a step. ``source`` says whose it is, such as ``"user"``."""
         self._scalars.append((step, source, name, value))
+        if source == "user":
+            self.user_names.add(name)
 
     def event(self, step: int, event: str, **data: Any) -> None:
         """Add an event of the given type. Its data is stored as JSON."""

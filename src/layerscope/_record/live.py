@@ -127,6 +127,7 @@ class LiveDiagnosis:
         self._nan_timer: threading.Timer | None = None
         self._hung_step = -math.inf
         self._wake = threading.Event()
+        self._requests: list[threading.Event] = []
         self._stopping = False
         self._closed = threading.Event()
         self._last_check_until = 0.0
@@ -166,6 +167,14 @@ class LiveDiagnosis:
                 timer.name, timer.daemon, self._nan_timer = "layerscope-nan", True, timer
                 with suppress(RuntimeError):  # The interpreter is exiting.
                     timer.start()
+
+    def check_now(self) -> list[Finding]:
+        """Wait for a check of what has been written, and return all the findings sent so far."""
+        self._requests.append(done := threading.Event())
+        self._wake.set()
+        done.wait(_ALERT_SECONDS_AT_CLOSE)
+        self._tell_nan()
+        return list(self._alerts.published)
 
     def stop(self) -> None:
         """Begin no more checks, and give up the one in progress. This does not wait."""
@@ -223,13 +232,16 @@ class LiveDiagnosis:
             self._wake.clear()
             if self._stopping:
                 break
-            before = time.thread_time()
+            before, requests = time.thread_time(), self._requests[:]
             if self._suspect is not None:
                 self._urgent_checks = max(self._urgent_checks - 1, 0)
             if self._has_news and not self._is_behind():
                 self._check()
                 self._print_new_errors()
                 _release_memory()
+            for request in requests:
+                self._requests.remove(request)
+                request.set()
             now = time.monotonic()
             due = now + pause_after(time.thread_time() - before, now - began, self._is_awaited)
         self._closed.wait()

@@ -6,7 +6,9 @@ docstring of ``watch``. A test fails until all three agree.
 
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from importlib.util import find_spec
 from typing import Annotated, Any, Self, TypedDict, TypeVar
 
 from pydantic import (
@@ -21,6 +23,7 @@ from pydantic import (
 
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.kinds import FINDING_KINDS
+from layerscope._errors import MissingPackageError
 from layerscope._record.alerts.webhook import read_url
 from layerscope._stats.schema import KINDS
 from layerscope._store.snapshots.settings import ALGORITHMS, Compression, SnapshotSettings
@@ -34,6 +37,12 @@ _RECORDS = ("loss", "data", "loop", "signals")
 _SECRETS = ("storage_options", "webhook")
 # A hang never stops a training, and the other kinds show only once it has ended.
 _UNSTOPPABLE = ("hang", "crashed", "no_steps", "not_checked")
+# For each tracker, the packages of which one is needed to forward to it.
+_TRACKERS = {
+    "wandb": ("wandb",),
+    "mlflow": ("mlflow",),
+    "tensorboard": ("tensorboard", "tensorboardX"),
+}
 _DEFAULTS = SnapshotSettings()
 
 
@@ -105,6 +114,7 @@ class Options(_FrozenModel):
     on_finding: Listener | None = None
     webhook: Annotated[SecretStr, BeforeValidator(read_url)] | None = None
     stop_on: StopReasons | None = None
+    forward: configs.Words[Annotated[str, configs.one_of("tracker", _TRACKERS)]] = ()
 
     snapshot_every: configs.Count | None = None
     snapshot: Kinds = ("weight", "buffer", "grad")
@@ -186,6 +196,7 @@ class WatchOptions(TypedDict, total=False):
     on_finding: Callable[[Finding], object] | str | None
     webhook: str | None
     stop_on: str | Iterable[str] | None
+    forward: str | Iterable[str]
     snapshot_every: int | str | None
     snapshot: str | Iterable[str]
     snapshot_memory: int | str
@@ -220,4 +231,10 @@ def parse_options(config: object, keywords: Mapping[str, Any], path: object = No
     """Return the checked options of a config (a dict or a YAML file). Keywords and path win."""
     keywords = keywords if path is None else {**keywords, "path": path}
     values = {**configs.given_options(config), **keywords}
-    return configs.validate(Options, values, config=config, keywords=keywords, secrets=_SECRETS)
+    options = configs.validate(Options, values, config=config, keywords=keywords, secrets=_SECRETS)
+    for tracker in options.forward:
+        if not any(sys.modules.get(name) or find_spec(name) for name in _TRACKERS[tracker]):
+            raise MissingPackageError(
+                f"forward={tracker!r} needs {tracker}. Install it with: pip install {tracker}"
+            )
+    return options

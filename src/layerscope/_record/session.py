@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from layerscope._diagnose.finding import Finding
 from layerscope._errors import NonFiniteError
 from layerscope._record.alerts.dispatch import Dispatcher
 from layerscope._record.alerts.hangs import Watchdog
@@ -38,6 +39,7 @@ from layerscope._record.series import SeriesRegistry, storable
 from layerscope._record.snapshots import SnapshotTaker
 from layerscope._record.steps import COMPLETE, StepCounter
 from layerscope._record.timing import StepTimer
+from layerscope._record.trackers.forwarding import Forwarding
 from layerscope._record.watcher import Watcher
 from layerscope._stats.row_buffer import RowBuffer
 from layerscope._stats.rows import RowTableBuilder, Series, withdrawal_of
@@ -155,6 +157,11 @@ class Session:
         self._live: LiveDiagnosis | None = None
         self._outpost = Outpost(job.rank)
         receivers = receivers_for(options) if job.rank == 0 else []
+        self._forwarding: Forwarding | None = None
+        if job.rank == 0 and options.forward:
+            last_findings = self.boundary.guard_weakly("live findings", self._last_findings)
+            self._forwarding = Forwarding(options.forward, self.boundary, last_findings)
+            receivers += self._forwarding.forwarders.values()
         is_awaited = bool(receivers or options.stop_on) or is_logging_set_up()
         if job.rank == 0 and (is_awaited or not options.quiet):
             alerts = Dispatcher(
@@ -175,7 +182,7 @@ class Session:
             self.journal,
             self.boundary,
             flush_seconds,
-            notice,
+            self._forwarding.following(notice) if self._forwarding else notice,
         )
         self._resources = ResourceSampler(self.writer, self.snapshots, self.journal, self.boundary)
 
@@ -507,7 +514,16 @@ class Session:
         if self._live:
             seconds = None if deadline is None else _seconds_until(deadline)
             guard("live findings", self._live.summarise)(ending, seconds)
+        if self._forwarding:
+            seconds = None if deadline is None else _seconds_until(deadline)
+            guard("forwarding", self._forwarding.close)(seconds)
         self._background.open = False
+
+    def _last_findings(self) -> list[Finding]:
+        """Write and check the run now, for a tracker's run that is about to end."""
+        self.catch_up()
+        self.flush()
+        return self._live.check_now() if self._live else []
 
     def _start_alerts(self) -> None:
         """Start the watchdog, and connect the ranks of a job."""

@@ -24,6 +24,7 @@ from layerscope._record.ending import ending_after
 from layerscope._record.journal import Journal
 from layerscope._record.options import Options
 from layerscope._record.session import Session
+from layerscope._record.trackers.mirror import ScalarMirror
 
 NOTHING_FOUND = (
     "layerscope found nothing to record: no PyTorch module was trained in this process, and no "
@@ -61,6 +62,7 @@ class Tracking:
         self._vacant: Options | None = None
         self._process, self._home = os.getpid(), os.getcwd()
         self._undo = ExitStack()
+        self._mirror = ScalarMirror()
 
     def start(self, frame: FrameType | None) -> None:
         """Begin looking for models in the code that ``frame`` is about to call."""
@@ -69,6 +71,7 @@ class Tracking:
         self._undo.callback(_running.remove, self)
         lifetime.listeners.append(self._note_run)
         self._undo.callback(lifetime.listeners.remove, self._note_run)
+        self._mirror.listen(self.guard, self.boundary, self._undo)
         for framework in ("torch", "keras"):
             action = self.boundary.guard(f"{framework} models", self._discover)
             self._undo.callback(when_imported(framework, functools.partial(action, framework)))
@@ -146,6 +149,7 @@ class Tracking:
         ]
         if session.writer.path not in self.paths:
             self.paths.append(session.writer.path)
+        self._mirror.follow(session)
         self._on_run(session.writer.path)
         return session
 

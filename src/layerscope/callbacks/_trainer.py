@@ -15,6 +15,7 @@ from layerscope._record.recorder import Recorder
 from layerscope._record.session import Session
 from layerscope._record.torch.adapter import TorchAdapter, why_unknown
 from layerscope._record.torch.loops import TrainerLoop
+from layerscope._record.trackers.mirror import unreserved
 
 
 class TrainerRecording:
@@ -96,7 +97,7 @@ class TrainerRecording:
         if session := self._session:
             step = max(count + self._offset - 1, session.writer.start_step)
             renamed = {
-                f"logged_{name}" if name in ("loss", "step") else str(name): value
+                unreserved(str(name)): value
                 for name, value in metrics.items()
                 if isinstance(value, numbers.Real)
                 or (isinstance(value, Tensor) and value.numel() == 1)

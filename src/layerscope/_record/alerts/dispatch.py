@@ -81,12 +81,14 @@ class Dispatcher:
         self._lines = [_Line(receiver, boundary) for receiver in receivers]
         self._path, self._current_step = path, current_step
         self._told: set[str] = set()
+        self.published: list[Finding] = []
         self._lock = threading.Lock()
 
     def publish(self, findings: Iterable[Finding]) -> list[Finding]:
         """Queue the findings that are new, and return them. Any thread may call this."""
         with self._lock:
             news = [new for finding in findings for new in self._news_in(finding)]
+            self.published += news
         for finding in news:
             self.send(finding)
         return news
