@@ -7,7 +7,9 @@ docstring of ``watch``. A test fails until all three agree.
 import inspect
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
 
 from pydantic import (
@@ -23,6 +25,7 @@ from pydantic import (
 
 from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.kinds import FINDING_KINDS
+from layerscope._errors import MissingPackageError
 from layerscope._record.alerts.webhook import read_url
 from layerscope._record.hparams import values as hparam_values
 from layerscope._stats.schema import KINDS
@@ -37,6 +40,12 @@ _RECORDS = ("loss", "data", "loop", "signals")
 _SECRETS = ("storage_options", "webhook")
 # A hang never stops a training, and the other kinds show only once it has ended.
 _UNSTOPPABLE = ("hang", "crashed", "no_steps", "not_checked")
+# For each tracker, the packages of which one is needed to forward to it.
+_TRACKERS = {
+    "wandb": ("wandb",),
+    "mlflow": ("mlflow",),
+    "tensorboard": ("tensorboard", "tensorboardX"),
+}
 _DEFAULTS = SnapshotSettings()
 
 
@@ -109,6 +118,7 @@ class Options(_FrozenModel):
     on_finding: Listener | None = None
     webhook: Annotated[SecretStr, BeforeValidator(read_url)] | None = None
     stop_on: StopReasons | None = None
+    forward: configs.Words[Annotated[str, configs.one_of("tracker", _TRACKERS)]] = ()
 
     snapshot_every: configs.Count | None = None
     snapshot: Kinds = ("weight", "buffer", "grad")
@@ -198,6 +208,7 @@ class WatchOptions(TypedDict, total=False):
     on_finding: Callable[[Finding], object] | str | None
     webhook: str | None
     stop_on: str | Iterable[str] | None
+    forward: str | Iterable[str]
     snapshot_every: int | str | None
     snapshot: str | Iterable[str]
     snapshot_memory: int | str
@@ -236,7 +247,13 @@ def parse_options(config: object, keywords: Mapping[str, Any], path: object = No
         values["hparams"] = _typed(values["hparams"])
     values |= keywords
     secrets = [*_SECRETS, "hparams"]
-    return configs.validate(Options, values, config=config, keywords=keywords, secrets=secrets)
+    options = configs.validate(Options, values, config=config, keywords=keywords, secrets=secrets)
+    for tracker in options.forward:
+        if not any(sys.modules.get(name) or find_spec(name) for name in _TRACKERS[tracker]):
+            raise MissingPackageError(
+                f"forward={tracker!r} needs {tracker}. Install it with: pip install {tracker}"
+            )
+    return options
 
 
 def _typed(value: Any) -> Any:

@@ -25,6 +25,7 @@ from layerscope._record.hparams.arguments import listen_to_argparse
 from layerscope._record.journal import Journal
 from layerscope._record.options import Options
 from layerscope._record.session import Session
+from layerscope._record.trackers.mirror import ScalarMirror
 
 NOTHING_FOUND = (
     "layerscope found nothing to record: no PyTorch module was trained in this process, and no "
@@ -62,6 +63,7 @@ class Tracking:
         self._vacant: Options | None = None
         self._process, self._home = os.getpid(), os.getcwd()
         self._undo = ExitStack()
+        self._mirror = ScalarMirror()
 
     def start(self, frame: FrameType | None) -> None:
         """Begin looking for models in the code that ``frame`` is about to call."""
@@ -72,6 +74,7 @@ class Tracking:
         self._undo.callback(lifetime.listeners.remove, self._note_run)
         if self._options.hparams is not False:
             listen_to_argparse(self.boundary, self._undo)
+        self._mirror.listen(self.guard, self.boundary, self._undo)
         for framework in ("torch", "keras"):
             action = self.boundary.guard(f"{framework} models", self._discover)
             self._undo.callback(when_imported(framework, functools.partial(action, framework)))
@@ -149,6 +152,7 @@ class Tracking:
         ]
         if session.writer.path not in self.paths:
             self.paths.append(session.writer.path)
+        self._mirror.follow(session)
         self._on_run(session.writer.path)
         return session
 
