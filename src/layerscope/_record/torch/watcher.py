@@ -403,6 +403,8 @@ class TorchWatcher(Watcher):
         for name in dropped:
             del self.models[name]
         self.models.update(added)
+        if any(p.requires_grad for model in added.values() for p in true_parameters(model)):
+            self._wiring.probe_again()
         known = set(self.registry.parameters.values())
         kept = {id(p) for model in self.models.values() for p in true_parameters(model)}
         for probe in list(self.optimizers):

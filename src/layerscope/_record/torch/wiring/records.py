@@ -118,6 +118,11 @@ class WiringRecords:
         self._in_pipeline, self._has_several_stages = True, has_several_stages
         self._traces &= has_loss
 
+    def probe_again(self) -> None:
+        """With probes on, run them on the next step that begins, since a model has joined."""
+        if self._session.options.probe:
+            self._next_traced = self._probed = 0
+
     def _on_call(
         self, probe: LayerProbe, args: tuple[Any, ...], kwargs: dict[str, Any], role: str
     ) -> None:
