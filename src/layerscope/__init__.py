@@ -18,6 +18,7 @@ from layerscope._errors import (
 
 if TYPE_CHECKING:
     from layerscope._api.advise import advise, find_batch_size, find_learning_rate
+    from layerscope._api.assert_healthy import assert_healthy
     from layerscope._api.checkup import checkup
     from layerscope._api.compare import compare
     from layerscope._api.compare_models import compare_models
@@ -54,6 +55,7 @@ __all__ = [
     "SkipLimitError",
     "TrainingStoppedError",
     "advise",
+    "assert_healthy",
     "checkup",
     "compare",
     "compare_models",
@@ -84,6 +86,7 @@ _HOMES = {
     "Recorder": "_record.recorder",
     "Run": "_api.run",
     "advise": "_api.advise",
+    "assert_healthy": "_api.assert_healthy",
     "checkup": "_api.checkup",
     "compare": "_api.compare",
     "compare_models": "_api.compare_models",

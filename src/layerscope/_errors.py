@@ -127,6 +127,12 @@ class TrainingStoppedError(LayerscopeError, RuntimeError):
     """
 
 
+class UnhealthyError(LayerscopeError, AssertionError):
+    """A run did not pass `assert_healthy`, because of the `Finding` objects in ``findings``."""
+
+    findings: list[Any]
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence naming the closest choice, with a leading space, or nothing."""
     close = difflib.get_close_matches(word, list(choices), n=1)

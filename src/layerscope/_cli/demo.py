@@ -102,7 +102,7 @@ def _print_diagnosis(run: "Run") -> None:
     from layerscope._views.findings import render
 
     print()
-    print_view(render(run.path, run.meta, findings := diagnose(run)))
+    print_view(render(run.path, run.meta["status"], findings := diagnose(run)))
     # A run holds no source code, only the name of a file and a line's number.
     for finding in findings:
         file, _, line = str(finding.evidence.get("source")).rpartition(":")

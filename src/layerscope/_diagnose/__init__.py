@@ -7,6 +7,7 @@ findings so that the root cause comes first.
 - `engine`: the list of rules, and the loop that runs them.
 - `finding`: `Finding`, the result of a rule.
 - `ranking`: which kinds of finding explain which others.
+- `kinds`: the list of kinds, and a user's choice of them. `gate`: whether a run passes.
 - `phrases`: the parts of advice that differ between frameworks.
 - `history`, `grid`, `structure`: what rules read, namely curves, statistics and the model's layers.
 - `wiring`, `graph`: the records of the loss, the data and the loop, and a traced step's operations.

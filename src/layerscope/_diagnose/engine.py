@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -187,9 +187,16 @@ EXPLAINING_RULES: tuple[Rule, ...] = (
 
 
 def diagnose_run(
-    reader: RunReader, others: Sequence[Finding] = (), most_cells: int = MOST_CELLS
+    reader: RunReader,
+    others: Sequence[Finding] = (),
+    most_cells: int = MOST_CELLS,
+    ignore: Collection[str] = (),
 ) -> list[Finding]:
-    """Return the findings, root cause first. ``others`` are ranked along with them."""
+    """Return the findings, root cause first. ``others`` are ranked along with them.
+
+    The kinds in ``ignore`` are left out before the ranking. So none of them hides a finding as its
+    consequence, or passes its severity on to a cause.
+    """
     # NaN stands for "not recorded" throughout, and is meant to fail every comparison quietly.
     with np.errstate(all="ignore"):
         history = RunHistory(reader, most_cells)
@@ -199,10 +206,14 @@ def diagnose_run(
             if not history.look_closer(onsets):
                 break
             findings = _apply_rules(history)
-        findings = _with_causes(history, findings)
+        findings = _with_causes(history, _without(findings, ignore), ignore)
 
     findings += _blind_spots(history, reader)
-    return rank([*findings, *others], _usual_stride(history))
+    return rank(_without([*findings, *others], ignore), _usual_stride(history))
+
+
+def _without(findings: Iterable[Finding], kinds: Collection[str]) -> list[Finding]:
+    return [finding for finding in findings if finding.kind not in kinds]
 
 
 def _usual_stride(history: RunHistory) -> int:
@@ -237,9 +248,11 @@ def _apply_rules(history: RunHistory) -> list[Finding]:
     return findings
 
 
-def _with_causes(history: RunHistory, findings: list[Finding]) -> list[Finding]:
+def _with_causes(
+    history: RunHistory, findings: list[Finding], ignore: Collection[str]
+) -> list[Finding]:
     """Return the findings together with those of the rules that read the wiring."""
-    seen = list(_apply_quietly(WIRING_RULES, history))
+    seen = _without(_apply_quietly(WIRING_RULES, history), ignore)
     symptoms = [f for f in findings if f.severity != "info" or f.kind == "overfitting"]
     if not seen:
         suspects = _apply_quietly(EXPLAINING_RULES, history)

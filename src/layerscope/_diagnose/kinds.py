@@ -7,7 +7,8 @@ from layerscope._diagnose.finding import SEVERITIES, Finding
 from layerscope._diagnose.ranking import RANKED_KINDS
 from layerscope._errors import UsageError, did_you_mean
 
-FINDING_KINDS = tuple(sorted({*RANKED_KINDS, "crashed", "no_steps", "not_checked", "overfitting"}))
+_UNRANKED = ("crashed", "interrupted", "no_steps", "not_checked", "overfitting")
+FINDING_KINDS = tuple(sorted({*RANKED_KINDS, *_UNRANKED}))
 
 
 class FindingChoice(NamedTuple):

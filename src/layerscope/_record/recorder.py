@@ -255,6 +255,11 @@ class Recorder:
             self._session.journal.event(self._session.steps.upcoming, "tags", tags=tags)
 
 
+def storage_options_of(recorder: Recorder) -> Any:
+    """Return the settings and credentials with which a recorder's run can be read."""
+    return recorder._session.options.storage_options
+
+
 def _as_tag(value: Any) -> str | float | None:
     """Return a tag's value as it is stored: a number, a string or None."""
     if getattr(value, "shape", None) == ():

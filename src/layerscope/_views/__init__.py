@@ -4,7 +4,7 @@ The views get their figures from `_query`, and draw with `_render`. The web view
 `_dashboard`.
 
 - `overview`, `overview_terminal`: gather and lay out ``layerscope show``.
-- `findings`, `precision`: what ``layerscope diagnose`` prints.
+- `findings`, `verdicts`, `precision`: what ``layerscope diagnose`` prints.
 - `notebook`: the card for a `Run`.
 - `sweeps/`: the list of a folder's runs.
 - `plots/`: the Matplotlib figures behind ``run.plot``.

@@ -9,7 +9,8 @@ A check of a traced step's operations takes a `Graph` too: see `graph_rule` in `
 `SIGNAL_RULES` if it reads ``history.signal``. If correct programs also do what it finds, add it to
 `EXPLAINING_RULES`.
 3. If it causes other findings, or follows from them, say so in `_EFFECTS` in `ranking`. Of two
-findings that begin together, the kind that is listed first there leads.
+findings that begin together, the kind that is listed first there leads. Otherwise, add its kind to
+`kinds`.
 4. Take any advice that names a framework's API from `phrases`.
 5. Add a faulty case and its healthy twin to tests/diagnose, and a row to the table in
 docs/diagnosis.md, docs/wiring.md or docs/signals.md. Check that benchmarks.faults,

@@ -22,7 +22,7 @@ from layerscope._util.loss_names import loss_name, validation_loss_name
 
 UNREADABLE = "unreadable"
 # The built-in ones come from a damaged file that is still JSON, but has values of the wrong kind.
-_FAILURES = (
+READ_FAILURES = (
     *(LayerscopeError, OSError, MemoryError),
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError),
 )
@@ -83,8 +83,8 @@ def identify(
         created = reader.manifest.get("created")
         created = created if isinstance(created, str) else None
         attempts, hparams = reader.attempts.describe(), reader.hparams
-    except _FAILURES as error:
-        return _unreadable(summary, error), None
+    except READ_FAILURES as error:
+        return unreadable(summary, error), None
     summary = replace(summary, status=attempts[-1]["status"], attempts=len(attempts))
     return replace(summary, created=created, hparams=hparams), reader
 
@@ -93,8 +93,8 @@ def with_progress(summary: RunSummary, reader: RunReader) -> RunSummary:
     """Return a summary with the run's steps and losses."""
     try:
         span, logged = RunFiles.of(reader).span(), _logged(reader)
-    except _FAILURES as error:
-        return _unreadable(summary, error)
+    except READ_FAILURES as error:
+        return unreadable(summary, error)
     names = {"loss": loss_name(logged), "val_loss": validation_loss_name(logged)}
     curves = {role: name for role, name in names.items() if name is not None}
     found: dict[str, Any] = {role: logged[name].latest for role, name in curves.items()}
@@ -110,8 +110,8 @@ def with_diagnosis(summary: RunSummary, reader: RunReader) -> RunSummary:
     try:
         findings = diagnose_run(reader)
         reader.check_footers()
-    except _FAILURES as error:
-        return _unreadable(summary, error)
+    except READ_FAILURES as error:
+        return unreadable(summary, error)
     finally:
         reader.forget_footers()
     return with_findings(summary, findings, reader.damaged)
@@ -130,7 +130,7 @@ def with_findings(
     return replace(summary, finding=leading, verdict=verdict_on(findings))
 
 
-def _unreadable(summary: RunSummary, error: Exception) -> RunSummary:
+def unreadable(summary: RunSummary, error: Exception) -> RunSummary:
     is_worded = isinstance(error, LayerscopeError | OSError)
     message = str(error) if is_worded else f"Cannot read the run at {summary.path}: {error!r}."
     finding = Finding(kind=UNREADABLE, severity="error", message=message)
