@@ -22,6 +22,7 @@ from layerscope._cli.diagnose import diagnose
 from layerscope._cli.export import export
 from layerscope._cli.float import SETTINGS, show_float
 from layerscope._cli.list import list_runs
+from layerscope._cli.mcp import mcp
 from layerscope._cli.output import reporting_errors
 from layerscope._cli.preflight.command import preflight
 from layerscope._cli.report import report
@@ -45,6 +46,7 @@ app.command(context_settings=RUN_SETTINGS)(reporting_errors(run))
 app.command(context_settings=RUN_SETTINGS)(reporting_errors(preflight))
 for command in (demo, show, ui, report, diagnose, convert, export, send, system, train):
     app.command()(reporting_errors(command))
+app.command()(reporting_errors(mcp))
 app.command("list")(reporting_errors(list_runs))
 app.command(cls=CompareCommand)(reporting_errors(compare))
 app.command("float", context_settings=SETTINGS)(reporting_errors(show_float))
