@@ -34,6 +34,8 @@ nav:
       - reading.md
       - compare.md
       - profile.md
+      - testing.md
+      - agents.md
   - Reference:
       - api.md
       - cli.md
