@@ -18,10 +18,14 @@ To add a file format:
    plain bytes, return a `RawSource`, as ``safetensors_files.py`` does. Otherwise subclass
    `TensorSource` and define ``_read``. Pass each shape that the file claims through
    `checked_info`. A writer, which takes a source and a path, is optional.
+   Account for every byte and entry. What is known to hold no tensor goes into ``skipped``. What
+   may hold one goes into ``unread``, with a reason such as "its dtype F4 is unknown", and the rest
+   of the file stays readable.
 2. Add a row to `FORMATS`. ``load``, ``save``, ``compare``, ``warm_start`` and ``convert`` then all
    know the format. If ``_OTHER_FILES`` beside it refuses the format by name, delete that entry.
    If a model's folder holds such a file under a usual name, add that to ``_MAIN_FILES`` in
    ``read_write.py``.
-3. Test it in ``tests/files``. Add it to the table of formats in ``docs/compare.md``, and to the
-   lists in the docstrings of ``_api/files.py`` and ``_cli/convert.py``.
+3. Test it in ``tests/files``, with a row for ``properties.py`` there. Add it to the table of
+   formats in ``docs/compare.md``, and to the lists in the docstrings of ``_api/files.py`` and
+   ``_cli/convert.py``.
 """

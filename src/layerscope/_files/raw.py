@@ -42,9 +42,15 @@ class RawSource(TensorSource):
     """The tensors at known offsets in one file. Large ones are read through memory maps."""
 
     def __init__(
-        self, path: Path, extents: Mapping[str, Extent], aliases: Mapping[str, str] | None = None
+        self,
+        path: Path,
+        extents: Mapping[str, Extent],
+        aliases: Mapping[str, str] | None = None,
+        skipped: Mapping[str, str] | None = None,
+        unread: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(str(path), {name: at.info for name, at in extents.items()}, aliases)
+        infos = {name: at.info for name, at in extents.items()}
+        super().__init__(str(path), infos, aliases, skipped, unread)
         self._depend_on(path)
         self._extents = extents
 

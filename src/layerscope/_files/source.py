@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layerscope._errors import NotRecordedError, StorageError, did_you_mean
+from layerscope._errors import NotRecordedError, StorageError, UnsupportedError, did_you_mean
 
 Array = NDArray[Any]
 
@@ -59,7 +59,9 @@ class TensorSource(Mapping[str, Array]):
         aliases: For a tensor's other names, the one under which its values are stored. Tied tensors
             are listed under each of their names; a format's own spellings of a name can only be
             looked up.
-        skipped: For each entry that is not a tensor, what it is.
+        skipped: For each entry that is known to hold no tensor, such as text, what it is.
+        unread: For each entry that may hold a tensor but cannot be read, the reason. `compare` does
+            not pass until these are excluded.
 
     Examples:
         >>> layerscope.save({"w": [1.0, 2.0]}, "w.npz")
@@ -80,10 +82,12 @@ class TensorSource(Mapping[str, Array]):
         infos: Mapping[str, TensorInfo],
         aliases: Mapping[str, str] | None = None,
         skipped: Mapping[str, str] | None = None,
+        unread: Mapping[str, str] | None = None,
     ) -> None:
         self.description = description
         self.aliases: Mapping[str, str] = MappingProxyType(dict(aliases or {}))
         self.skipped: Mapping[str, str] = MappingProxyType(dict(skipped or {}))
+        self.unread: Mapping[str, str] = MappingProxyType(dict(unread or {}))
         self._infos = infos
 
     @abstractmethod
@@ -127,7 +131,8 @@ class TensorSource(Mapping[str, Array]):
         return len(self._infos)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} tensor{'' if len(self) == 1 else 's'} in {self.description}>"
+        unread = f", and {len(self.unread):,} unread" if self.unread else ""
+        return f"<{len(self)} tensor{'' if len(self) == 1 else 's'} in {self.description}{unread}>"
 
     def _depend_on(self, *files: Path) -> None:
         """Refuse to read once any of these files has changed, rather than give wrong values."""
@@ -146,6 +151,10 @@ class TensorSource(Mapping[str, Array]):
             return name
         if name in self.aliases:
             return self.aliases[name]
+        if name in self.unread:
+            raise UnsupportedError(
+                f"{name!r} in {self.description} cannot be read: {self.unread[name]}."
+            )
         if name in self.skipped:
             raise NotRecordedError(
                 f"{name!r} in {self.description} is not a tensor: it is {self.skipped[name]}."
@@ -172,10 +181,15 @@ class DelegatingSource(TensorSource):
     """Tensors of other sources: some of one's, or all of several. ``owners`` has each one's."""
 
     def __init__(
-        self, description: str, owners: Mapping[str, TensorSource], aliases: Mapping[str, str]
+        self,
+        description: str,
+        owners: Mapping[str, TensorSource],
+        aliases: Mapping[str, str],
+        skipped: Mapping[str, str] | None = None,
+        unread: Mapping[str, str] | None = None,
     ) -> None:
         infos = {name: owner.info(name) for name, owner in owners.items()}
-        super().__init__(description, infos, aliases)
+        super().__init__(description, infos, aliases, skipped, unread)
         self._owners = owners
 
     def _read(self, name: str) -> Array:

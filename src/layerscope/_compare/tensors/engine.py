@@ -81,11 +81,14 @@ def compare_sources(
             tasks.append(partial(_rows, share, ours, theirs, tolerance, worst))
         rows = [row for some in run_all(tasks) for row in some]
     _point_out_twins(entries, rows, target, reference, tolerance)
-    table = _table(rows)
     for side, source in (("target", target), ("reference", reference)):
+        for name, why in source.unread.items():
+            reason = f"not read in the {side}: {why}"
+            rows.append({"name": name, "status": "unread", "passed": False, "reason": reason})
         if source.skipped:
             count, example = len(source.skipped), next(iter(source.skipped))
             notes.append(f"left out what is not a tensor in the {side}: {count:,}, as {example!r}")
+    table = _table(rows)
     failed = next((row for row in rows if not row["passed"]), None)
     first = failed and Divergence(failed["name"], _layer(failed["name"]), None, failed["reason"])
     paired = {entry.name: entry for entry in reversed(entries)}
