@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from layerscope._api.cluster import run_all
-from layerscope._api.files import as_source, is_open_run, load
+from layerscope._api.files import as_source, is_open_run, open_path
 from layerscope._compare.result import Comparison
 from layerscope._compare.tensors.engine import compare_sources
 from layerscope._compare.tensors.metrics import WORST
@@ -28,6 +28,7 @@ def compare(
     rtol: float | None = None,
     rename: Rename = None,
     names: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
     worst: int = WORST,
     storage_options: Mapping[str, Any] | None = None,
     client: Any = None,
@@ -35,11 +36,12 @@ def compare(
     """Compare two tensor files, mappings or runs, tensor by tensor.
 
     By default a tensor passes if rounding in the coarser dtype explains the difference. Two runs
-    are compared step by step, and in one dtype any difference between them counts.
+    are compared step by step, and in one dtype any difference between them counts. An entry that
+    may hold a tensor but cannot be read fails, until it is excluded.
 
     Args:
-        target: What is being checked: any path that `load` reads, a `Run`, a model, or a mapping of
-            tensors.
+        target: What is being checked: any path that `load` reads, a `Run`, a model, a train state,
+            or a mapping of those and of tensors.
         reference: What it should match, in any of the same forms.
         tolerance: The least cosine and euclid similarity, as ``(0.99, 0.9)`` or ``"0.99,0.9"``.
         atol: With ``rtol``, bounds each element's error by ``atol + rtol * abs(reference)``.
@@ -47,6 +49,7 @@ def compare(
         rename: Turns the target's names into the reference's: a dict of names or prefixes, or a
             function.
         names: Compare only these names, in which ``*`` and ``?`` are wildcards.
+        exclude: Names or patterns to leave out on purpose, each with all that is inside it.
         worst: How many of the largest errors to list for each tensor, up to 1,000.
         storage_options: Settings and credentials for each side that is a URL.
         client: A Dask client or a scheduler's address, whose workers then measure the tensors.
@@ -61,7 +64,10 @@ def compare(
         >>> layerscope.compare({"w": [1.0, 2.5]}, {"w": [1.0, 2.0]}, atol=0.5).passed
         True
     """
-    limits, patterns = parse_tolerance(tolerance, atol, rtol), _patterns(names)
+    limits, patterns = parse_tolerance(tolerance, atol, rtol), _patterns(names, "names")
+    if patterns == []:
+        raise UsageError("names is empty, so nothing would be compared. Leave it out for all.")
+    chosen: dict[str, Any] = {"names": patterns, "exclude": _patterns(exclude, "exclude") or ()}
     if isinstance(worst, bool) or not isinstance(worst, Integral) or not 0 <= worst <= _MOST_WORST:
         raise UsageError(f"From 0 to {_MOST_WORST} worst elements can be listed; got {worst!r}.")
     sides = target, reference
@@ -80,14 +86,16 @@ def compare(
             source_of(side if is_open_run(side) else open_run(side, storage_options=own))
             for side, own in zip(sides, options, strict=True)
         )
-        return compare_runs(*runs, tolerance=limits, rename=rename, names=patterns)
+        return compare_runs(*runs, tolerance=limits, rename=rename, **chosen)
     ours, theirs = (
-        load(side, storage_options=own) if isinstance(side, str | os.PathLike) else as_source(side)
+        open_path(side, storage_options=own)
+        if isinstance(side, str | os.PathLike)
+        else as_source(side)
         for side, own in zip(sides, options, strict=True)
     )
     elsewhere = None if client is None else partial(run_all, client=client)
     return compare_sources(
-        ours, theirs, limits, rename=rename, names=patterns, worst=int(worst), run_all=elsewhere
+        ours, theirs, limits, rename=rename, worst=int(worst), run_all=elsewhere, **chosen
     )
 
 
@@ -99,15 +107,15 @@ def _is_whole_run(side: Any) -> bool:
     return is_open_run(side)
 
 
-def _patterns(names: Any) -> list[str] | None:
-    """Check the ``names`` argument, and return it as a list."""
+def _patterns(names: Any, argument: str) -> list[str] | None:
+    """Check ``names`` or ``exclude``, and return it as a list."""
     if names is None:
         return None
     patterns = (
         list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     )
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise UsageError(f"names takes a name or a pattern, or a list of them; got {names!r:.80}.")
-    if not patterns:
-        raise UsageError("names is empty, so nothing would be compared. Leave it out for all.")
+        raise UsageError(
+            f"{argument} takes a name or a pattern, or a list of them; got {names!r:.80}."
+        )
     return patterns

@@ -1,13 +1,14 @@
 """``load``, ``save`` and ``warm_start``, which read and write tensor files."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from layerscope._errors import UnsupportedError, UsageError
+from layerscope._errors import LayerscopeWarning, UnsupportedError, UsageError
 from layerscope._files.in_memory import source_of_value
-from layerscope._files.read_write import read_file, write_file
-from layerscope._files.source import TensorSource
+from layerscope._files.read_write import read_file, refuse_unread, write_file
+from layerscope._files.source import TensorSource, describe_unread
 from layerscope._files.warm_start.loading import WarmStart, load_weights, weights_of
 from layerscope._frameworks.identify import is_a
 from layerscope._frameworks.name_matching import Rename
@@ -35,6 +36,7 @@ def load(
 
     Returns:
         A read-only mapping of names to NumPy arrays, which reads each when it is asked for.
+        Entries that cannot be read give a warning, and are listed in its ``unread``.
 
     Examples:
         >>> layerscope.save({"head": {"bias": [1.0, 2.0]}}, "model.npz")
@@ -44,6 +46,20 @@ def load(
         >>> tensors["head.bias"]
         array([1., 2.])
     """
+    source = open_path(path, step, kind, storage_options)
+    if source.unread:
+        message = f"load {describe_unread(source)}. See .unread."
+        warnings.warn(message, LayerscopeWarning, stacklevel=2)
+    return source
+
+
+def open_path(
+    path: PathLike,
+    step: int | None = None,
+    kind: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> TensorSource:
+    """Do as `load` does, for a caller that reports the unread entries itself."""
     location, named_step = split_step(path_text(path))
     if named_step is not None and step not in (None, named_step):
         raise UsageError(f"{path} names step {named_step}, and step={step} another. Give one.")
@@ -77,7 +93,8 @@ def save(tensors: Any, path: PathLike) -> None:
     if isinstance(tensors, str | os.PathLike):
         raise UsageError("save takes the tensors first, and then the path.")
     source = as_source(tensors)
-    if source.skipped and source is not tensors:
+    refuse_unread(source, "To save the rest, take it out, or pass dict() of what load returned.")
+    if source.skipped and isinstance(tensors, dict | list | tuple):
         name, what = next(iter(source.skipped.items()))
         raise UnsupportedError(f"Only tensors can be saved, and {name!r} is {what}. Leave it out.")
     write_file(source, path)
@@ -88,7 +105,7 @@ def as_source(value: Any) -> TensorSource:
     if isinstance(value, TensorSource):
         return value
     if isinstance(value, str | os.PathLike):
-        return load(value)
+        return open_path(value)
     return _snapshot(value, None, None) if is_open_run(value) else source_of_value(value)
 
 

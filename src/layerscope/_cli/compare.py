@@ -7,7 +7,13 @@ from typing import Annotated, Any, ClassVar
 import typer
 from typer.core import TyperCommand
 
-from layerscope._cli.options import AsJson, Scheduler, StorageOptions, parse_storage_options
+from layerscope._cli.options import (
+    AsJson,
+    Exclude,
+    Scheduler,
+    StorageOptions,
+    parse_storage_options,
+)
 from layerscope._cli.output import (
     FAULTS_FOUND,
     ignoring_closed_pipe,
@@ -102,6 +108,7 @@ def compare(
     atol: Atol = None,
     rtol: Rtol = None,
     renames: Renames = None,
+    exclude: Exclude = None,
     verbose: Verbose = 1,
     summary: Summary = False,
     info: Info = False,
@@ -115,7 +122,7 @@ def compare(
     """Compare two tensor files or runs, and name the first difference.
 
     With no tolerance, a tensor passes if rounding in its dtypes explains the difference. The exit
-    status is 1 if any fails.
+    status is 1 if any fails, or if anything that may hold a tensor could not be read.
     """
     rename, report = _parse_renames(renames), _report_path(output, file_name)
     from layerscope._api.compare import compare
@@ -130,6 +137,7 @@ def compare(
         rtol=rtol,
         rename=rename,
         names=names or None,
+        exclude=exclude,
         worst=WORST if dump is None else dump,
         storage_options=parse_storage_options(storage),
         client=scheduler,

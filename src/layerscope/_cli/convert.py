@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from layerscope._cli.options import AsJson, Kind, StorageOptions, parse_storage_options
+from layerscope._cli.options import AsJson, Exclude, Kind, StorageOptions, parse_storage_options
 from layerscope._cli.output import print_json, print_stderr, print_view
 from layerscope._errors import UsageError
 from layerscope._util.text import counted, listed, printable
@@ -34,26 +34,27 @@ def convert(
     source: Source,
     target: Target,
     names: Names = None,
+    exclude: Exclude = None,
     kind: Kind = None,
     as_json: AsJson = False,
     storage: StorageOptions = None,
 ) -> None:
     """Copy tensors into another format, bit for bit."""
-    from layerscope._api.files import load
+    from layerscope._api.files import open_path
     from layerscope._files import read_write
     from layerscope._files.formats import SUFFIXES
 
     options = parse_storage_options(storage)
     if _is_paramlake(source, options):
-        if names or kind or target.lower().endswith(SUFFIXES):
+        if names or exclude or kind or target.lower().endswith(SUFFIXES):
             raise UsageError(
                 f"{source} is a ParamLake store, which converts whole, into a run. Give only a new "
                 "folder as the target, and then convert that run's tensors."
             )
         _convert_paramlake(source, target, options, as_json)
         return
-    found = load(source, kind=kind, storage_options=options)
-    written = read_write.convert(found, target, names or [])
+    found = open_path(source, kind=kind, storage_options=options)
+    written = read_write.convert(found, target, names or [], exclude or [])
     infos = {name: written.info(name) for name in written}
     size = sum(info.nbytes for info in infos.values())
     if left_out := list(written.skipped):

@@ -89,8 +89,11 @@ class Comparison(Displayable):
     @property
     def passed(self) -> bool:
         """Whether something was compared, and all of it passed."""
-        compared = len(self.table) > 0
-        return compared and self.first_divergence is None and bool(self.table["passed"].all())
+        return (
+            not self._is_empty()
+            and self.first_divergence is None
+            and bool(self.table["passed"].all())
+        )
 
     def __bool__(self) -> bool:
         return self.passed
@@ -150,7 +153,7 @@ class Comparison(Displayable):
     def _verdict(self) -> str:
         """Return the first line of every view, which counts the tensors by their status."""
         total = len(self.table)
-        if not total:
+        if self._is_empty():
             return "FAILED: nothing was compared"
         tensors = counted(total, "tensor")
         if self.passed:
@@ -161,6 +164,12 @@ class Comparison(Displayable):
         failures = self.table["status"][~self.table["passed"].astype(bool)]
         kinds = ", ".join(f"{n:,} {status}" for status, n in failures.value_counts().items())
         return f"FAILED: {len(failures):,} of {tensors}" + (f" ({kinds})" if kinds else "")
+
+    def _is_empty(self) -> bool:
+        """Tell whether there are no rows, or only tensors that agree in having no elements."""
+        if "count" not in self.table or not self.table["passed"].all():
+            return not len(self.table)
+        return bool((self.table["count"].fillna(1) == 0).all())
 
     def _arrays(self, name: str) -> ArrayPair | None:
         """Return a row's target and reference, if both can be had in one shape."""

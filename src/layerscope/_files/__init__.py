@@ -8,6 +8,8 @@ imported only for a format that needs it, and no code in a file is ever run.
     source.py       `TensorSource`, the base class of every reader
     checks.py       refuses damaged files and impossible sizes
     raw.py          a reader for tensors that lie in a file as plain bytes
+    selection.py    chooses among tensors and unread entries by patterns
+    leaves.py       opens containers, models and other objects, down to their leaves
     in_memory.py    models and nested mappings as a `TensorSource`
     numpy_files.py, safetensors_files.py, torch_files.py, tensorflow_files.py, keras_files.py
     warm_start/     copies a source's tensors into a model

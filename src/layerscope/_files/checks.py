@@ -6,8 +6,10 @@ files all are such.
 
 import functools
 import math
+import struct
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from layerscope._errors import FormatError, LayerscopeError
-from layerscope._files.source import TensorInfo
+from layerscope._files.source import STRAY_BYTES, TensorInfo
 
 MAX_HEADER_BYTES = 100_000_000
 _MAX_AXES = 32
@@ -65,9 +67,12 @@ def check_expansion(packed: int, unpacked: int, path: Path) -> None:
 
 
 def check_archive(archive: zipfile.ZipFile, path: Path) -> None:
-    """Refuse a zip archive that is encrypted, or whose members claim more than it can hold."""
+    """Refuse a zip archive that is encrypted, repeats a name, or claims more than it can hold."""
     size, members = path.stat().st_size, archive.infolist()
     ratios = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _DEFLATE_RATIO}
+    for name, uses in Counter(member.filename for member in members).items():
+        if uses > 1:
+            raise FormatError(f"{path} holds {uses} entries named {name!r}. Save it again.")
     for member in members:
         if member.flag_bits & 1 or member.compress_type not in ratios:
             raise FormatError(
@@ -80,6 +85,28 @@ def check_archive(archive: zipfile.ZipFile, path: Path) -> None:
     if sum(member.compress_size for member in members) > size:
         raise damaged(path, f"its members claim more than its {size:,} bytes")
     check_expansion(size, sum(member.file_size for member in members), path)
+
+
+def stray_bytes(archive: zipfile.ZipFile, path: Path) -> dict[str, str]:
+    """Return an entry for ``unread`` if a zip archive has bytes outside its members.
+
+    Saving twice to one open file does that, and leaves only the last save listed.
+    """
+    stray = {STRAY_BYTES: "the archive has bytes that belong to none of its members"}
+    end = slack = 0
+    with reporting_damage(path, struct.error), path.open("rb") as file:
+        for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
+            if member.header_offset > end + slack:
+                return stray
+            # A member's header ends with the lengths of its name and of its extra field.
+            file.seek(member.header_offset + 26)
+            end = sum(struct.unpack("<HH", file.read(4))) + file.tell() + member.compress_size
+            # This flag means that the member's sizes follow it.
+            slack = 24 if member.flag_bits & 8 else 0
+        file.seek(end)
+        is_listed_next = (b"PK\1\2" if end else b"PK\5\6") in file.read(slack + 4)
+        file.seek(-22 - len(archive.comment), 2)
+        return {} if is_listed_next and file.read(4) == b"PK\5\6" else stray
 
 
 @functools.cache

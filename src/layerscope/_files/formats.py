@@ -3,15 +3,16 @@
 To add a format, add a row to `FORMATS`. The package's docstring lists the steps.
 """
 
+import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from layerscope._errors import FormatError, NotFoundError
 from layerscope._files.checks import MAX_HEADER_BYTES, damaged, open_archive
 from layerscope._files.keras_files import read_hdf5, read_keras
-from layerscope._files.numpy_files import NpzSource, read_npy, write_npy, write_npz
+from layerscope._files.numpy_files import NPY_MAGIC, read_npy, read_npz, write_npy, write_npz
 from layerscope._files.safetensors_files import parse_json, read_safetensors, write_safetensors
 from layerscope._files.source import DelegatingSource, TensorSource
 from layerscope._files.tensorflow_files import CheckpointSource, write_checkpoint
@@ -21,6 +22,7 @@ from layerscope._files.torch_files import read_torch, write_torch
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # The last bytes of a LevelDB table, which is what a TensorFlow checkpoint's index is.
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+_LONGEST_JSON_LINE = 1 << 24
 _TEXT = string.printable.encode()
 _DOWNLOAD_AGAIN = "The download probably failed: fetch the file again."
 # Files that are often mistaken for tensor files, by how they begin in lower case.
@@ -39,16 +41,31 @@ def _read_shards(index: Path) -> TensorSource:
     places = _weight_map(index)
     shards = {file: _read_shard(_locate(file, index)) for file in dict.fromkeys(places.values())}
     for name, file in places.items():
-        if name not in shards[file]:
+        if name not in shards[file] and name not in shards[file].unread:
             raise damaged(index.parent / file, f"it lacks {name!r}, which the index puts there")
-    owners = {name: shards[file] for name, file in places.items()}
+    owners = {name: shards[file] for name, file in places.items() if name in shards[file]}
     aliases: dict[str, str] = {}
-    for shard in shards.values():
+    skipped: dict[str, str] = {}
+    unread = dict.fromkeys(_unlisted_shards(index, shards), "it is a shard that the index omits")
+    for file, shard in shards.items():
         owners |= {name: shard for name in shard if name not in owners}
-        aliases |= shard.aliases
-    source = DelegatingSource(str(index), owners, aliases)
+        aliases |= {a: name for a, name in shard.aliases.items() if owners.get(a, shard) is shard}
+        for name in (name for name in shard if owners[name] is not shard):
+            unread[f"{file}/{name}"] = "another shard has a tensor of this name"
+        skipped |= shard.skipped
+        unread |= shard.unread
+    source = DelegatingSource(str(index), owners, aliases, skipped, unread)
     source._files = (index.absolute(), *(file for one in shards.values() for file in one._files))
     return source
+
+
+def _unlisted_shards(index: Path, listed: Iterable[str]) -> list[str]:
+    """Return the files beside an index that are numbered as one set with those that it names."""
+    names = {Path(file).name for file in listed}
+    number = re.compile(r"\d+(?=-of-\d+)")
+    sets = {number.sub("", name) for name in names}
+    beside = sorted(file.name for file in index.parent.iterdir())
+    return [name for name in beside if name not in names and number.sub("", name) in sets]
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -82,11 +99,13 @@ class FileSample(NamedTuple):
         head: Its first 512 bytes.
         tail: Its last 8 bytes.
         members: The names inside it if it is a zip archive, or else None.
+        after_json: The 8 bytes after its first line, if that begins as a JSON object does.
     """
 
     head: bytes
     tail: bytes
     members: list[str] | None
+    after_json: bytes = b""
 
     @property
     def text(self) -> bytes:
@@ -138,9 +157,15 @@ FORMATS = (
     FileFormat(
         "an npy file",
         (".npy",),
-        lambda file: file.head.startswith(b"\x93NUMPY"),
+        lambda file: file.head.startswith(NPY_MAGIC),
         read_npy,
         write_npy,
+    ),
+    FileFormat(
+        "an Equinox file",
+        (".eqx",),
+        lambda file: (file.after_json or file.head).startswith(NPY_MAGIC),
+        read_npy,
     ),
     FileFormat(
         "an HDF5 file",
@@ -165,7 +190,7 @@ FORMATS = (
         "an npz archive",
         (".npz",),
         lambda file: file.members == [] or file.has_member(".npy"),
-        NpzSource,
+        read_npz,
         write_npz,
     ),
     FileFormat(
@@ -203,7 +228,7 @@ def identify(path: Path) -> FileFormat:
     A file is refused if it is no tensor file, or not of the format that its extension promises.
     """
     file, promised = _sample(path), formats_named(path)
-    found = next((format for format in FORMATS if format.matches(file)), None)
+    found = next((format for format in (*promised, *FORMATS) if format.matches(file)), None)
     if found is None:
         if what := _describe_other_file(file):
             raise FormatError(f"{path} is {what}")
@@ -223,11 +248,15 @@ def identify(path: Path) -> FileFormat:
 
 def _sample(path: Path) -> FileSample:
     with path.open("rb") as file:
-        head = file.read(512)
+        head, after_json = file.read(512), b""
+        if head.startswith((b'{"', b"{}")):
+            file.seek(0)
+            file.readline(_LONGEST_JSON_LINE)
+            after_json = file.read(8)
         file.seek(max(path.stat().st_size - 8, 0))
         tail = file.read(8)
     if not head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return FileSample(head, tail, None)
+        return FileSample(head, tail, None, after_json)
     with open_archive(path) as archive:
         return FileSample(head, tail, archive.namelist())
 

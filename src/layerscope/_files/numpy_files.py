@@ -1,6 +1,8 @@
-"""Reads and writes npy and npz files."""
+"""Reads and writes npy and npz files, and reads Equinox's, which are streams of npy arrays."""
 
+import functools
 import io
+import itertools
 import tokenize
 import zipfile
 from collections.abc import Iterator
@@ -12,24 +14,31 @@ from numpy.lib import format as npy
 
 from layerscope._errors import FormatError, UsageError
 from layerscope._files.checks import (
+    MAX_HEADER_BYTES,
     check_fits,
     checked_info,
     damaged,
     open_archive,
     reporting_damage,
+    stray_bytes,
 )
 from layerscope._files.raw import Extent, RawSource, write_values
 from layerscope._files.source import (
-    UNNAMED,
+    STRAY_BYTES,
     Array,
+    TensorInfo,
     TensorSource,
     array_blocks,
     dtype_named,
     is_extended,
     is_numeric,
+    is_text,
     native,
+    native_dtype,
 )
 
+NPY_MAGIC = npy.MAGIC_PREFIX
+_TEXT_FILES = (".json", ".md", ".txt", ".yaml", ".yml")
 # NumPy refuses a header of more than 10,000 bytes, but only after it has read it all.
 _HEADER_BYTES = 10_240
 _READ_BYTES = 1 << 20
@@ -37,38 +46,128 @@ _MAX_NAME_BYTES = 65_000
 
 
 def read_npy(path: Path) -> TensorSource:
-    """Open an npy file, whose one tensor is named ``arr_0``."""
+    """Open a stream of npy arrays, which are named ``arr_0``, ``arr_1`` and so on.
+
+    Most have one array. Equinox writes one for each leaf, and by custom a line of JSON before them.
+    """
+    size, arrays = path.stat().st_size, _Arrays()
     with path.open("rb") as file:
-        extent = _read_header(file, path.stat().st_size, UNNAMED, path)
-    if not is_numeric(extent.dtype):
-        raise FormatError(f"{path} holds values of type {extent.dtype}, which are not numbers.")
-    return RawSource(path, {UNNAMED: extent})
+        if file.peek(1).startswith(b"{"):
+            file.readline(MAX_HEADER_BYTES)
+            arrays.skipped["(header)"] = "a line of JSON"
+        for number in itertools.count():
+            if (start := file.tell()) == size:
+                break
+            if file.read(len(NPY_MAGIC)) != NPY_MAGIC:
+                arrays.unread[STRAY_BYTES] = f"the last {size - start:,} bytes are not an array"
+                break
+            file.seek(start)
+            extent = _read_header(file, size - start, name := f"arr_{number}", path)
+            arrays.add(name, extent._replace(offset=start + extent.offset))
+            if extent.dtype.hasobject:
+                arrays.unread[name] += ", so nothing after it is read either"
+                break
+            file.seek(start + extent.offset + extent.info.nbytes)
+    if not arrays.extents:
+        reasons = [*arrays.unread.values(), *(f"it is {what}" for what in arrays.skipped.values())]
+        raise FormatError(f"{path} holds no array of numbers: {reasons[0]}.")
+    source = _with_fields(RawSource(path, arrays.extents, None, arrays.skipped, arrays.unread))
+    source._is_nameless = len(arrays.extents) > 1 or path.suffix.lower() == ".eqx"
+    return source
 
 
-class NpzSource(TensorSource):
+def read_npz(path: Path) -> TensorSource:
+    """Open an npz archive."""
+    return _with_fields(_NpzSource(path))
+
+
+class _Arrays:
+    """A file's arrays, sorted into those that are read, skipped and left unread."""
+
+    def __init__(self) -> None:
+        self.extents: dict[str, Extent] = {}
+        self.skipped: dict[str, str] = {}
+        self.unread: dict[str, str] = {}
+
+    def add(self, name: str, extent: Extent) -> None:
+        if extent.dtype.hasobject:
+            self.unread[name] = "it is an object array, and reading it would run pickled code"
+        elif is_numeric(extent.dtype) or (extent.dtype.names and extent.dtype.itemsize):
+            self.extents[name] = extent
+        else:
+            self.leave_out(name, extent.dtype)
+
+    def leave_out(self, name: str, dtype: np.dtype[Any]) -> None:
+        if is_text(dtype):
+            self.skipped[name] = f"an array of {dtype}"
+        else:
+            self.unread[name] = "it holds raw bytes, of a type that only layerscope.save records"
+
+
+class _FieldSource(TensorSource):
+    """Another source's arrays, with each field of a structured one as a tensor ``name.field``."""
+
+    def __init__(self, arrays: TensorSource) -> None:
+        self._arrays, self._fields = arrays, dict[str, tuple[str, ...]]()
+        infos, others = {}, _Arrays()
+        pending = [((name,), *arrays.info(name)) for name in reversed(list(arrays))]
+        while pending:
+            keys, shape, dtype = pending.pop()
+            name, shape, dtype = ".".join(keys), shape + dtype.shape, dtype.base
+            if dtype.names:
+                pending += [((*keys, key), shape, dtype[key]) for key in reversed(dtype.names)]
+            elif not is_numeric(dtype):
+                others.leave_out(name, dtype)
+            elif name in infos:
+                raise FormatError(f"{arrays.description} holds two arrays named {name!r}.")
+            else:
+                self._fields[name], infos[name] = keys, TensorInfo(shape, native_dtype(dtype))
+        skipped, unread = {**arrays.skipped, **others.skipped}, {**arrays.unread, **others.unread}
+        super().__init__(arrays.description, infos, None, skipped, unread)
+        self._depend_on(*arrays._files)
+
+    def _read(self, name: str) -> Array:
+        array, *fields = self._fields[name]
+        return functools.reduce(lambda whole, key: whole[key], fields, self._arrays._read(array))
+
+    def _read_blocks(self, name: str, elements: int) -> Iterator[Array]:
+        is_field = len(self._fields[name]) > 1
+        return (super() if is_field else self._arrays)._read_blocks(name, elements)
+
+
+def _with_fields(source: TensorSource) -> TensorSource:
+    has_fields = any(source.info(name).dtype.names for name in source)
+    return _FieldSource(source) if has_fields else source
+
+
+class _NpzSource(TensorSource):
     """The arrays of an npz archive, which are unpacked a block at a time."""
 
     def __init__(self, path: Path) -> None:
         self._depend_on(path)
         self._path = path
         self._archive = open_archive(path)
-        self._members: dict[str, tuple[zipfile.ZipInfo, Extent]] = {}
-        skipped = {}
-        for member in self._archive.infolist():
+        members: dict[str, zipfile.ZipInfo] = {}
+        arrays = _Arrays()
+        for member in (member for member in self._archive.infolist() if not member.is_dir()):
             name = member.filename.removesuffix(".npy")
-            if name == member.filename:
-                skipped[name] = "a file that is not an array"
-                continue
-            if name in self._members:
+            if members.setdefault(name, member) is not member:
                 raise FormatError(f"{path} holds two arrays named {name!r}. Save it again.")
             with reporting_damage(path), self._archive.open(member) as file:
-                extent = _read_header(file, member.file_size, name, path)
-            if is_numeric(extent.dtype):
-                self._members[name] = (member, extent)
-            else:
-                skipped[name] = f"an array of {extent.dtype}"
-        infos = {name: extent.info for name, (_, extent) in self._members.items()}
-        super().__init__(str(path), infos, skipped=skipped)
+                if name != member.filename or file.read(len(NPY_MAGIC)) == NPY_MAGIC:
+                    file.seek(0)
+                    arrays.add(name, extent := _read_header(file, member.file_size, name, path))
+                    rest = member.file_size - extent.offset - extent.info.nbytes
+                    if rest and not extent.dtype.hasobject:
+                        arrays.unread[f"{name} {STRAY_BYTES}"] = f"{rest:,} bytes follow the array"
+                elif name.lower().endswith(_TEXT_FILES):
+                    arrays.skipped[name] = "a text file"
+                else:
+                    arrays.unread[name] = "it is a file in the archive that is not an array"
+        self._members = {name: (members[name], at) for name, at in arrays.extents.items()}
+        infos = {name: extent.info for name, extent in arrays.extents.items()}
+        unread = arrays.unread | stray_bytes(self._archive, path)
+        super().__init__(str(path), infos, None, arrays.skipped, unread)
 
     def _read(self, name: str) -> Array:
         extent = self._members[name][1]
@@ -142,26 +241,16 @@ def _read_header(file: IO[bytes], size: int, name: str, path: Path) -> Extent:
         raise damaged(path, f"the header of {name!r} cannot be read ({error})") from error
     except (RecursionError, MemoryError) as error:
         raise damaged(path, f"the header of {name!r} is nested too deeply") from error
-    if dtype.hasobject:
-        raise FormatError(
-            f"{name!r} in {path} is an object array, and reading it would run pickled code. "
-            "Save it again as an array of numbers."
-        )
     claimed, held = checked_info(shape, dtype, name, path).nbytes, size - head.tell()
-    if claimed > held:
+    if claimed > held and not dtype.hasobject:
         raise damaged(path, f"{name!r} claims {claimed:,} bytes, and has {held:,}")
-    return Extent(head.tell(), shape, _true_dtype(dtype, name, path), "F" if fortran else "C")
+    return Extent(head.tell(), shape, _true_dtype(dtype), "F" if fortran else "C")
 
 
-def _true_dtype(stored: np.dtype[Any], name: str, path: Path) -> np.dtype[Any]:
+def _true_dtype(stored: np.dtype[Any]) -> np.dtype[Any]:
     """Return the bfloat16 or float8 type that raw bytes or a one-field record stand for, if any."""
     if stored.kind != "V":
         return stored
-    if stored.names is None and stored.itemsize == 1:
-        raise FormatError(
-            f"{name!r} in {path} holds raw bytes, since NumPy does not record which 8-bit float "
-            "an array has. Write the file with layerscope.save, which does."
-        )
     # NumPy itself writes bfloat16, and no other number, as two raw bytes.
     fields = ("bfloat16",) if stored.names is None else stored.names
     meant = dtype_named(fields[0]) if len(fields) == 1 and stored.isnative else None

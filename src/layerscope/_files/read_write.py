@@ -8,16 +8,19 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 
 from layerscope._errors import (
     LayerscopeError,
     NotFoundError,
     NotRecordedError,
     StorageError,
+    UnsupportedError,
     UsageError,
     did_you_mean,
 )
 from layerscope._files.formats import FORMATS, SUFFIXES, formats_named, identify
+from layerscope._files.selection import excluder, may_hold
 from layerscope._files.source import DelegatingSource, TensorSource
 from layerscope._util.locations import PathLike, path_text
 from layerscope._util.output_files import replacing_files
@@ -43,6 +46,8 @@ def read_file(location: str) -> TensorSource:
     try:
         file = _main_file(path) if path.is_dir() else _named_file(path)
         source = identify(file).read(file)
+        if path.is_dir():
+            source.unread = MappingProxyType(_other_weights(path, source) | dict(source.unread))
     except LayerscopeError:
         raise
     except OSError as error:
@@ -65,30 +70,49 @@ def write_file(source: TensorSource, location: PathLike) -> None:
         write(source, staged)
 
 
-def convert(source: TensorSource, target: str, names: Sequence[str]) -> TensorSource:
+def convert(
+    source: TensorSource, target: str, names: Sequence[str], exclude: Sequence[str] = ()
+) -> TensorSource:
     """Write the tensors that the names or globs choose, or else all, and return those."""
     file = _destination(target)
     if file.exists() and any(file.samefile(own) for own in source._files):
         raise UsageError(f"{target} is the source, or a part of it. Choose another target.")
-    if not source:
-        raise UsageError(f"There are no tensors in {source.description}.")
-    chosen = _subset(source, names) if names else source
+    chosen = _subset(source, names, exclude) if names or exclude else source
+    refuse_unread(chosen, "To copy the rest, add --exclude {!r}.")
+    if not chosen:
+        raise UsageError(f"There are no tensors to copy in {source.description}.")
     write_file(chosen, file)
     return chosen
 
 
-def _subset(source: TensorSource, names: Sequence[str]) -> TensorSource:
-    """Return the tensors that the names or patterns choose."""
-    chosen: dict[str, TensorSource] = {}
+def refuse_unread(source: TensorSource, advice: str) -> None:
+    """Refuse to copy a source that has unread entries. ``advice`` is formatted with a name."""
+    for name, reason in source.unread.items():
+        more = f", nor can {len(source.unread) - 1:,} more" if len(source.unread) > 1 else ""
+        raise UnsupportedError(
+            f"{name!r} in {source.description} cannot be read ({reason}){more}. "
+            + advice.format(name)
+        )
+
+
+def _subset(source: TensorSource, names: Sequence[str], exclude: Sequence[str]) -> TensorSource:
+    """Return the tensors that the names or patterns choose, or else all, less those excluded."""
+    chosen = {} if names else dict.fromkeys(source, source)
+    unread = {} if names else dict(source.unread)
     for name in names:
         found = [name] if name in source else list(filter(matcher([name]), source))
-        if not found:
+        unread |= {entry: why for entry, why in source.unread.items() if may_hold(entry, name)}
+        if not found and name not in unread:
             raise NotRecordedError(
                 f"No tensor in {source.description} matches {name!r}.{did_you_mean(name, source)}"
             )
         chosen |= dict.fromkeys(found, source)
+    is_excluded = excluder(exclude)
+    chosen = {name: source for name in chosen if not is_excluded(name)}
+    unread = {name: why for name, why in unread.items() if not is_excluded(name)}
     aliases = {alias: name for alias, name in source.aliases.items() if name in chosen}
-    return DelegatingSource(source.description, chosen, aliases)
+    skipped = None if names else source.skipped
+    return DelegatingSource(source.description, chosen, aliases, skipped, unread)
 
 
 def _destination(location: PathLike) -> Path:
@@ -133,6 +157,20 @@ def _main_file(folder: Path) -> Path:
     others = sorted(file for file in folder.iterdir() if file.suffix in suffixes)
     hint = f" Name a file in it, such as {others[0]}." if others else ""
     raise NotFoundError(f"{folder} is not a run, a model's folder or a checkpoint's.{hint}")
+
+
+def _other_weights(folder: Path, source: TensorSource) -> dict[str, str]:
+    """List a folder's safetensors files that its main file leaves out, such as a second head's.
+
+    A trainer's checkpoints are other versions of the model, and no parts of it.
+    """
+    files = {*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")}
+    others = (file.relative_to(folder) for file in files if file.absolute() not in source._files)
+    return {
+        file.as_posix(): "it is another file in the folder; name one file to leave the rest out"
+        for file in sorted(others)
+        if not file.parts[0].startswith((".", "checkpoint-"))
+    }
 
 
 def _latest_checkpoint(folder: Path) -> Path | None:

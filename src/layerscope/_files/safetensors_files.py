@@ -8,7 +8,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from layerscope._errors import FormatError, UnsupportedError, UsageError
+import numpy as np
+
+from layerscope._errors import UnsupportedError, UsageError
 from layerscope._files.checks import MAX_HEADER_BYTES, checked_info, damaged
 from layerscope._files.raw import Extent, RawSource, write_values
 from layerscope._files.source import TensorSource, dtype_named
@@ -50,14 +52,20 @@ def read_safetensors(path: Path) -> TensorSource:
     if end != size:
         raise damaged(path, f"it has {size:,} bytes, and its tensors claim {end:,}")
 
-    listed = {name: extents[name] for name in header}
+    unread = {
+        name: f"its dtype {entry['dtype']!r:.40} is not supported"
+        for name, entry in header.items()
+        if _dtype(entry["dtype"]) is None
+    }
+    listed = {name: extents[name] for name in header if name not in unread}
     # `safetensors.torch.save_model` stores a tied tensor once, and notes its other names here.
     aliases = {
         alias: name
         for alias, name in (metadata.items() if isinstance(metadata, dict) else ())
-        if isinstance(name, str) and name in listed and alias not in listed and alias != "format"
+        if isinstance(name, str) and name in listed and alias not in header and alias != "format"
     }
-    return RawSource(path, listed | {alias: listed[to] for alias, to in aliases.items()}, aliases)
+    tied = {alias: listed[name] for alias, name in aliases.items()}
+    return RawSource(path, listed | tied, aliases, unread=unread)
 
 
 def write_safetensors(source: TensorSource, path: Path) -> None:
@@ -104,11 +112,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return unique
 
 
+def _dtype(code: str) -> np.dtype[Any] | None:
+    return dtype_named(_DTYPES.get(code, ""))
+
+
 def _extent(name: str, entry: Any, base: int, path: Path) -> Extent:
     match entry:
         case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
-            if (dtype := dtype_named(_DTYPES.get(code, ""))) is None:
-                raise FormatError(f"{name!r} in {path} has the unsupported dtype {code!r:.40}.")
+            if (dtype := _dtype(code)) is None:
+                # It is left unread, but its bytes still have to fit between the others'.
+                shape, dtype = [stop - start], np.dtype(np.uint8)
             info = checked_info(shape, dtype, name, path)
             if info.nbytes != stop - start:
                 raise damaged(path, f"{name!r} claims {info.nbytes:,} bytes in {stop - start:,}")

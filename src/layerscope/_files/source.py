@@ -7,7 +7,7 @@ import importlib
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -16,11 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._errors import NotRecordedError, StorageError, UnsupportedError, did_you_mean
+from layerscope._util.text import listed
 
 Array = NDArray[Any]
 
 # What a tensor without a name is called, as in `numpy.savez`.
 UNNAMED = "arr_0"
+# The name in `unread` for a part of a file that belongs to no entry.
+STRAY_BYTES = "(stray bytes)"
 
 
 class TensorInfo(NamedTuple):
@@ -75,6 +78,9 @@ class TensorSource(Mapping[str, Array]):
     # Opens the same tensors in another process, where they are not in this one's memory.
     _reopen: "Callable[[], TensorSource] | None" = None
     _stamps: tuple[tuple[int, int] | None, ...] | None = None
+    # A file that has only an order, and no names, is paired with a tree's leaves in JAX's order.
+    _is_nameless = False
+    _tree_order: Sequence[str] = ()
 
     def __init__(
         self,
@@ -199,6 +205,12 @@ class DelegatingSource(TensorSource):
         return self._owners[name]._blocks(name, elements)
 
 
+def describe_unread(source: TensorSource, names: Sequence[str] = ()) -> str:
+    """Word a source's unread entries, or some of them, as "could not read 'a' (why) in FILE"."""
+    entries = [f"{name!r} ({source.unread[name]})" for name in names or source.unread]
+    return f"could not read {listed(entries, 3, str)} in {source.description}"
+
+
 def keys_by_name(names: Mapping[str, str]) -> dict[str, str]:
     """Invert a map from a file's keys to readable names. Where names collide, the keys stay."""
     uses = Counter([*names.values(), *(key for key in names if names[key] != key)])
@@ -255,6 +267,11 @@ def is_extended(dtype: np.dtype[Any]) -> bool:
 def is_numeric(dtype: np.dtype[Any]) -> bool:
     """Tell whether a dtype holds numbers or booleans, and so counts as a tensor's."""
     return dtype.kind in "biufc" or is_extended(dtype)
+
+
+def is_text(dtype: np.dtype[Any]) -> bool:
+    """Tell whether a dtype holds text or times, and so is known not to be a tensor's."""
+    return dtype.kind in "USTMm"
 
 
 def dtype_named(name: str) -> np.dtype[Any] | None:

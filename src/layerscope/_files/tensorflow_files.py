@@ -19,7 +19,7 @@ from layerscope._files.checks import (
     damaged,
     reporting_damage,
 )
-from layerscope._files.source import Array, TensorSource, dtype_named, keys_by_name
+from layerscope._files.source import STRAY_BYTES, Array, TensorSource, dtype_named, keys_by_name
 from layerscope._util.optional import import_optional
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -53,10 +53,12 @@ class CheckpointSource(TensorSource):
             shapes = self._reader.get_variable_to_shape_map()
             dtypes = self._reader.get_variable_to_dtype_map()
             variable_names = self._variable_names() if _GRAPH in shapes else {}
-        stored, skipped = {}, {}
+        stored, skipped, unread = {}, {}, {}
         for key in sorted(shapes.keys() - {_GRAPH}):
-            if (dtype := dtype_named(dtypes[key].name)) is None:
-                skipped[key] = f"of type {dtypes[key].name}"
+            if dtypes[key].name == "string":
+                skipped[key] = "of type string"
+            elif (dtype := dtype_named(dtypes[key].name)) is None:
+                unread[key.removesuffix(_VALUE)] = f"its dtype {dtypes[key].name} is not supported"
             else:
                 stored[key] = checked_info(shapes[key], dtype, key, path)
         claimed = sum(info.nbytes for info in stored.values())
@@ -64,6 +66,10 @@ class CheckpointSource(TensorSource):
         if data and claimed > held:
             raise damaged(path, f"its tensors claim {claimed:,} bytes, and its data has {held:,}")
         check_expansion(held, claimed, path)
+        if data and not unread:
+            text = sum(map(self._text_bytes, shapes.keys() - stored.keys()))
+            if (stray := held - claimed - text) > 0:
+                unread[STRAY_BYTES] = f"{stray:,} bytes of its data belong to no tensor"
 
         names = _readable_names(list(stored), variable_names)
         self._keys = {name: key for key, name in names.items()}
@@ -73,12 +79,22 @@ class CheckpointSource(TensorSource):
             for alias in (key, variable_names.get(key, key))
             if alias not in self._keys
         }
-        super().__init__(str(path), {names[key]: stored[key] for key in stored}, aliases, skipped)
+        infos = {names[key]: stored[key] for key in stored}
+        super().__init__(str(path), infos, aliases, skipped, unread)
 
     def _read(self, name: str) -> Array:
         check_fits(self.info(name).nbytes, name, self._path)
         with reporting_damage(self._path, self._tf.errors.OpError, LookupError):
             return np.asarray(self._reader.get_tensor(self._keys[name]))
+
+    def _text_bytes(self, key: str) -> int:
+        """Return the stored size of a tensor of strings: their lengths, a checksum and the text.
+
+        See `WriteStringTensor` in TensorFlow's tensor_bundle.cc.
+        """
+        with reporting_damage(self._path, self._tf.errors.OpError, LookupError):
+            lengths = map(len, np.asarray(self._reader.get_tensor(key), object).flat)
+        return 4 + sum(length + max(1, -(-length.bit_length() // 7)) for length in lengths)
 
     def _variable_names(self) -> dict[str, str]:
         """Return the names that variables had in the program, where they are unique."""

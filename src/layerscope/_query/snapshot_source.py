@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from layerscope._errors import FormatError, NotRecordedError, UsageError, nearest, whole_number
+from layerscope._errors import NotRecordedError, UsageError, nearest, whole_number
 from layerscope._files.source import Array, TensorInfo, TensorSource, dtype_named
 from layerscope._query.source import RunSource
 from layerscope._store.tables.catalog import parse_kinds, role_of
@@ -33,10 +33,11 @@ class SnapshotSource(TensorSource):
                 f"Nearest stored: {nearest(steps, self.step)}."
             )
         self._rows: dict[str, dict[str, Any]] = {}
-        infos, aliases, catalog = {}, {}, run.catalog()
+        infos, aliases, unread, catalog = {}, {}, {}, run.catalog()
         for row in rows[rows["step"] == self.step].to_dict("records"):
             if (dtype := dtype_named(row["dtype"])) is None:
-                raise FormatError(f"{row['name']!r} has the unknown dtype {row['dtype']!r}.")
+                unread[row["name"]] = f"its dtype {row['dtype']!r} is not supported"
+                continue
             call = f"#{row['call']}" if row["call"] else ""
             name = row["name"] + call
             self._rows[name], infos[name] = row, TensorInfo(row["shape"], dtype)
@@ -45,7 +46,7 @@ class SnapshotSource(TensorSource):
                     self._rows[alias + call], infos[alias + call] = row, infos[name]
                     aliases[alias + call] = name
             aliases.pop(name, None)
-        super().__init__(f"{run.path}@{self.step}", infos, aliases)
+        super().__init__(f"{run.path}@{self.step}", infos, aliases, unread=unread)
         self._reopen = partial(SnapshotSource, run, self.step, kind)
 
     def _read(self, name: str) -> Array:

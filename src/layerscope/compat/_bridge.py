@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     from layerscope._compare.report import heatmaps, terminal
     from layerscope._compare.report.page import write_report
     from layerscope._compare.tensors.tolerance import parse_tolerance
-    from layerscope._files.in_memory import is_tensor
+    from layerscope._files.leaves import is_tensor
     from layerscope._files.source import TensorInfo, TensorSource
     from layerscope._frameworks.name_matching import pair_names
     from layerscope._util.text import printable

@@ -3,9 +3,16 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import pandas as pd
 
+from layerscope._compare.left_out import (
+    exclusion_note,
+    how_to_exclude,
+    slack_of_any_tensor,
+    unread_row,
+)
 from layerscope._compare.result import ArrayPair, Comparison, Divergence
 from layerscope._compare.runs.rows import LOSS, ComparedRun, Label
 from layerscope._compare.runs.snapshots import (
@@ -17,6 +24,7 @@ from layerscope._compare.runs.snapshots import (
 from layerscope._compare.runs.statistics import StatisticsComparison, TensorOutcome
 from layerscope._compare.tensors.tolerance import BY_DTYPE, Tolerance
 from layerscope._errors import UsageError, did_you_mean
+from layerscope._files.selection import excluder
 from layerscope._frameworks.name_matching import Rename, pair_names
 from layerscope._query.source import RunSource
 from layerscope._store.snapshots.reader import SnapshotReader
@@ -49,6 +57,7 @@ def compare_runs(
     tolerance: Tolerance = BY_DTYPE,
     rename: Rename = None,
     names: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
 ) -> Comparison:
     """Compare two runs as far as their first differing step, with a row for each tensor and
     kind.
@@ -62,7 +71,7 @@ def compare_runs(
         ComparedSnapshots(side, SnapshotReader(run.reader, run.version))
         for side, run in zip(sides, (target, reference), strict=True)
     ]
-    notes = _match_names(stored, rename, names)
+    notes = _match_names(stored, rename, names, exclude)
 
     statistics = StatisticsComparison(*sides, numbers, tolerance)
     verdicts, failed_step = _compare_snapshots(stored, statistics, tolerance)
@@ -85,6 +94,9 @@ def compare_runs(
         }
         for label in labels
     ]
+    is_excluded = excluder(exclude)
+    unread = [row for row in _unread_rows(stored) if not is_excluded(row["name"])]
+    rows += unread
     table = pd.DataFrame(rows, columns=_COLUMNS).astype({"step": "Int64", "passed": bool})
     failures = [label for label in labels if not statistics.outcomes[label].passed]
     first = None
@@ -98,7 +110,13 @@ def compare_runs(
         notes.append(f"the {stepless[0]} completed no step; to compare a snapshot, choose its step")
     if (apart or len(stepless) == 1) and not first:
         table = table.iloc[:0]
+    elif unread and not first:
+        first = Divergence(unread[0]["name"], None, None, unread[0]["reason"])
     notes += _notes(sides, statistics, bool(verdicts), tolerance, failed_step)
+    if unread:
+        notes.append(how_to_exclude(unread[0]["name"]))
+    elif tolerance and len(table) and not first:
+        notes.append(slack_of_any_tensor(tolerance))
 
     def arrays(name: str) -> ArrayPair | None:
         label = next((label for label in failures + labels if label[1] == name), None)
@@ -117,7 +135,10 @@ def compare_runs(
 
 
 def _match_names(
-    stored: list[ComparedSnapshots], rename: Rename, patterns: Sequence[str] | None
+    stored: list[ComparedSnapshots],
+    rename: Rename,
+    patterns: Sequence[str] | None,
+    exclude: Sequence[str],
 ) -> list[str]:
     """Tell both runs how to spell their names alike, and which are wanted. Return the notes."""
     target, reference = (snapshots.side for snapshots in stored)
@@ -127,23 +148,46 @@ def _match_names(
     # A name that was left over must not fall on one that another was renamed to.
     taken = set(target.spellings.values())
     target.spellings |= {name: f"{name} (target)" for name in matching.only_target if name in taken}
-    if patterns:
-        spellings = [(name, target.spellings.get(name, name)) for name in known[0]]
-        spellings += [(name, name) for name in (*known[1], *target.losses, *reference.losses)]
-        spellings += [
-            (alias, name)
-            for role, name in reference.catalog.tensors
-            for alias in reference.catalog.aliases(role, name)
-        ]
-        wanted: set[str] = set()
-        for pattern in patterns:
-            fits = matcher([pattern])
-            if not (found := {shared for name, shared in spellings if fits(name)}):
-                hint = did_you_mean(pattern, dict(spellings))
-                raise UsageError(f"Neither run has a tensor named {pattern!r}.{hint}")
-            wanted |= found
-        target.wanted = reference.wanted = wanted.__contains__
-    return list(matching.notes)
+    notes = list(matching.notes)
+    if not (patterns or exclude):
+        return notes
+    spellings = [(name, target.spellings.get(name, name)) for name in known[0]]
+    spellings += [(name, name) for name in (*known[1], *target.losses, *reference.losses)]
+    spellings += [
+        (alias, name)
+        for role, name in reference.catalog.tensors
+        for alias in reference.catalog.aliases(role, name)
+    ]
+    wanted: set[str] = set()
+    for pattern in patterns or ():
+        fits = matcher([pattern])
+        if not (found := {shared for name, shared in spellings if fits(name)}):
+            hint = did_you_mean(pattern, dict(spellings))
+            raise UsageError(f"Neither run has a tensor named {pattern!r}.{hint}")
+        wanted |= found
+    is_excluded = excluder(exclude)
+    excluded = {shared for name, shared in spellings if is_excluded(name)}
+    if exclude:
+        parts = [row["name"] for row in _unread_rows(stored) if is_excluded(row["name"])]
+        notes.append(exclusion_note([*sorted(excluded), *parts]))
+    target.wanted = reference.wanted = lambda name: (
+        name not in excluded and (not patterns or name in wanted)
+    )
+    return notes
+
+
+def _unread_rows(stored: list[ComparedSnapshots]) -> Iterator[dict[str, Any]]:
+    """Yield a row for each part of a run that was recorded, but that cannot be read."""
+    for own, other in (stored, stored[::-1]):
+        side = own.side
+        if side.reader.damaged:
+            reason = f"`layerscope show` lists {counted(len(side.reader.damaged), 'file')}"
+            yield unread_row("(damaged files)", {side.role: reason})
+        if side.missing:
+            yield unread_row("(missing ranks)", {side.role: "tensors with parts on some ranks"})
+        if steps := sorted(own.unfinished_steps & (other.steps | other.unfinished_steps)):
+            reason = f"a rank's piece is lacking at step {listed(steps)}"
+            yield unread_row("(unfinished snapshots)", {side.role: reason})
 
 
 def _compare_snapshots(
@@ -241,7 +285,5 @@ def _notes(
     for side, other in (sides, sides[::-1]):
         if lone := sorted(filter(side.wanted, side.losses - other.losses)):
             yield f"only the {side.role} logged {listed(lone, show=str)}"
-        if side.catalog.gaps or side.reader.damaged:
-            yield f"the {side.role} has gaps or damaged files; `layerscope show` lists them"
-        if side.missing:
-            yield f"the {side.role} lacks some ranks, so tensors with parts there were left out"
+        if side.catalog.gaps:
+            yield f"the {side.role} has gaps; `layerscope show` lists them"

@@ -40,6 +40,7 @@ class ComparedSnapshots:
         self._rows, lacking = reader.whole_and_incomplete()
         # A kind that a rank has yet to finish would look like a model with fewer tensors.
         self._unfinished = {(item.step, item.kind) for item in lacking}
+        self.unfinished_steps = {item.step for item in lacking}
         self._steps = self._rows["step"].to_numpy()
         self.steps: set[int] = set(np.unique(self._steps).tolist())
         self.names: list[str] = self._rows["name"].unique().to_pylist()

@@ -4,10 +4,12 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
+from layerscope._compare.left_out import exclusion_note, limits_of_verdict, unread_rows
 from layerscope._compare.result import ArrayPair, Comparison, Divergence
 from layerscope._compare.tensors.metrics import BLOCK, WORST, measure_blocks
 from layerscope._compare.tensors.tolerance import (
@@ -18,6 +20,7 @@ from layerscope._compare.tensors.tolerance import (
 )
 from layerscope._compare.tensors.twins import TwinFinder
 from layerscope._errors import UsageError, did_you_mean
+from layerscope._files.selection import excluder, may_hold
 from layerscope._files.source import MappingSource, TensorSource
 from layerscope._frameworks.name_matching import Rename, pair_names
 from layerscope._util.patterns import matcher
@@ -60,6 +63,7 @@ def compare_sources(
     *,
     rename: Rename = None,
     names: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
     worst: int = WORST,
     run_all: RunAll | None = None,
 ) -> Comparison:
@@ -69,8 +73,20 @@ def compare_sources(
     runs a list of tasks in other processes, which then do the measuring.
     """
     entries, notes = _entries(target, reference, rename)
+    unread = unread_rows(target, reference)
     if names is not None:
-        entries = _select(entries, names)
+        entries = _select(entries, names, [row["name"] for row in unread])
+        unread = [row for row in unread if any(may_hold(row["name"], name) for name in names)]
+    # An unread entry's row also stands for its partner, which would otherwise seem to have none.
+    replaced = {row["name"] for row in unread}
+    entries = [entry for entry in entries if None not in entry or entry.name not in replaced]
+    if exclude:
+        every_name = [entry.name for entry in entries] + [row["name"] for row in unread]
+        is_excluded = excluder(exclude)
+        entries = [e for e in entries if not any(is_excluded(n) for n in e if n is not None)]
+        unread = [row for row in unread if not is_excluded(row["name"])]
+        kept = {entry.name for entry in entries} | {row["name"] for row in unread}
+        notes.append(exclusion_note([name for name in every_name if name not in kept]))
     if run_all is None:
         rows = _rows(entries, lambda: target, lambda: reference, tolerance, worst)
     else:
@@ -82,12 +98,11 @@ def compare_sources(
         rows = [row for some in run_all(tasks) for row in some]
     _point_out_twins(entries, rows, target, reference, tolerance)
     for side, source in (("target", target), ("reference", reference)):
-        for name, why in source.unread.items():
-            reason = f"not read in the {side}: {why}"
-            rows.append({"name": name, "status": "unread", "passed": False, "reason": reason})
         if source.skipped:
             count, example = len(source.skipped), next(iter(source.skipped))
             notes.append(f"left out what is not a tensor in the {side}: {count:,}, as {example!r}")
+    rows += unread
+    notes += limits_of_verdict(rows, tolerance)
     table = _table(rows)
     failed = next((row for row in rows if not row["passed"]), None)
     first = failed and Divergence(failed["name"], _layer(failed["name"]), None, failed["reason"])
@@ -116,6 +131,8 @@ def _entries(
     """Pair both sides' names, also through tied tensors. Return the pairs, and notes."""
     t_names, r_names = (list(dict.fromkeys([*side, *side.aliases])) for side in (target, reference))
     matching = pair_names(t_names, r_names, rename)
+    if not matching.pairs and (by_order := _pair_by_order(target, reference)):
+        return by_order, ["one side's arrays have no names, so they were paired by their order"]
     pairs = [_TensorPair(r, t, r) for t, r in matching.pairs]
     found = {entry.name: entry for entry in pairs}
     extra, tied = [], []
@@ -136,16 +153,30 @@ def _entries(
     return [*(found[name] for name in r_names if name in found), *extra], notes
 
 
-def _select(entries: list[_TensorPair], patterns: Sequence[str]) -> list[_TensorPair]:
+def _pair_by_order(target: TensorSource, reference: TensorSource) -> list[_TensorPair]:
+    """Pair a file of nameless arrays with the leaves of a tree, whose names the rows take."""
+    if target._is_nameless and reference._tree_order:
+        pairs = zip_longest(target, reference._tree_order)
+        return [_TensorPair(t if r is None else r, t, r) for t, r in pairs]
+    if reference._is_nameless and target._tree_order:
+        pairs = zip_longest(target._tree_order, reference)
+        return [_TensorPair(r if t is None else t, t, r) for t, r in pairs]
+    return []
+
+
+def _select(
+    entries: list[_TensorPair], patterns: Sequence[str], unread: list[str]
+) -> list[_TensorPair]:
     """Keep the pairs that the user's patterns match. A pattern that matches none is an error."""
     known = {name for entry in entries for name in entry if name is not None}
     chosen: set[str] = set()
     for pattern in patterns:
-        if not (hits := set(filter(matcher([pattern]), known))):
+        hits = set(filter(matcher([pattern]), known))
+        if not hits and not any(may_hold(name, pattern) for name in unread):
             hint = did_you_mean(pattern, known) or " * and ? are wildcards."
             raise UsageError(f"No tensor on either side matches {pattern!r}.{hint}")
         chosen |= hits
-    return [entry for entry in entries if entry.name in chosen or entry.target in chosen]
+    return [entry for entry in entries if not chosen.isdisjoint(entry)]
 
 
 def _shares(entries: list[_TensorPair], reference: TensorSource) -> Iterator[list[_TensorPair]]:
@@ -207,7 +238,7 @@ def _row(
     row["status"] = "close" if metrics.different else "identical"
     if not row["passed"]:
         row["status"] = "non-finite" if metrics.non_finite_mismatches else "different"
-    row |= {field: getattr(metrics, field) for field in (*_FIGURES, *_COUNTS)}
+    row |= {field: getattr(metrics, field) for field in (*_FIGURES, *_COUNTS, "reference_rms")}
     row["worst"] = [
         {"index": index, "target": ours, "reference": theirs, "error": error}
         for index, ours, theirs, error in metrics.worst

@@ -68,6 +68,26 @@ def noise_limit(resolution: Resolution) -> float:
     return float(resolution.eps ** (2 / 3)) if resolution.eps < 0.01 else resolution.eps / 2
 
 
+def passing_change(tolerance: Tolerance, resolution: Resolution, size: float, count: int) -> float:
+    """Return about the largest change that passes in one element of a tensor.
+
+    ``size`` is the tensor's root mean square, which the element is taken to have too.
+    """
+    norm = size * math.sqrt(count)
+    if not tolerance:
+        limit = noise_limit(resolution)
+        return max(min(limit * norm, min(8 * limit, 0.35) * 2 * size), resolution.eps * size)
+    limits = [math.inf if tolerance.atol is None else tolerance.atol + tolerance.rtol * size]
+    if tolerance.similarity is not None:
+        cosine, euclid = tolerance.similarity
+        # Among many elements, a change to one is at right angles to the tensor.
+        limits += [norm * math.tan(math.acos(cosine))] if cosine > 0 else []
+        limits += (
+            [norm * (1 - euclid) / math.sqrt(1 - (1 - euclid) ** 2 / 4)] if euclid > -1 else []
+        )
+    return min(limits)
+
+
 def passing_similarity(cosine: float, euclid: float) -> str:
     """Return a ``tolerance`` that these figures pass, with two digits of each distance from 1."""
     return ",".join(_rounded_down(value) for value in (cosine, euclid))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._errors import LayerscopeWarning, UnsupportedError, UsageError, did_you_mean
-from layerscope._files.source import Array, TensorSource
+from layerscope._files.source import Array, TensorSource, describe_unread
 from layerscope._frameworks.identify import framework_of
 from layerscope._frameworks.name_matching import Rename, pair_names
 from layerscope._util.patterns import matcher
@@ -39,7 +39,7 @@ class WarmStart:
         missing: The model's names that the source lacks.
         unused: The source's names that the model lacks.
         source: What was read.
-        notes: How the names were matched.
+        notes: How the names were matched, and what could not be read.
 
     Examples:
         >>> import torch
@@ -72,7 +72,7 @@ def load_weights(
     names = [name for weight in weights for name in weight.names]
     matching = pair_names(names, dict.fromkeys([*tensors, *tensors.aliases]), rename)
     partners = dict(matching.pairs)
-    is_excluded = matcher(_exclusions(exclude, [*names, *tensors]))
+    is_excluded = matcher(_exclusions(exclude, [*names, *tensors, *tensors.unread]))
     chosen: list[tuple[AssignableWeight, list[str]]] = []
     skipped, missing = [], []
     for weight in weights:
@@ -84,6 +84,8 @@ def load_weights(
         else:
             missing += weight.names
     if not chosen:
+        if tensors.unread:
+            raise UsageError(f"Nothing to load: warm_start {describe_unread(tensors)}.")
         raise UsageError(
             f"Nothing to load: the model has {listed(missing) or 'nothing that is not excluded'}, "
             f"and {tensors.description} has {listed(list(tensors)) or 'no tensors'}. "
@@ -97,7 +99,11 @@ def load_weights(
     used = {tensors.aliases.get(name, name) for name in partners.values()}
     unused = [name for name in tensors if tensors.aliases.get(name, name) not in used]
     loaded = [name for weight, _ in chosen for name in weight.names]
-    return WarmStart(loaded, skipped, missing, unused, tensors.description, matching.notes)
+    notes = list(matching.notes)
+    if unread := [name for name in tensors.unread if not is_excluded(name)]:
+        notes.append(describe_unread(tensors, unread))
+        warnings.warn(f"warm_start {notes[-1]}.", LayerscopeWarning, stacklevel=3)
+    return WarmStart(loaded, skipped, missing, unused, tensors.description, notes)
 
 
 def weights_of(model: Any) -> list[AssignableWeight]:

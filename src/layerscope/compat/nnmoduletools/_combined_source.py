@@ -23,8 +23,14 @@ class LazyTensor(NamedTuple):
 class CombinedSource(TensorSource):
     """A tensor source whose tensors are read from other sources when they are asked for."""
 
-    def __init__(self, description: str, parts: Mapping[str, LazyTensor]) -> None:
-        super().__init__(description, {name: part.info for name, part in parts.items()})
+    def __init__(
+        self,
+        description: str,
+        parts: Mapping[str, LazyTensor],
+        unread: Mapping[str, str] | None = None,
+    ) -> None:
+        infos = {name: part.info for name, part in parts.items()}
+        super().__init__(description, infos, unread=unread)
         self._parts = parts
 
     def _read(self, name: str) -> NDArray[Any]:

@@ -99,7 +99,7 @@ class NPZComparer:
         self._notes = [f"read {own!r} in the reference's shape, {shapes[own]}" for own in shapes]
         if shapes:
             parts = {own: lazy_tensor(ours, own, shapes.get(own)) for own in ours}
-            ours = CombinedSource(ours.description, parts)
+            ours = CombinedSource(ours.description, parts, ours.unread)
         self._shaped = ours
         self._plotted: dict[str, Any] = {}
 
@@ -409,6 +409,7 @@ def err_comparer(fn: Any) -> NPZComparer:
         CombinedSource(
             f"*{suffix} in {source.description}",
             {n.removesuffix(suffix): lazy_tensor(source, n) for n in source if n.endswith(suffix)},
+            source.unread,
         )
         for suffix in ("_actual", "_desired")
     )
