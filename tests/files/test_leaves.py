@@ -173,7 +173,9 @@ def test_keras_and_tensorflow_objects():
     import keras
 
     def dense(seed):
-        layer = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(seed), name="d")
+        layer = keras.layers.Dense(
+            1, kernel_initializer=keras.initializers.Constant(seed), name="d"
+        )
         layer.build((1, 1))
         return layer
 

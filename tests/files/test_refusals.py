@@ -127,7 +127,7 @@ def test_absurd_headers_and_archives(tmp_path, monkeypatch):
         ({"__metadata__": np.ones(1)}, "a.safetensors"),
         ({"a\0b": np.ones(1)}, "a.npz"),
         ({"a": "text"}, "a.npz"),
-        ({"a": np.array([{}])}, "a.npz"),
+        ({"a": np.array([None])}, "a.npz"),
         ({"a": np.ones(1, np.longdouble)}, "a.pt"),
         ({"a": np.ones(1)}, "a.keras"),
     ],

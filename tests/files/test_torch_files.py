@@ -50,10 +50,13 @@ def test_pickled_code_never_runs(tmp_path, zipped):
     assert not (tmp_path / "ran").exists()
 
 
-def endless():
-    loop = [torch.ones(1)]
+def test_odd_entries_spare_the_rest(tmp_path):
+    loop = [torch.ones(1), torch.ones(1, device="meta"), np.array([None])]
     loop.append(loop)
-    return loop
+    torch.save(loop, tmp_path / "a.pt")
+    with pytest.warns(layerscope.LayerscopeWarning, match="no values"):
+        source = layerscope.load(tmp_path / "a.pt")
+    assert (list(source), list(source.unread), list(source.skipped)) == (["0"], ["1", "2"], ["3"])
 
 
 @pytest.mark.parametrize(
@@ -61,10 +64,7 @@ def endless():
     [
         (torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
         ({"a": torch.ones(1).expand(10**14)}, "would take"),
-        ({"a": torch.ones(1, device="meta")}, "no values"),
-        ({"a": np.array([None])}, "object array"),
         ({"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}, "Two tensors"),
-        (endless(), "contains itself"),
     ],
 )
 def test_refusals(tmp_path, content, message):

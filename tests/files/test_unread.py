@@ -80,7 +80,7 @@ def test_names_and_exclusions(odd):
     assert compare(odd, odd, names="w").passed
     for names in ("*", "odd", "o*", "odd.inner", ["w", "*.weight"]):
         assert "unread" in set(compare(odd, odd, names=names).table["status"])
-    assert compare(odd, {"w": W, "odd": W}).table["status"].tolist() == ["identical", "unread"]
+    assert compare(odd, {"w": W, "odd": -W}).table["status"].tolist() == ["identical", "unread"]
     assert not compare(odd, odd, exclude="typo").passed
     assert "nothing was compared" in repr(compare(odd, odd, exclude="*"))
     result = compare({"a": {"b": 1}, "ab": 2}, {"a": {"b": 3}, "ab": 2}, exclude="a")

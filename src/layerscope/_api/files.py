@@ -80,7 +80,7 @@ def save(tensors: Any, path: PathLike) -> None:
     An existing file is replaced only once the new one is whole.
 
     Args:
-        tensors: A mapping of any framework's tensors, a PyTorch or Keras model, or what `load`
+        tensors: A mapping of any framework's tensors, a model, a train state, or what `load`
             returned. The keys of nested mappings and lists are joined with dots.
         path: A local file: ``.safetensors``, ``.npz``, ``.npy``, PyTorch's ``.pt``, ``.pth``,
             ``.bin`` or ``.ckpt``, or TensorFlow's ``.index``.
@@ -94,7 +94,8 @@ def save(tensors: Any, path: PathLike) -> None:
         raise UsageError("save takes the tensors first, and then the path.")
     source = as_source(tensors)
     refuse_unread(source, "To save the rest, take it out, or pass dict() of what load returned.")
-    if source.skipped and isinstance(tensors, dict | list | tuple):
+    # A model or another object always has settings, which nobody expects to be saved.
+    if source.skipped and source is not tensors and isinstance(tensors, Mapping | list | tuple):
         name, what = next(iter(source.skipped.items()))
         raise UnsupportedError(f"Only tensors can be saved, and {name!r} is {what}. Leave it out.")
     write_file(source, path)

@@ -114,7 +114,7 @@ class Comparison(Displayable):
         if len(failures) > 1:
             for row in failures[:_MOST_LISTED]:
                 # Only in a run does one name stand for tensors of several kinds.
-                kind = f"{row['kind']}: " if "step" in row else ""
+                kind = f"{row['kind']}: " if "step" in row and row["kind"] else ""
                 lines.append(f"  {_located(row['name'], kind + row['reason'])}")
         if self.passed and "excess" in self.table and self.table["excess"].max() > 0:
             worst = self.table.iloc[int(self.table["excess"].argmax())]

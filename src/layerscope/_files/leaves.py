@@ -161,7 +161,7 @@ def _holds_numbers(items: Any) -> bool:
     level = [items]
     for _ in range(_MAX_DEPTH):
         if not all(isinstance(row, list | tuple) and not hasattr(row, "_fields") for row in level):
-            return level != [items] and all(isinstance(item, _NUMBERS) for item in level)
+            return level[0] is not items and all(isinstance(item, _NUMBERS) for item in level)
         level = [item for row in {id(row): row for row in level}.values() for item in row]
         if not level:
             break

@@ -6,6 +6,7 @@ from typing import Any
 from layerscope._errors import NotRecordedError, UsageError, nearest, whole_number
 from layerscope._files.source import Array, TensorInfo, TensorSource, dtype_named
 from layerscope._query.source import RunSource
+from layerscope._store.snapshots.assembly import IncompleteTensor
 from layerscope._store.tables.catalog import parse_kinds, role_of
 
 _MODEL_STATE = ["weight", "buffer"]
@@ -22,7 +23,8 @@ class SnapshotSource(TensorSource):
         if not isinstance(kind, str | None):
             raise UsageError(f"kind must be one string, such as 'grad'; got {kind!r:.80}.")
         step = None if step is None else whole_number(step, "step")
-        rows = _rows(run, _MODEL_STATE if kind is None else parse_kinds(kind), step)
+        kinds = _MODEL_STATE if kind is None else parse_kinds(kind)
+        rows, unjoined = _rows(run, kinds, step)
         steps = set(rows["step"].tolist())
         self._run = run
         self.step: int = max(steps) if step is None else step
@@ -46,6 +48,9 @@ class SnapshotSource(TensorSource):
                     self._rows[alias + call], infos[alias + call] = row, infos[name]
                     aliases[alias + call] = name
             aliases.pop(name, None)
+        absent = {name: why for (k, name), why in catalog.unobserved_state().items() if k in kinds}
+        absent |= {item.name: item.reason for item in unjoined if item.step == self.step}
+        unread |= {name: why for name, why in absent.items() if name not in infos}
         super().__init__(f"{run.path}@{self.step}", infos, aliases, unread=unread)
         self._reopen = partial(SnapshotSource, run, self.step, kind)
 
@@ -56,13 +61,14 @@ class SnapshotSource(TensorSource):
         )
 
 
-def _rows(run: RunSource, kinds: list[str], step: int | None) -> Any:
-    """Return the stored tensors of these kinds, or say why there are none.
+def _rows(run: RunSource, kinds: list[str], step: int | None) -> tuple[Any, list[IncompleteTensor]]:
+    """Return the whole tensors of these kinds and those that cannot be joined, or say why not.
 
     Every step is left out at which one of the tensors lacks a rank's piece.
     """
     stored, unfinished = run.snapshots.whole_and_incomplete()
-    lacking = {item.step: item for item in unfinished if item.kind in kinds}
+    unfinished = [item for item in unfinished if item.kind in kinds]
+    lacking = {item.step: item for item in unfinished if item.missing}
     if lacking:
         stored = stored[stored["kind"].isin(kinds) & ~stored["step"].isin(list(lacking))]
         if step in lacking or stored.empty:
@@ -83,4 +89,4 @@ def _rows(run: RunSource, kinds: list[str], step: int | None) -> Any:
             f"The snapshots of {run.path} hold no {kinds[0]}. Choose a kind from: "
             f"{', '.join(sorted(set(stored['kind'])))}."
         )
-    return rows
+    return rows, unfinished

@@ -180,13 +180,14 @@ def test_a_dead_rank_is_named_and_its_parts_are_missed(tmp_path):
     assert [tensor["last_step"] for tensor in shown["tensors"]] == [9, 6]
 
 
-def test_a_comparison_leaves_out_what_lacks_a_part(job, tmp_path):
+def test_a_comparison_does_not_pass_what_lacks_a_part(job, tmp_path):
     for number, rank in enumerate(start(tmp_path, 4)):
         train(rank, number, range(8 if number == 1 else STEPS))
         rank.die() if number == 1 else rank.close()
     comparison = compare(tmp_path, job, names=["*.weight", "batch"])
-    assert comparison.passed
+    assert not comparison.passed
     assert "lacks some ranks" in str(comparison)
+    assert compare(tmp_path, job, names=["*.weight", "batch"], exclude="(missing ranks)").passed
 
 
 def test_one_watching_rank_is_not_taken_for_all(tmp_path):

@@ -1,7 +1,8 @@
 """Finds the first step, and in it the first tensor, at which two runs differ."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -71,7 +72,7 @@ def compare_runs(
         ComparedSnapshots(side, SnapshotReader(run.reader, run.version))
         for side, run in zip(sides, (target, reference), strict=True)
     ]
-    notes = _match_names(stored, rename, names, exclude)
+    notes, excluded = _match_names(stored, rename, names, exclude)
 
     statistics = StatisticsComparison(*sides, numbers, tolerance)
     verdicts, failed_step = _compare_snapshots(stored, statistics, tolerance)
@@ -95,8 +96,12 @@ def compare_runs(
         for label in labels
     ]
     is_excluded = excluder(exclude)
-    unread = [row for row in _unread_rows(stored) if not is_excluded(row["name"])]
-    rows += unread
+    unread = _unread_rows(stored, statistics.outcomes)
+    if exclude:
+        excluded += [row["name"] for row in unread if is_excluded(row["name"])]
+        unread = [row for row in unread if not is_excluded(row["name"])]
+        notes.append(exclusion_note(excluded))
+    rows += [{"kind": "", "steps": 0, "snapshots": 0, **row} for row in unread]
     table = pd.DataFrame(rows, columns=_COLUMNS).astype({"step": "Int64", "passed": bool})
     failures = [label for label in labels if not statistics.outcomes[label].passed]
     first = None
@@ -139,8 +144,11 @@ def _match_names(
     rename: Rename,
     patterns: Sequence[str] | None,
     exclude: Sequence[str],
-) -> list[str]:
-    """Tell both runs how to spell their names alike, and which are wanted. Return the notes."""
+) -> tuple[list[str], list[str]]:
+    """Tell both runs how to spell their names alike, and which are wanted.
+
+    Return the notes, and the names that were excluded.
+    """
     target, reference = (snapshots.side for snapshots in stored)
     known = [list(dict.fromkeys(each.side.names() + each.names)) for each in stored]
     matching = pair_names(known[0], known[1], rename)
@@ -148,9 +156,8 @@ def _match_names(
     # A name that was left over must not fall on one that another was renamed to.
     taken = set(target.spellings.values())
     target.spellings |= {name: f"{name} (target)" for name in matching.only_target if name in taken}
-    notes = list(matching.notes)
     if not (patterns or exclude):
-        return notes
+        return list(matching.notes), []
     spellings = [(name, target.spellings.get(name, name)) for name in known[0]]
     spellings += [(name, name) for name in (*known[1], *target.losses, *reference.losses)]
     spellings += [
@@ -158,6 +165,8 @@ def _match_names(
         for role, name in reference.catalog.tensors
         for alias in reference.catalog.aliases(role, name)
     ]
+    for side in (target, reference):
+        spellings += [(name, name) for _, name in side.catalog.unobserved_state()]
     wanted: set[str] = set()
     for pattern in patterns or ():
         fits = matcher([pattern])
@@ -167,27 +176,32 @@ def _match_names(
         wanted |= found
     is_excluded = excluder(exclude)
     excluded = {shared for name, shared in spellings if is_excluded(name)}
-    if exclude:
-        parts = [row["name"] for row in _unread_rows(stored) if is_excluded(row["name"])]
-        notes.append(exclusion_note([*sorted(excluded), *parts]))
     target.wanted = reference.wanted = lambda name: (
         name not in excluded and (not patterns or name in wanted)
     )
-    return notes
+    return list(matching.notes), sorted(excluded)
 
 
-def _unread_rows(stored: list[ComparedSnapshots]) -> Iterator[dict[str, Any]]:
-    """Yield a row for each part of a run that was recorded, but that cannot be read."""
+def _unread_rows(
+    stored: list[ComparedSnapshots], compared: Container[Label]
+) -> list[dict[str, Any]]:
+    """Return a row for each part of a run that should have been compared, but cannot be read."""
+    reasons: dict[str, dict[str, str]] = defaultdict(dict)
     for own, other in (stored, stored[::-1]):
-        side = own.side
+        side, role = own.side, own.side.role
         if side.reader.damaged:
-            reason = f"`layerscope show` lists {counted(len(side.reader.damaged), 'file')}"
-            yield unread_row("(damaged files)", {side.role: reason})
+            reasons["(damaged files)"][role] = "`layerscope show` lists them"
         if side.missing:
-            yield unread_row("(missing ranks)", {side.role: "tensors with parts on some ranks"})
-        if steps := sorted(own.unfinished_steps & (other.steps | other.unfinished_steps)):
-            reason = f"a rank's piece is lacking at step {listed(steps)}"
-            yield unread_row("(unfinished snapshots)", {side.role: reason})
+            reasons["(missing ranks)"][role] = "it lacks some ranks, and tensors with parts there"
+        shared = other.steps | {item.step for item in other.incomplete}
+        for item in (item for item in own.incomplete if item.step in shared):
+            if label := side.label(item.kind, item.name):
+                name = "(unfinished snapshots)" if item.missing else label[1]
+                reasons[name].setdefault(role, f"at step {item.step}, {item.reason}")
+        for key, reason in side.catalog.unobserved_state().items():
+            if (label := side.label(*key)) and label not in compared:
+                reasons[label[1]][role] = reason
+    return [unread_row(name, sides) for name, sides in reasons.items()]
 
 
 def _compare_snapshots(

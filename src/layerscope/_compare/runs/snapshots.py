@@ -37,10 +37,9 @@ class ComparedSnapshots:
 
     def __init__(self, side: ComparedRun, reader: SnapshotReader) -> None:
         self.side, self._reader = side, reader
-        self._rows, lacking = reader.whole_and_incomplete()
+        self._rows, self.incomplete = reader.whole_and_incomplete()
         # A kind that a rank has yet to finish would look like a model with fewer tensors.
-        self._unfinished = {(item.step, item.kind) for item in lacking}
-        self.unfinished_steps = {item.step for item in lacking}
+        self._unfinished = {(item.step, item.kind) for item in self.incomplete if item.missing}
         self._steps = self._rows["step"].to_numpy()
         self.steps: set[int] = set(np.unique(self._steps).tolist())
         self.names: list[str] = self._rows["name"].unique().to_pylist()

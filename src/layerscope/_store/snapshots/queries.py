@@ -46,7 +46,7 @@ class StoredTensors:
         return self.whole_and_incomplete()[0]
 
     def whole_and_incomplete(self) -> tuple[pd.DataFrame, list[IncompleteTensor]]:
-        """Return `frame`, and the tensors that lack a rank's piece, from one listing of the run."""
+        """Return `frame`, and the tensors that cannot be joined, from one listing of the run."""
         rows, lacking = self._reader.whole_and_incomplete()
         columns = ["step", "kind", "name", "call", "dtype", "shape", "stored_bytes", "hash", "tag"]
         frame: pd.DataFrame = rows.select(columns).to_pandas()

@@ -78,7 +78,7 @@ class SnapshotReader:
     def whole_and_incomplete(
         self, step: int | None = None
     ) -> tuple[pa.Table, list[IncompleteTensor]]:
-        """Return `rows`, and the tensors that lack a rank's piece, from one listing of the run."""
+        """Return `rows`, and the tensors that cannot be joined, from one listing of the run."""
         groups = groupby(self._visible(step), lambda item: item[0].step)
         steps = [self._assemble(number, list(visible)) for number, visible in groups]
         if not steps:
@@ -86,7 +86,7 @@ class SnapshotReader:
         table = pa.concat_tables(done.whole for done in steps)
         numbered = table.select(_KEY).append_column("row", pa.array(np.arange(len(table))))
         last = numbered.group_by(_KEY).aggregate([("row", "max")])["row_max"]
-        lacking = [item for done in steps for item in done.unfinished if item.missing]
+        lacking = [item for done in steps for item in done.unfinished]
         return table.take(np.sort(last.to_numpy())), lacking
 
     def find(self, kind: str, name: str, step: int | None = None) -> list[WholeTensor]:

@@ -4,6 +4,7 @@ The catalog is not stored as such. `read_catalog` builds it by replaying the eve
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ _ROLES = {
     "input_grad": "input",
 }
 _WIRING_EVENTS = ("operations", "data", "loop", "optimizer_reset", "probes")
+# How an `unobserved` event names one weight or buffer.
+_STATE_LABEL = re.compile(r"(weight|buffer) ['\"](.*)['\"]")
 
 
 def role_of(kind: str) -> str:
@@ -136,6 +139,11 @@ class Catalog:
             others = self.layers.get(layer, {}).get("aliases") or ()
             names += [other + name.removeprefix(layer) for other in others]
         return [alias for alias in dict.fromkeys(names) if alias != name]
+
+    def unobserved_state(self) -> dict[tuple[str, str], str]:
+        """Return, by kind and name, why each weight or buffer could not be observed."""
+        labels = ((_STATE_LABEL.fullmatch(item["what"]), item) for item in self.unobserved)
+        return {(found[1], found[2]): item["reason"] for found, item in labels if found}
 
     def stage_of(self, layer: str) -> int:
         """Return the index of the pipeline stage that holds a layer, or 0 if none does."""
