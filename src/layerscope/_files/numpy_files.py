@@ -110,6 +110,7 @@ class _FieldSource(TensorSource):
     def __init__(self, arrays: TensorSource) -> None:
         self._arrays, self._fields = arrays, dict[str, tuple[str, ...]]()
         infos, others = {}, _Arrays()
+        pending: list[tuple[tuple[str, ...], tuple[int, ...], np.dtype[Any]]]
         pending = [((name,), *arrays.info(name)) for name in reversed(list(arrays))]
         while pending:
             keys, shape, dtype = pending.pop()
@@ -131,8 +132,9 @@ class _FieldSource(TensorSource):
         return functools.reduce(lambda whole, key: whole[key], fields, self._arrays._read(array))
 
     def _read_blocks(self, name: str, elements: int) -> Iterator[Array]:
-        is_field = len(self._fields[name]) > 1
-        return (super() if is_field else self._arrays)._read_blocks(name, elements)
+        if len(self._fields[name]) > 1:
+            return super()._read_blocks(name, elements)
+        return self._arrays._read_blocks(name, elements)
 
 
 def _with_fields(source: TensorSource) -> TensorSource:
