@@ -2,6 +2,7 @@ import re
 import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,8 @@ def program(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [PROGRAM, *arguments.split()])
         monkeypatch.setattr(sys, "excepthook", sys.excepthook)
         with pytest.raises(SystemExit) as end:
-            runpy.run_module(PROGRAM, run_name="__main__")
+            # pytest imports a plugin's package with a loader that `run_module` cannot use.
+            runpy.run_path(find_spec(f"{PROGRAM}.__main__").origin, run_name="__main__")
         return end.value.code, "".join(capsys.readouterr())
 
     return run

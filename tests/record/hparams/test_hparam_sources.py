@@ -5,7 +5,6 @@ import dataclasses
 import enum
 import gc
 import os
-import runpy
 import subprocess
 import sys
 import weakref
@@ -18,6 +17,7 @@ import typer
 from torch.optim import lr_scheduler
 
 import layerscope
+from layerscope._cli import main
 from tests.support.child_tests import run_tests_with
 
 pytestmark = pytest.mark.filterwarnings("error::layerscope.LayerscopeWarning")
@@ -195,7 +195,7 @@ def test_show_prints_the_first(path, capsys, monkeypatch):
     watched(path, hparams={"data": "[red]c4"} | {f"h{i}": i for i in range(100)})
     monkeypatch.setattr(sys, "argv", ["layerscope", "show", str(path)])
     with pytest.raises(SystemExit):
-        runpy.run_module("layerscope", run_name="__main__")
+        main()
     shown = capsys.readouterr().out
     assert "data=[red]c4  h0=0" in shown
     assert "h99" not in shown
