@@ -40,9 +40,6 @@ def test_a_missing_or_unknown_tracker_is_refused(monkeypatch):
 
 
 def test_every_reader_knows_the_loss_by_a_usual_name(tmp_path):
-    from layerscope._api.run import source_of
-    from layerscope._dashboard.answers import progress_of
-
     steps = np.arange(100)
     falling, rising = 3 * 0.97**steps, 1 + np.abs(steps - 30) / 20
     writer = synthetic.new_writer(tmp_path / "run")
@@ -52,7 +49,7 @@ def test_every_reader_knows_the_loss_by_a_usual_name(tmp_path):
     writer.close("finished")
     run = layerscope.open_run(tmp_path / "run")
     assert [f.step for f in layerscope.diagnose(run) if f.kind == "overfitting"] == [30]
-    assert progress_of(source_of(run).reader)["loss"] == falling[-1]
+    assert layerscope.list_runs(tmp_path)["loss"].tolist() == [falling[-1]]
     drawn = run.plot.loss(findings=False).axes[0].lines[0].get_ydata()
     assert np.nanmax(drawn) == pytest.approx(3)
 

@@ -89,6 +89,26 @@ def wandb_items(items):
     return {x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items}
 
 
+@pytest.mark.parametrize("is_started_before", [False, True])
+def test_what_goes_to_a_disabled_wandb_run_is_kept(is_started_before):
+    import wandb
+
+    def train():
+        training, run = Training(), wandb.run or wandb.init(mode="disabled")
+        for step in range(2):
+            training.step()
+            wandb.log({"a": {"b": step}})
+            run.log({"c": step})
+        run.summary.update({"best": 1})
+        assert run.summary["c"] == 1
+        run.finish()
+
+    if is_started_before:
+        wandb.init(mode="disabled")
+    found = kept(train, forward="wandb")
+    assert found["a/b"] == found["c"] == [(0, 0), (1, 1)] and "best" not in found
+
+
 def test_what_a_loop_logs_is_kept_once_under_the_step_that_it_has_reached():
     losses = []
 

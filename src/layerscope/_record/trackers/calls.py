@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from layerscope._frameworks import private_names
@@ -27,6 +28,8 @@ _WANDB = "wandb.sdk.wandb_run"
 _WANDB_CALLS = private_names.Feature(
     "wandb", "the calls of W&B", f"{_WANDB}:Run._log", f"{_WANDB}:Run._finish"
 )
+# A disabled run's `log` does nothing but update its summary, which is of a class from here.
+_WANDB_DISABLED = "wandb.sdk.lib.disabled"
 _TF_STATE = "tensorflow.python.ops.summary_ops_v2:_summary_state"
 _MOST_DEPTH = 8
 
@@ -74,6 +77,7 @@ class TrackerCalls:
         on_import("tensorflow.summary", self._patch_tf_summary, boundary, undo)
         on_import("keras", self._patch_keras, boundary, undo)
         on_import(_WANDB, self._patch_wandb, boundary, undo)
+        on_import(_WANDB_DISABLED, self._patch_disabled_wandb, boundary, undo)
         on_import("mlflow.tracking.client", self._patch_mlflow, boundary, undo)
 
     def _listen(self, owner: Any, method: str, read: Callable[..., Call]) -> None:
@@ -134,6 +138,18 @@ class TrackerCalls:
         _WANDB_CALLS.require()
         self._listen(module.Run, "_log", log)
         self._listen(module.Run, "_finish", lambda run, *_, **__: Call("wandb", run, ends=True))
+
+    def _patch_disabled_wandb(self, module: Any) -> None:
+        def update(_summary: Any, data: Any = None, /, *_: Any, **__: Any) -> Call:
+            frames = walk_stack(sys._getframe(1))
+            homes = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+            # What the program itself puts into the summary is not logged.
+            caller = next(home for home in homes if not home.startswith("layerscope."))
+            is_logged = caller.startswith("wandb.") and isinstance(data, Mapping)
+            return Call("wandb", None, dict(_flattened(data)) if is_logged else {})
+
+        if summary := private_names.find(f"{module.__name__}:SummaryDisabled"):
+            self._listen(summary, "update", update)
 
     def _patch_mlflow(self, module: Any) -> None:
         def one(client: Any, run_id: str, key: str, value: Any, *_: Any, **__: Any) -> Call:
