@@ -78,7 +78,8 @@ def to_numpy(column: pa.Array) -> NDArray[Any]:
 def values_of(table: pa.Table, name: str) -> NDArray[Any]:
     """Return a table's column, which has no nulls, as one NumPy array. Booleans become uint8."""
     column = table[name].cast(pa.uint8()) if table[name].type == pa.bool_() else table[name]
-    return np.concatenate([to_numpy(chunk) for chunk in column.chunks])
+    chunks = column.chunks or [pa.nulls(0, column.type)]
+    return np.concatenate([to_numpy(chunk) for chunk in chunks])
 
 
 def concatenate(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:

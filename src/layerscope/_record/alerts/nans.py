@@ -39,12 +39,11 @@ class NanSpotter:
                 gradients = set(at[kinds == "grad"].tolist())
                 lasting = set(at[(kinds == "update") | (kinds == "weight")].tolist())
         skipped = set(self._skipped)
-        if flags := scalars.filter(pc.equal(scalars["name"].cast(pa.string()), "skipped")):
-            steps = values_of(flags, "step")
-            self._decided = int(steps.max(initial=self._decided))
-            self._skipped.extend(new := steps[values_of(flags, "value") > 0].tolist())
-            skipped.update(new)
-        applied = (self._undecided | losses | gradients) - skipped
+        flags = scalars.filter(pc.equal(scalars["name"].cast(pa.string()), "skipped"))
+        steps = values_of(flags, "step")
+        self._decided = int(steps.max(initial=self._decided))
+        self._skipped.extend(new := steps[values_of(flags, "value") > 0].tolist())
+        applied = (self._undecided | losses | gradients) - skipped.union(new)
         self._undecided = {step for step in applied if step > self._decided}
         if self.harm is None:
             self.harm = min(applied - self._undecided | lasting, default=None)
@@ -56,8 +55,6 @@ class NanSpotter:
         return min(self._undecided, default=None) if self.harm is None else self.harm
 
     def _bad_losses(self, scalars: pa.Table) -> set[int]:
-        if not scalars:
-            return set()
         names = scalars["name"].unique().to_pylist()
         self._loss_name = loss_name([*names, self._loss_name or ""])
         odd = np.flatnonzero(~np.isfinite(values_of(scalars, "value")))
