@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import layerscope
+from layerscope._api.run import source_of
 from layerscope._diagnose import engine
+from layerscope._diagnose.gate import Gate
 from layerscope._diagnose.kinds import FINDING_KINDS
+from layerscope._views.status import describe_status
 from tests.support.paths import ROOT
 from tests.support.small_runs import write_run
 
@@ -41,6 +44,11 @@ def failures(run, **arguments):
     except AssertionError as error:
         return [(finding.kind, finding.severity) for finding in error.findings]
     return []
+
+
+def set_ending(run, status, error):
+    [file] = (run / "status").iterdir()
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"status": status, "error": error}))
 
 
 def test_the_error_says_what_where_and_what_to_do(tmp_path):
@@ -93,14 +101,26 @@ def test_a_suspect_goes_with_its_symptom_and_not_with_another_cause(sound, plant
         ("failed", "KeyError", "crashed"),
         ("interrupted", None, "crashed"),
         ("interrupted", "SIGTERM", "interrupted"),
+        ("stopped", "slowdown", "interrupted"),
         ("exited", "SystemExit", "interrupted"),
     ],
 )
 def test_a_run_that_was_cut_short_fails_unless_that_is_ignored(sound, status, error, kind):
-    [file] = (sound / "status").iterdir()
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"status": status, "error": error}))
-    assert failures(sound) == failures(sound, fail_on="dead_units") == [(kind, "error")]
+    set_ending(sound, status, error)
+    for fail_on in ("warning", "dead_units", kind):
+        assert failures(sound, fail_on=fail_on) == [(kind, "error")]
     assert failures(sound, ignore=kind) == []
+    found = Gate.parse("error", None).judge(source_of(layerscope.open_run(sound)).reader).findings
+    assert [each.kind for each in found].count(kind) == 1
+
+
+def test_a_stopped_run_is_never_all_clear_and_fails_once(sound, plant):
+    set_ending(sound, "stopped", "dead_units")
+    assert layerscope.list_runs(sound)["verdict"][0].endswith("the training was interrupted")
+    assert describe_status(layerscope.open_run(sound).meta) == "stopped because of dead_units"
+    plant(("dead_units", "warning", 1), rules="WIRING_RULES")
+    assert failures(sound) == [("dead_units", "warning")]
+    assert failures(sound, fail_on="error") == [("interrupted", "error")]
 
 
 def test_what_was_not_checked_does_not_pass(sound, tmp_path):

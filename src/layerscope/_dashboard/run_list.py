@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from layerscope._dashboard.answers import Answer
-from layerscope._diagnose.finding import ALL_CLEAR
+from layerscope._diagnose.finding import ALL_CLEAR, is_in_loss
 from layerscope._store.filesystem.folder import Folder
 from layerscope._store.reader import RunReader
 from layerscope._store.search import RunSearch
@@ -166,6 +166,7 @@ def _row(run: str, summary: RunSummary) -> Answer:
     row = fixed_cells(summary) | {"id": run, "first_step": first, "last_step": last}
     row["name"], _ = row.pop("run"), row.pop("path")
     row |= {"curves": summary.curves, "all_clear": summary.verdict == ALL_CLEAR}
+    row["in_loss"] = summary.finding is not None and is_in_loss(summary.finding)
     # JavaScript would round a large whole number, such as a seed.
     row["hparams"] = {
         name: str(value) if isinstance(value, int) and abs(value) > 2**53 else value

@@ -122,6 +122,11 @@ def verdict_on(findings: Sequence[Finding]) -> str:
     return ALL_CLEAR + (", but not everything could be checked" if "not_checked" in kinds else "")
 
 
+def with_effects(findings: Sequence[Finding]) -> list[Finding]:
+    """Return the findings, each followed by its consequences."""
+    return [each for finding in findings for each in (finding, *finding.consequences)]
+
+
 def headline(finding: Finding) -> str:
     """Return a finding's kind, layer and onset, as in "dead_units in 'fc' from step 3"."""
     where = f" in {finding.layer!r}" if finding.layer else ""

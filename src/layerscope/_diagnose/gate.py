@@ -1,18 +1,17 @@
 """Decides whether a run passes, for `assert_healthy`, the pytest fixture and the exit status."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from layerscope._diagnose.engine import diagnose_run
-from layerscope._diagnose.finding import Finding
+from layerscope._diagnose.finding import Finding, with_effects
 from layerscope._diagnose.kinds import FindingChoice, parse_choice, parse_finding_kinds
 from layerscope._errors import UsageError
 from layerscope._store.reader import RunReader
 from layerscope._store.tables.catalog import read_catalog
 from layerscope._store.tables.missing_ranks import missing_ranks
 
-# With one of these, the absence of the chosen findings proves nothing.
-_UNFINISHED = FindingChoice(frozenset(), frozenset({"crashed", "no_steps"}))
+_UNFINISHED = ("crashed", "interrupted", "no_steps")
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,26 @@ class Gate:
 
     def judge(self, reader: RunReader) -> Verdict:
         findings = diagnose_run(reader, ignore=self.ignore)
-        choices = [self.fail_on, _UNFINISHED] if self.needs_whole_run else [self.fail_on]
-        failures = [f for f in findings if any(choice.matches(f) for choice in choices)]
+        failures = list(filter(self.fail_on.matches, findings))
         if not self.needs_whole_run:
             return Verdict(findings, failures)
+        findings = [_as_fault(f, failures) if f.kind == "interrupted" else f for f in findings]
+        failures = [f for f in findings if self.fail_on.matches(f) or _is_unfinished(f)]
         told = {finding.kind for finding in failures if finding.severity != "info"}
         omissions = [f for f in _omissions(reader) if f.kind not in self.ignore | told]
         return Verdict([*findings, *omissions], [*failures, *omissions])
+
+
+def _as_fault(interruption: Finding, failures: list[Finding]) -> Finding:
+    """Return the note of an early end as an error, unless a finding that fails was its cause."""
+    kinds = {each.kind for each in with_effects(failures)}
+    is_told = interruption.evidence.get("stop_on") in kinds
+    return interruption if is_told else replace(interruption, severity="error")
+
+
+def _is_unfinished(finding: Finding) -> bool:
+    """Tell whether a finding shows an early end, after which the lack of others proves nothing."""
+    return any(f.kind in _UNFINISHED and f.severity != "info" for f in with_effects([finding]))
 
 
 def _has_steps(reader: RunReader) -> bool:
@@ -66,10 +78,9 @@ def _has_steps(reader: RunReader) -> bool:
 
 def _omissions(reader: RunReader) -> Iterator[Finding]:
     """Yield what keeps a run from being checked as a whole, though it may be no fault."""
-    attempt = reader.attempts.describe()[-1]
-    status, cause = attempt["status"], attempt["error"]
-    has_crashed = status == "failed" or (status == "interrupted" and not cause)  # A rule says so.
-    if status not in ("finished", "running") and not has_crashed:
+    status = reader.status()
+    # A rule tells of the last three.
+    if status not in ("finished", "running", "failed", "interrupted", "stopped"):
         yield _error(
             "interrupted",
             f"The training is not known to have reached its end: its status is {status!r}.",

@@ -14,7 +14,7 @@ import numpy.ma  # noqa: F401  Loaded now, since a fork could catch the thread i
 import pyarrow as pa
 
 from layerscope._diagnose.engine import diagnose_run
-from layerscope._diagnose.finding import Finding, headline
+from layerscope._diagnose.finding import Finding, headline, with_effects
 from layerscope._diagnose.light_steps import origins_at
 from layerscope._diagnose.rules import hangs
 from layerscope._errors import LayerscopeError
@@ -214,7 +214,7 @@ class LiveDiagnosis:
 
     def _print_summary(self) -> None:
         lines = [f"{finding.severity}: {headline(finding)}" for finding in self._findings]
-        if self._nan and all(f.kind != "non_finite" for f in _with_effects(self._findings)):
+        if self._nan and all(f.kind != "non_finite" for f in with_effects(self._findings)):
             lines.insert(0, f"error: {headline(self._nan)}")
         if len(lines) > _MOST_HEADLINES:
             lines[_MOST_HEADLINES:] = [f"and {len(lines) - _MOST_HEADLINES} more"]
@@ -321,7 +321,7 @@ class LiveDiagnosis:
         if self._old_kinds is None:
             if (findings := self._diagnose(self._attempt - 1)) is None:
                 return True
-            faults = (f for f in _with_effects(findings) if f.severity != "info")
+            faults = (f for f in with_effects(findings) if f.severity != "info")
             self._old_kinds = {f.kind for f in faults if (f.step or 0) < self._start}
         return kind in self._old_kinds
 
@@ -347,10 +347,6 @@ def pause_after(cost: float, age: float, is_awaited: bool) -> float:
         return max(2 * cost / _CPU_SHARE, age / 4, 5 * _FIRST_CHECK_SECONDS)
     usual = min(max(age / 4, _ALERT_FIRST_SECONDS), _ALERT_USUAL_SECONDS)
     return min(max(2 * cost / _ALERT_CPU_SHARE, usual), _ALERT_MOST_SECONDS)
-
-
-def _with_effects(findings: Sequence[Finding]) -> list[Finding]:
-    return [each for finding in findings for each in (finding, *finding.consequences)]
 
 
 def _release_memory() -> None:

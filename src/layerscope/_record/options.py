@@ -39,7 +39,7 @@ _ICECHUNK_ONLY = ("commit_every", "branch", "tag_snapshots")
 _RECORDS = ("loss", "data", "loop", "signals")
 _SECRETS = ("storage_options", "webhook")
 # A hang never stops a training, and the other kinds show only once it has ended.
-_UNSTOPPABLE = ("hang", "crashed", "no_steps", "not_checked")
+_UNSTOPPABLE = ("hang", "crashed", "interrupted", "no_steps", "not_checked")
 # For each tracker, the packages of which one is needed to forward to it.
 _TRACKERS = {
     "wandb": ("wandb",),

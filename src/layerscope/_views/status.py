@@ -9,4 +9,6 @@ def describe_status(meta: Mapping[str, Any]) -> str:
     status, error = str(meta["status"]), meta["attempts"][-1]["error"]
     if status == "interrupted":
         return f"interrupted by {error or 'a kill or a crash'}"
+    if status == "stopped" and error:
+        return f"stopped because of {error}"
     return f"failed with {error}" if status == "failed" and error else status

@@ -396,6 +396,7 @@ def test_long_names_stay_apart_and_the_page_fits(page, visit, address, width):
         (("failed", "KeyError"), 0, "Crashed"),
         (("interrupted", None), 5, "Crashed at step 5"),
         (("interrupted", "SIGTERM"), 5, "Interrupted at step 5"),
+        (("stopped", "slowdown"), 5, "Interrupted at step 5"),
     ],
 )
 def test_a_run_that_was_cut_short_is_not_healthy(page, visit, folder, ending, steps, headline):
@@ -429,6 +430,12 @@ def test_a_nan_that_the_loss_made_blames_no_layer(page, visit, folder):
     expect(page.locator(".marked, .row-mark, .flag")).to_have_count(0)
     shown = CliRunner().invoke(app, ["show", str(path)]).stdout
     assert "First NaN or Inf: step 3, in the loss" in shown
+    assert layerscope.list_runs(path)["layer"].isna().all()
+    new_writer(folder / "beside the loss").close("finished")  # One run alone gets no list.
+    visit()
+    expect(
+        page.locator("td.verdict", has_text="NaN or Inf in the loss from step 3")
+    ).to_be_visible()
 
 
 def test_a_live_refresh_leaves_the_user_alone_until_a_new_error(page, visit, folder):

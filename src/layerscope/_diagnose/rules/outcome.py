@@ -27,7 +27,7 @@ _PREFLIGHT = (
 
 
 def crashed(history: RunHistory) -> Iterator[Finding]:
-    """Find a run that ended with an exception or a signal, or that has ended without one step."""
+    """Find a run that an exception, a signal or ``stop_on`` ended, or that has not one step."""
     steps = history.facts["time"].steps if "time" in history.facts else history.steps[:0]
     if history.status == "failed":
         what = f"with {history.error}" if history.error else "with an error"
@@ -54,6 +54,16 @@ def crashed(history: RunHistory) -> Iterator[Finding]:
             step=int(steps[-1]) + 1 if len(steps) else None,
             message=f"The process was stopped by {history.error}, after {len(steps):,} steps.",
             advice="If nobody cancelled the job, look in its log for a time limit or a preemption.",
+        )
+    elif history.status == "stopped":
+        cause = history.error or "a finding"
+        yield Finding(
+            kind="interrupted",
+            severity="info",
+            step=int(steps[-1]) + 1 if len(steps) else None,
+            message=f"stop_on ended the training because of {cause}, after {len(steps):,} steps.",
+            evidence={"stop_on": history.error} if history.error else {},
+            advice="Mend that fault, or leave its kind out of stop_on.",
         )
     elif history.status == "finished" and not len(steps) and not len(history.recorded_steps):
         yield Finding(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from layerscope._diagnose.finding import is_in_loss
 from layerscope._errors import UsageError, did_you_mean
 from layerscope._util.settings import names_in
 from layerscope._views.sweeps.summary import RunSummary
@@ -39,7 +40,7 @@ def fixed_cells(summary: RunSummary) -> dict[str, Any]:
         "steps": summary.span[1] + 1 if summary.span else 0 if is_read else None,
         "finding": finding and finding.kind,
         "severity": finding and finding.severity,
-        "layer": finding and finding.layer,
+        "layer": finding.layer if finding and not is_in_loss(finding) else None,
         "finding_step": finding and finding.step,
         "message": finding and finding.message,
     }

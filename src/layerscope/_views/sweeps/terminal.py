@@ -21,6 +21,7 @@ _STATUS_TONES: dict[str, Tone] = {
     "running": "info",
     "exited": "info",
     "interrupted": "warning",
+    "stopped": "warning",
 }
 _MOST_EXPLAINED = 10
 _LONGEST_SETTING = 32

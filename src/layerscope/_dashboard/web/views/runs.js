@@ -61,7 +61,7 @@ function verdict(run) {
     return h(isClear ? "span.healthy" : "span", {}, text);
   }
   const where = run.layer ? ` in layer ${run.layer}` : "";
-  const finding = { kind: run.finding, step: run.finding_step };
+  const finding = { kind: run.finding, step: run.finding_step, in_loss: run.in_loss };
   const when = finding.step == null ? "" : ` ${onset(finding)}`;
   const message = h("p", { title: run.message }, run.message);
   return [h("b", {}, title(finding)), where + when, message];

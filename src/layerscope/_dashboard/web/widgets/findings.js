@@ -133,7 +133,7 @@ export function findingsPanel(page) {
   const { findings, finding } = page;
   if (findings.error) return banner("info", "no diagnosis", failure(findings.error));
   // A run that was cut short always has a finding, so this diagnosis is from before its end.
-  const isStale = !finding && ["failed", "interrupted"].includes(page.run.status);
+  const isStale = !finding && ["failed", "interrupted", "stopped"].includes(page.run.status);
   if (!findings.value || isStale) return banner("info", "working", h("h2", {}, "Looking for faults…"));
   if (!finding) {
     const limits = unchecked(page);
