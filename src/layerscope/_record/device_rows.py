@@ -84,6 +84,8 @@ class PendingDeviceRows:
         self.timed_step = -1, 0.0
         # Called for a row that is not finite, with its step, its series and whether it has a NaN.
         self.on_non_finite: Callable[[int, Series, bool], None] | None = None
+        # Whether a gradient or an update has arrived that is not finite. The session resets it.
+        self.has_nan = False
         # The latest step of which everything has arrived.
         self.last_step = -1
         self._boundary = boundary.sibling()

@@ -222,7 +222,7 @@ class Receiver(TensorSink):
             return True
         if site is None or base is None:
             call = self._count_call(target, plan.step)
-            return self._record(plan, target, call, value, unscale, shape)
+            return self._noted(target, self._record(plan, target, call, value, unscale, shape))
         if target.source:
             within, call = self.passes.backward(plan.step, site, base, target.source, layer)
         else:
@@ -298,7 +298,14 @@ class Receiver(TensorSink):
         if (baseline := update.baseline_for(memory.code, memory.count)) is None:
             return True
         self._announce(update.source or update, weight)
-        return self.add_update(step, update, self._count_call(update, step), memory, baseline)
+        call = self._count_call(update, step)
+        return self._noted(update, self.add_update(step, update, call, memory, baseline))
+
+    def _noted(self, target: TensorSeries, is_finite: bool) -> bool:
+        """Tell the session of a gradient or an update that is not finite. Return ``is_finite``."""
+        if not is_finite and target.series.kind in ("grad", "update"):
+            self.session.note_nan()
+        return is_finite
 
     def _count_call(self, target: TensorSeries, step: int) -> int:
         """Return how often a tensor has already arrived in this step, and count this time."""

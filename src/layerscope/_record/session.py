@@ -54,7 +54,7 @@ _REMOTE_FLUSH_SECONDS = 60.0
 _FLUSH_SECONDS = 30.0
 # The default of the option `budget`, once a tensor has been seen on an accelerator.
 _ACCELERATOR_BUDGET = 0.05
-# While the loss stays bad, the least time between two writes that it brings forward.
+# While NaNs keep coming, the least time between two writes that they bring forward.
 _HURRY_SECONDS = 2.0
 _NO_KINDS = frozenset[str]()
 _NO_VALUES = np.zeros(0, np.float32)
@@ -174,9 +174,10 @@ class Session:
             self._live = LiveDiagnosis(*parts, options.quiet, is_awaited, self.suspicion.notice)
         listener = self._live or self._outpost
         notice = self.boundary.sibling().guard("live findings", listener.notice)
-        # From when a bad loss is written at once, and whether one waits for its step to complete.
-        self._hurry_from = 0.0 if is_awaited or options.webhook or options.on_finding else math.inf
-        self._has_bad_loss = False
+        # From when a NaN is written at once, and whether one waits for its step to complete.
+        is_wanted = is_awaited or options.webhook or options.on_finding or options.forward
+        self._hurry_from = 0.0 if is_wanted else math.inf
+        self._has_nan = False
         self.flusher = Flusher(
             self.writer,
             self.row_buffer,
@@ -389,9 +390,13 @@ class Session:
         if self._budget:
             self.suspicion.judge_loss(loss)
         if not math.isfinite(loss):
-            self._has_bad_loss = True
-            if self.steps.state is COMPLETE:
-                self._hurry_bad_loss()
+            self.note_nan()
+
+    def note_nan(self) -> None:
+        """Note that this step's loss, or one of its gradients or updates, is not finite."""
+        self._has_nan = True
+        if self.steps.state is COMPLETE:
+            self._hurry_nan()
 
     def notice_accelerator(self) -> None:
         """Turn on the default overhead budget for accelerators, unless the user chose a budget."""
@@ -546,9 +551,9 @@ class Session:
         """Return a name for this recording that is the same on all ranks."""
         return f"{zlib.crc32(self.writer.path.encode(errors='replace')):x}-{self.steps.first}"
 
-    def _hurry_bad_loss(self) -> None:
-        """Have a complete step with a bad loss written now, so that its alert does not wait."""
-        self._has_bad_loss = False
+    def _hurry_nan(self) -> None:
+        """Have a complete step with a NaN written now, so that its alert does not wait."""
+        self._has_nan = self.device_rows.has_nan = False
         is_first = (self._live or self._outpost).nans.harm is None
         if is_first and (now := time.monotonic()) >= self._hurry_from:
             self._hurry_from = now + _HURRY_SECONDS
@@ -605,8 +610,8 @@ class Session:
         self.journal.scalar(step, "time", ended)
         self.journal.scalar(step, "recorded", float(recorded))
         self.journal.scalar(step, "skipped", float(any(skips)))
-        if self._has_bad_loss:
-            self._hurry_bad_loss()
+        if self._has_nan or self.device_rows.has_nan:
+            self._hurry_nan()
 
     def _log(self, step: int, name: str, is_late: bool, first: float, *others: float) -> None:
         """Write a logged value once it is known, and report a loss that is not finite."""

@@ -4,6 +4,7 @@ import socket
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch  # noqa: F401  For the marker.
@@ -75,6 +76,19 @@ def test_a_logged_nan_waits_for_neither_the_flush_nor_a_slow_diagnosis(path, mon
         training.run(rec, 1, logged=math.nan)
         wait_until(lambda: seen, 30)
         release.set()
+    assert [(each.kind, each.step) for each in seen] == [("non_finite", 3)]
+
+
+@pytest.mark.parametrize("on_device", ["0", "1"])
+def test_a_nan_that_is_in_no_logged_loss_does_not_wait_for_the_flush(path, monkeypatch, on_device):
+    monkeypatch.setenv("LAYERSCOPE_DEVICE_PATH", on_device)
+    seen, training = [], Training()
+    unlogged = SimpleNamespace(log=lambda **_: None)
+    options = {"flush_seconds": 3600, "budget": None, "on_finding": seen.append, "quiet": True}
+    with layerscope.watch(*training.parts, path=path, **options):
+        training.run(unlogged, 3)
+        training.run(unlogged, 2, factor=math.nan)
+        wait_until(lambda: seen)
     assert [(each.kind, each.step) for each in seen] == [("non_finite", 3)]
 
 
@@ -183,6 +197,7 @@ def test_failures_are_retried_boundedly_and_never_quote_the_url(monkeypatch):
         ("on_finding", "os:no_such", "module:function"),
         ("stop_on", ["error", "non_finit"], "Did you mean 'non_finite'"),
         ("stop_on", "hang", "never stops"),
+        ("stop_on", "interrupted", "never stops"),
     ],
 )
 def test_bad_options_are_refused(option, value, words):

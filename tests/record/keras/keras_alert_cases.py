@@ -36,6 +36,14 @@ def test_stop_on_raises_from_train_on_batch(path):
     assert len(model.get_weights()) == 2
 
 
+def test_a_nan_in_the_gradients_alone_does_not_wait_for_the_flush(path):
+    model, seen = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]), []
+    model.compile("sgd", lambda _, output: keras.ops.sqrt(keras.ops.square(0 * output)))
+    with layerscope.watch(model, path=path, flush_seconds=3600, on_finding=seen.append, quiet=True):
+        model.train_on_batch(np.ones((4, 2), "float32"), Y[:4])
+        wait_until(lambda: "non_finite" in [each.kind for each in seen])
+
+
 def test_a_stuck_layer_is_a_hang(path, monkeypatch):
     monkeypatch.setattr(hangs, "HANG_SECONDS", 0.3)
     monkeypatch.setattr(hangs, "_FIRST_STEP_FACTOR", 10**6)

@@ -382,4 +382,6 @@ class OptimizerProbe:
                 self.updates_finite &= self._batches.take_updates(self.parameters, plan, self.call)
         finally:
             self.updates += not self.skipped
+            if not (self.skipped or (self.gradients_finite and self.updates_finite)):
+                self._session.note_nan()
             self._on_stepped(self)

@@ -840,9 +840,13 @@ class TorchWatcher(Watcher):
             self.steps.open()
         plan, unscale = self.session.plan, self._call_state.gradients.unscale
         if "grad" in plan.wanted and not probe.take_gradient(plan, 0, unscale):
-            self._nan_guard.notice_non_finite_gradient()
+            self._note_bad_gradient()
         if "grad" in plan.light and not self._light.take_gradients([probe], unscale):
-            self._nan_guard.notice_non_finite_gradient()
+            self._note_bad_gradient()
+
+    def _note_bad_gradient(self) -> None:
+        self.session.note_nan()
+        self._nan_guard.notice_non_finite_gradient()
 
     def _take_used_gradient(self, probe: ParameterProbe, call: int) -> None:
         """Observe a gradient that a hook applies within the backward pass."""
@@ -853,5 +857,5 @@ class TorchWatcher(Watcher):
         if "grad" in plan.light and call == 0:
             finite &= self._light.take_gradients([probe], unscale)
         if not finite:
-            self._nan_guard.notice_non_finite_gradient()
+            self._note_bad_gradient()
         self._nan_guard.before_hooked_update(probe.parameter)

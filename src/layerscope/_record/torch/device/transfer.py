@@ -137,6 +137,8 @@ class StepTransfer:
                     row.review(buffer.latest(), *numbers)
             finite = finite and not any(map(math.isnan, numbers))
             self._step_rows.places.append(row.place)
+            if not finite and row.series.kind in ("grad", "update"):
+                self._pending.has_nan = True
             listener = None if row.series.is_validation else self._pending.on_non_finite
             if not finite and listener:
                 listener(row.step, row.series, bool(row.vector[_NAN_DIGITS].any()))
