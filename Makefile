@@ -26,8 +26,10 @@ CORE_TESTS := $(addprefix tests/,store query dashboard views api/test_dask.py \
 demo: $(VENV)/.installed
 	@$(BIN)/layerscope demo
 
+# Many tests wait for a server or a timeout, so a third worker keeps two cores busy. With worksteal,
+# neighbours run on one worker, and share its fixtures and child processes.
 test: test-tools
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 test-tools: $(VENV)/.installed-dev $(addprefix .tools/,$(addsuffix /.installed,triton stacks trackers))
 

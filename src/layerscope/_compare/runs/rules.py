@@ -13,6 +13,7 @@ from layerscope._compare.runs.rows import FIGURES, Column, Columns
 from layerscope._compare.tensors.chunks import coarser
 from layerscope._compare.tensors.tolerance import Tolerance, noise_limit
 from layerscope._stats.dtypes import numpy_dtype
+from layerscope._util.text import counted
 
 _COUNTS = ("count", "nans", "infs")
 _SIZES = ("norm", "mean", "std", "abs_mean", "min", "max")
@@ -127,8 +128,8 @@ def describe_difference(target: dict[str, float], reference: dict[str, float]) -
         return f"the value is {_contrast(target['mean'], reference['mean'])}"
     if name in _SIZES:
         return f"{name} is {_contrast(target[name], reference[name])}"
-    noun = {"count": "elements", "nans": "NaNs", "infs": "infinities", "zeros": "zeros"}[name]
-    return f"has {target[name]:,.0f} {noun}, not {reference[name]:,.0f}"
+    noun = {"count": "element", "nans": "NaN", "infs": "infinite value", "zeros": "zero"}[name]
+    return f"has {counted(int(target[name]), noun)}, not {reference[name]:,.0f}"
 
 
 def _contrast(one: float, other: float) -> str:
