@@ -13,6 +13,7 @@ from layerscope._compare.tensors.engine import compare_sources
 from layerscope._compare.tensors.metrics import WORST
 from layerscope._compare.tensors.tolerance import parse_tolerance
 from layerscope._errors import UsageError
+from layerscope._files.own_files.matching import match_sides
 from layerscope._frameworks.name_matching import Rename
 from layerscope._util.locations import is_run, options_for_each, split_step
 
@@ -85,10 +86,13 @@ def compare(
         load(side, storage_options=own) if isinstance(side, str | os.PathLike) else as_source(side)
         for side, own in zip(sides, options, strict=True)
     )
+    ours, theirs, notes = match_sides(sides, (ours, theirs), rename)
     elsewhere = None if client is None else partial(run_all, client=client)
-    return compare_sources(
+    result = compare_sources(
         ours, theirs, limits, rename=rename, names=patterns, worst=int(worst), run_all=elsewhere
     )
+    result.notes = (*notes, *result.notes)
+    return result
 
 
 def _is_whole_run(side: Any) -> bool:

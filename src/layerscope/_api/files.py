@@ -8,7 +8,7 @@ from layerscope._errors import UnsupportedError, UsageError
 from layerscope._files.in_memory import source_of_value
 from layerscope._files.read_write import read_file, write_file
 from layerscope._files.source import TensorSource
-from layerscope._files.warm_start.loading import WarmStart, load_weights, weights_of
+from layerscope._files.warm_start.loading import WarmStart, load_weights
 from layerscope._frameworks.identify import is_a
 from layerscope._frameworks.name_matching import Rename
 from layerscope._util.locations import PathLike, is_run, path_text, split_step
@@ -109,8 +109,9 @@ def warm_start(
 ) -> WarmStart:
     """Copy weights into a PyTorch, Keras or TensorFlow model from a file, run, model or mapping.
 
-    Values are converted to the model's dtypes. If a shape differs, a value does not fit, or there
-    is nothing to load, this raises an error and the model is unchanged.
+    Values are converted to the model's dtypes. If a shape differs, a value does not fit, the
+    pairing of layers would be a guess, or there is nothing to load, this raises an error and the
+    model is unchanged.
 
     Args:
         model: A PyTorch module, a Keras 3 model or a ``tf.Module``.
@@ -130,4 +131,4 @@ def warm_start(
         >>> report.loaded, report.missing
         (['weight'], ['bias'])
     """
-    return load_weights(weights_of(model), as_source(source), exclude, rename)
+    return load_weights(model, as_source(source), exclude, rename)

@@ -10,6 +10,8 @@ imported only for a format that needs it, and no code in a file is ever run.
     raw.py          a reader for tensors that lie in a file as plain bytes
     in_memory.py    models and nested mappings as a `TensorSource`
     numpy_files.py, safetensors_files.py, torch_files.py, tensorflow_files.py, keras_files.py
+    keras_names.py  names the datasets of a Keras file
+    own_files/      matches a model with a file that its own framework wrote
     warm_start/     copies a source's tensors into a model
 
 To add a file format:

@@ -3,6 +3,7 @@
 To add a format, add a row to `FORMATS`. The package's docstring lists the steps.
 """
 
+import re
 import string
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from layerscope._errors import FormatError, NotFoundError
 from layerscope._files.checks import MAX_HEADER_BYTES, damaged, open_archive
-from layerscope._files.keras_files import read_hdf5, read_keras
+from layerscope._files.keras_files import read_hdf5, read_keras, read_keras_shards
 from layerscope._files.numpy_files import NpzSource, read_npy, write_npy, write_npz
 from layerscope._files.safetensors_files import parse_json, read_safetensors, write_safetensors
 from layerscope._files.source import DelegatingSource, TensorSource
@@ -62,6 +63,20 @@ def _weight_map(index: Path) -> dict[str, str]:
             "folder, or its .index.json file."
         )
     return places
+
+
+def _read_keras_index(index: Path) -> TensorSource:
+    """Open the files that a ``.weights.json`` names: one or several for each layer."""
+    if index.stat().st_size > MAX_HEADER_BYTES:
+        raise FormatError(f"{index} is over {MAX_HEADER_BYTES:,} bytes, too large for an index.")
+    places = parse_json(index.read_bytes(), index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise damaged(index, "it has no weight_map")
+    shards: dict[Path, list[str]] = {}
+    for group, files in places.items():
+        for file in files if isinstance(files, list) and files else [files]:
+            shards.setdefault(_locate(str(file), index), []).append(group)
+    return read_keras_shards(index, shards)
 
 
 def _locate(file: str, index: Path) -> Path:
@@ -181,6 +196,12 @@ FORMATS = (
         _is_safetensors,
         read_safetensors,
         write_safetensors,
+    ),
+    FileFormat(
+        "an index of Keras shards",
+        (".json",),
+        lambda file: bool(re.match(rb'(?s)\{.*"weight_map":\s*\{\s*"/', file.text)),
+        _read_keras_index,
     ),
     FileFormat(
         "JSON text",

@@ -31,7 +31,10 @@ _MAIN_FILES = (
     "pytorch_model.bin",
     "*.bin.index.json",
     "variables/variables.index",
+    "model.weights.h5",
+    "*.weights.json",
     "*.safetensors",
+    "adapter_model.bin",
     "*.index",
 )
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.")

@@ -19,6 +19,7 @@ from layerscope._files.checks import (
     damaged,
     reporting_damage,
 )
+from layerscope._files.keras_names import VariableRecord
 from layerscope._files.source import Array, TensorSource, dtype_named, keys_by_name
 from layerscope._util.optional import import_optional
 
@@ -38,6 +39,10 @@ class CheckpointSource(TensorSource):
     """The tensors of a TensorFlow checkpoint.
 
     ``path`` is the checkpoint's index, or the one file of TensorFlow's oldest format.
+
+    Attributes:
+        records: What an object checkpoint says of each tensor. A place is the number of its object.
+        objects: Each object's children, as their numbers by name. The first object is the root.
     """
 
     def __init__(self, path: Path) -> None:
@@ -52,7 +57,18 @@ class CheckpointSource(TensorSource):
             self._reader = self._tf.train.load_checkpoint(prefix)
             shapes = self._reader.get_variable_to_shape_map()
             dtypes = self._reader.get_variable_to_dtype_map()
-            variable_names = self._variable_names() if _GRAPH in shapes else {}
+            nodes = self._object_graph() if _GRAPH in shapes else []
+        variables = {
+            attribute.checkpoint_key: (number, attribute.full_name)
+            for number, node in enumerate(nodes)
+            for attribute in node.attributes
+        }
+        uses = Counter(name for _, name in variables.values())
+        variable_names = {
+            key: name
+            for key, (_, name) in variables.items()
+            if uses[name] == 1 and name not in _UNNAMED
+        }
         stored, skipped = {}, {}
         for key in sorted(shapes.keys() - {_GRAPH}):
             if (dtype := dtype_named(dtypes[key].name)) is None:
@@ -67,6 +83,8 @@ class CheckpointSource(TensorSource):
 
         names = _readable_names(list(stored), variable_names)
         self._keys = {name: key for key, name in names.items()}
+        self.objects = [{c.local_name: c.node_id for c in node.children} for node in nodes]
+        self.records = {names[key]: _record(*variables[key]) for key in stored if key in variables}
         aliases = {
             alias: name
             for key, name in names.items()
@@ -80,13 +98,14 @@ class CheckpointSource(TensorSource):
         with reporting_damage(self._path, self._tf.errors.OpError, LookupError):
             return np.asarray(self._reader.get_tensor(self._keys[name]))
 
-    def _variable_names(self) -> dict[str, str]:
-        """Return the names that variables had in the program, where they are unique."""
+    def _object_graph(self) -> list[Any]:
         graphs = importlib.import_module("tensorflow.core.protobuf.trackable_object_graph_pb2")
-        graph = graphs.TrackableObjectGraph.FromString(self._reader.get_tensor(_GRAPH))
-        names = {a.checkpoint_key: a.full_name for node in graph.nodes for a in node.attributes}
-        uses = Counter(names.values())
-        return {k: name for k, name in names.items() if uses[name] == 1 and name not in _UNNAMED}
+        return list(graphs.TrackableObjectGraph.FromString(self._reader.get_tensor(_GRAPH)).nodes)
+
+
+def _record(number: int, full_name: str) -> VariableRecord:
+    *scope, variable = full_name.split("/")
+    return VariableRecord(str(number), tuple(scope), None if variable in _UNNAMED else variable)
 
 
 def write_checkpoint(source: TensorSource, index: Path) -> None:

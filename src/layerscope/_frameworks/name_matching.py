@@ -24,6 +24,9 @@ _CONTAINERS = ("module", "state_dict", "model_state_dict")
 # "model" is often a wrapper too, but may be a real layer.
 _WRAPPERS = (*_CONTAINERS, "model")
 _SEPARATOR = re.compile(r"[./]")
+# What TensorFlow and Keras files have beside a model's names, and never under its prefix: their own
+# keys for the same tensors, and the states of random generators.
+_BESIDE = re.compile(r"(/\.ATTRIBUTES/VARIABLE_VALUE|(^|/)vars/\d+|/seed_generator_state)$")
 
 
 class NamePairs(NamedTuple):
@@ -63,6 +66,17 @@ def pair_names(
             first, second, *_ = (name for name in forward if forward[name] == spelling)
             raise UsageError(f"rename gives both {first!r} and {second!r} the name {spelling!r}.")
     return found
+
+
+def is_wrapper(prefix: str) -> bool:
+    """Tell whether a prefix consists only of the parts that wrappers add."""
+    return set(_SEPARATOR.split(prefix)[:-1]) <= {*_WRAPPERS, *WRAPPER_ATTRIBUTES}
+
+
+def split_number(name: str) -> tuple[str, int]:
+    """Split a layer's name such as ``dense_2`` into its stem and its number, which is else 0."""
+    found = re.fullmatch(r"(.*)_(\d{1,9})", name)
+    return (found[1], int(found[2])) if found else (name, 0)
 
 
 def _as_function(rename: Rename) -> Callable[[str], str | None]:
@@ -164,10 +178,11 @@ def _may_drop(one: str, other: str) -> bool:
 
 def _prefixes(names: _Spellings) -> list[str]:
     """List the prefixes worth dropping: chains of wrappers, and what all names in one share."""
-    chains = {chain for name in names.values() for chain in _wrapper_chains(name, _WRAPPERS)}
+    own = [name for name in names.values() if not _BESIDE.search(name)] or list(names.values())
+    chains = {chain for name in own for chain in _wrapper_chains(name, _WRAPPERS)}
     found = {"", *chains}
     for chain in chains:
-        within = [name for name in names.values() if name.startswith(chain)]
+        within = [name for name in own if name.startswith(chain)]
         first, last = min(within), max(within)
         starts = (first[: separator.end()] for separator in _SEPARATOR.finditer(first))
         found.update(filter(last.startswith, starts))

@@ -1,7 +1,7 @@
 """Loads whichever of a model's weights a source has."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._errors import LayerscopeWarning, UnsupportedError, UsageError, did_you_mean
+from layerscope._files.own_files.matching import file_as_named, match_file
 from layerscope._files.source import Array, TensorSource
+from layerscope._files.warm_start.guesses import refuse_guesses
 from layerscope._frameworks.identify import framework_of
 from layerscope._frameworks.name_matching import Rename, pair_names
 from layerscope._util.patterns import matcher
@@ -21,12 +23,14 @@ class AssignableWeight(NamedTuple):
     """One weight of a model, with a function that sets its values.
 
     A tied weight has several names. ``assign`` takes an array of this shape and dtype.
+    ``default_named`` has the paths of the model's layers whose names the framework made up.
     """
 
     names: list[str]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     assign: Callable[[NDArray[Any]], None]
+    default_named: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,12 +67,15 @@ class WarmStart:
 
 
 def load_weights(
-    weights: Sequence[AssignableWeight],
-    tensors: TensorSource,
+    model: Any,
+    source: TensorSource,
     exclude: str | Iterable[str] | None,
     rename: Rename,
 ) -> WarmStart:
     """Assign to each weight the source's tensor of the same name. An error changes nothing."""
+    weights = weights_of(model)
+    match = match_file(model, source, rename)
+    tensors = file_as_named(source, match)
     names = [name for weight in weights for name in weight.names]
     matching = pair_names(names, dict.fromkeys([*tensors, *tensors.aliases]), rename)
     partners = dict(matching.pairs)
@@ -89,6 +96,14 @@ def load_weights(
             f"and {tensors.description} has {listed(list(tensors)) or 'no tensors'}. "
             "Use rename to pair their names."
         )
+    refuse_guesses(
+        {name: partners[name] for weight, _ in chosen for name in weight.names if name in partners},
+        {*names} - {*skipped},
+        [name for name in (*tensors, *tensors.aliases) if not is_excluded(name)],
+        rename,
+        chosen[0][0].default_named,
+        match.guessed,
+    )
     _check_shapes(chosen, tensors)
     # Whatever can fail comes before the first change.
     arrays = [_read(weight, found, tensors) for weight, found in chosen]
@@ -97,7 +112,9 @@ def load_weights(
     used = {tensors.aliases.get(name, name) for name in partners.values()}
     unused = [name for name in tensors if tensors.aliases.get(name, name) not in used]
     loaded = [name for weight, _ in chosen for name in weight.names]
-    return WarmStart(loaded, skipped, missing, unused, tensors.description, matching.notes)
+    notes = [*match.notes, *matching.notes]
+    notes += [f"{name!r} was not read: {reason}" for name, reason in tensors.unread.items()]
+    return WarmStart(loaded, skipped, missing, unused, tensors.description, notes)
 
 
 def weights_of(model: Any) -> list[AssignableWeight]:

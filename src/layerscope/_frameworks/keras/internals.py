@@ -20,6 +20,8 @@ _VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 _COMMON = "keras.src.backend.common"
 _STATELESS_SCOPE = f"{_COMMON}.stateless_scope:get_stateless_scope"
 _SYMBOLIC_SCOPE = f"{_COMMON}.symbolic_scope:in_symbolic_scope"
+_WALK = "keras.src.saving.saving_lib:_walk_saveable"
+_SAVEABLE = "keras.src.saving.keras_saveable:KerasSaveable"
 _GET_MASK, _SET_MASK = (f"{_COMMON}.masking:{verb}_keras_mask" for verb in ("get", "set"))
 # The prefix of the backend's own functions, which newer versions keep under `ops`.
 _OPERATIONS = "keras.src.backend:" + ("ops." if find("keras.src.backend:ops.nn") else "")
@@ -119,8 +121,11 @@ JAX_STATE = Feature(
     "Keras", "the stop at a NaN in `fit`", "_jax_state", sample=lambda: _names_in("fit")
 )
 
+SAVING = _feature("the places of a model's variables in its file", _WALK, _SAVEABLE)
+
 _get_stateless_scope = PARTS.need(_STATELESS_SCOPE)
 _get_mask, _set_mask = MASKS.need(_GET_MASK), MASKS.need(_SET_MASK)
+_walk_saveable, _Saveable = SAVING.need(_WALK), find(_SAVEABLE, ())
 _in_symbolic_scope = find(_SYMBOLIC_SCOPE, bool)
 
 
@@ -147,6 +152,16 @@ def own_weights(layer: Any) -> list[Any]:
 def own_buffers(layer: Any) -> list[Any]:
     """Return the layer's own non-trainable variables, such as moving averages."""
     return list(layer._non_trainable_variables)
+
+
+def is_saveable(value: Any) -> bool:
+    """Return whether Keras gives a value a group in a file, as it does a layer or an optimizer."""
+    return SAVING.works and isinstance(value, _Saveable)
+
+
+def saved_attributes(saveable: Any) -> list[tuple[str, Any]]:
+    """Return the attributes, with their names, in which Keras looks for more to save."""
+    return list(_walk_saveable(saveable))
 
 
 def part_counts(layer: Any) -> tuple[int, int, int]:
