@@ -1,4 +1,4 @@
-"""A Keras model against its own files. `test_keras_own_files.py` runs these in a child process."""
+"""A Keras model against its own files. `test_own_files.py` runs these in a child process."""
 
 import json
 import zipfile
@@ -32,6 +32,7 @@ class Subclassed(keras.Model):
         super().__init__(**options)
         self.second, self.first = layers.Dense(4), layers.Dense(4, name="a")
         self.blocks = [Gate(), keras.Sequential([layers.Dense(4), layers.Dropout(0.1)])]
+        self.gate, self.inner = self.blocks  # TensorFlow's checkpoints miss the list.
         self.temperature = self.add_weight(shape=(), name="temperature")
 
     def call(self, x):
@@ -187,6 +188,14 @@ def test_warm_start_never_mixes_layers_up(form, tmp_path):
     assert not compare(path, randomised(stack("b", "a"), 0)).passed
 
 
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="needs TensorFlow")
+@pytest.mark.parametrize("names", [("dense", "dense_1", "dense_2"), ("dense_2",)])
+def test_a_checkpoint_needs_the_same_layers(names, tmp_path):
+    path = save(stack("dense_1", "dense_2"), tmp_path, "checkpoint")
+    with pytest.raises(LayerscopeError, match="Keras made up"):
+        warm_start(stack(*names), path)
+
+
 def test_a_file_without_names_needs_the_same_layers(tmp_path):
     path = forget_names(save(stack("a", "b", "c"), tmp_path, "m.weights.h5"))
     with pytest.raises(LayerscopeError, match="does not name its layers"):
@@ -212,16 +221,16 @@ def test_every_entry_is_accounted_for(tmp_path):
     assert compare(path, model).passed
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("assets/table.npy", "more")
-    assert list(layerscope.load(path).unread) == ["assets/table.npy"]
-    assert not compare(path, model).passed
+    assert compare(path, model).first_divergence.name == "assets/table.npy"
 
     with h5py.File(path := tmp_path / "other.h5", "w") as file:
         file.update(w=[1.0], label="text", pairs=np.zeros(2, "f4,i4"))
         file["w"].attrs["scale"] = 2.0
     path.write_bytes(path.read_bytes() + b"more")
-    source = layerscope.load(path)
+    with pytest.warns(layerscope.LayerscopeWarning):
+        source = layerscope.load(path)
     assert (set(source), set(source.skipped)) == ({"w", "w@scale"}, {"label"})
-    assert set(source.unread) == {"pairs", "the end of other.h5"}
+    assert set(source.unread) == {"pairs", "(stray bytes)"}
 
 
 def test_shards_must_be_whole_and_in_the_folder(tmp_path):
@@ -252,14 +261,14 @@ def test_files_of_keras_2(tmp_path):
         return module.Sequential([module.Input((2, 4)), *rest])
 
     old, new = randomised(build(tf_keras), 0), build(keras)
-    for name in "whole.h5", "whole.keras", "weights.h5", "m.weights.h5", "checkpoint":
+    for name in "whole.h5", "whole.keras", "weights.h5", "m.weights.h5", "objects":
         (old.save if "whole" in name else old.save_weights)(path := str(tmp_path / name))
         warm_start(randomised(new, 1), path)
         assert same(new, old), name
         assert compare(path, new).passed, name
 
 
-class Holder(keras.Model):
+class Holder(keras.Layer):
     def __init__(self, tensors):
         super().__init__(name="holder")
         for name, array in tensors.items():
@@ -269,13 +278,17 @@ class Holder(keras.Model):
             weight.assign(array)
         self.built = True
 
+    def call(self, x):
+        return x
+
     def get_config(self):
         return {}
 
 
 def row(form, *dtypes, **options):
     def write(tensors, folder):
-        return save(Holder(tensors), folder, form)
+        inputs = keras.Input((1,))
+        return save(keras.Model(inputs, Holder(tensors)(inputs)), folder, form)
 
     return Format(form, write, (*FLOATS[:2], "int8", "int32", *dtypes), cuts=8, **options)
 

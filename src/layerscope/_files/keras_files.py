@@ -21,6 +21,7 @@ from layerscope._files.checks import (
 from layerscope._files.keras_names import DatasetNames
 from layerscope._files.safetensors_files import parse_json
 from layerscope._files.source import (
+    STRAY_BYTES,
     Array,
     TensorInfo,
     TensorSource,
@@ -197,7 +198,7 @@ class Hdf5Source(TensorSource):
                     datasets.append(key)
                     self._add(key, (root, key, None), item, _dtype_of(item, texts))
             if (spare := _bytes_past_the_end(content)) > 0:
-                self._unread[f"the end of {file.name}"] = f"{spare:,} bytes follow the HDF5 data"
+                self._unread[STRAY_BYTES] = f"{spare:,} bytes follow the data in {file.name}"
         return datasets
 
     def _add(

@@ -17,7 +17,7 @@ _FLOAT8 = tuple(
     for of in ("inputs", "kernel", "outputs_grad")
     for what in ("scale", "amax_history")
 )
-_INT4 = ("kernel_scale", "kernel_zero", "g_idx")
+_INT4 = ("kernel_scale", "zero_point", "g_idx")
 # The names of a layer's variables in order, by its class in snake case. Only those lists are here
 # that the count of variables tells apart.
 _VARIABLES: dict[str, list[tuple[str, ...]]] = {

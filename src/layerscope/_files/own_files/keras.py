@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from layerscope._files.keras_files import Hdf5Source
-from layerscope._files.keras_names import VariableRecord, snake_case
+from layerscope._files.keras_names import snake_case
 from layerscope._files.own_files.keras_layouts import (
     Layout,
     checkpoint_layouts,
@@ -36,7 +36,7 @@ def match_keras(model: Any, file: TensorSource) -> Match:
     else:
         return Match()
     structure = ModelStructure({"": model})
-    found = [m for layout in layouts if (m := _by_place(structure, layout, file.records))]
+    found = [m for layout in layouts if (m := _by_place(structure, layout, file))]
     # A checkpoint may hold two such models, as of a student and its teacher.
     if found and all(_weights(m, structure) == _weights(found[0], structure) for m in found):
         match = max(found, key=lambda one: len(one.names))
@@ -69,13 +69,13 @@ def _weights(match: Match, structure: ModelStructure) -> dict[str, str]:
 
 
 def _by_place(
-    structure: ModelStructure, layout: Layout, records: Mapping[str, VariableRecord]
+    structure: ModelStructure, layout: Layout, file: Hdf5Source | CheckpointSource
 ) -> Match | None:
     """Pair each tensor with what the model saves in its place, or None if that may be wrong."""
     layers = {path: entry.layer for entry in structure.layers.values() for path in entry.paths}
     match, covered, taken = Match(), set(), set()
     renumbered: dict[tuple[str, str], set[tuple[int, int]]] = defaultdict(set)
-    for old, record in records.items():
+    for old, record in file.records.items():
         if (saved := layout.get(record.place)) is None:
             # Another layer in the file could have moved those after it.
             if record.place.startswith(("optimizer/", "metrics/")) or record.place.isdigit():
@@ -104,9 +104,12 @@ def _by_place(
         if saved.value is not entry.variable or name != entry.names[0]:
             match.values[name] = saved.value
     for key, entry in structure.variables.items():
-        if key not in covered and not is_lora_factor(entry.owners[0].layer, entry.variable):
+        # TensorFlow does not see into all of Keras's lists, so its checkpoints can lack variables.
+        if key in covered or isinstance(file, CheckpointSource):
+            continue
+        if file.is_legacy or not is_lora_factor(entry.owners[0].layer, entry.variable):
             return None
-        match.folded += entry.names * (key not in covered)
+        match.folded += entry.names
     if not covered or not all(map(_keeps_order, renumbered.values())):
         return None
     if moved := [old for old, new in match.names.items() if old != new]:

@@ -13,6 +13,7 @@ import keras
 from layerscope._files.keras_names import TOP_LEVEL, numbered, snake_case
 from layerscope._frameworks.keras import internals
 
+_NUMBERED = re.compile(r"(layer_with_weights-)?\d+")
 _TRAINING = re.compile(r"optimizer|metrics|tracker|^(keras_api|save_counter|root)$")
 
 
@@ -144,6 +145,12 @@ def _follow(root: Any, start: int, objects: Sequence[Mapping[str, int]]) -> Layo
             layout[str(number)] = Saved(item, item)
         elif 0 <= number < len(objects):
             children = _children(item)
+            lacking = [children[key] for key in children.keys() - objects[number].keys()]
+            if _is_shifted(children, objects[number]):
+                return {}
+            # The variables of an optimizer that was built for other weights.
+            if isinstance(item, list) and any(isinstance(v, internals.Variable) for v in lacking):
+                continue
             for name, child in objects[number].items():
                 # Keras 3 has `_kernel` where Keras 2 has `kernel`.
                 found = children.get(name, children.get(f"_{name}"))
@@ -151,6 +158,15 @@ def _follow(root: Any, start: int, objects: Sequence[Mapping[str, int]]) -> Layo
                     visited.add(child)
                     pending.append((found, child))
     return layout
+
+
+def _is_shifted(children: Mapping[str, Any], saved: Collection[str]) -> bool:
+    """Tell whether a list has a layer that the saved one lacks, which may have moved others."""
+    return any(
+        _NUMBERED.fullmatch(key) and isinstance(child, keras.Layer) and child.weights
+        for key, child in children.items()
+        if key not in saved and (key.isdigit() or "layer_with_weights-0" in saved)
+    )
 
 
 def _children(item: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from layerscope._files.in_memory import source_of_value
 from layerscope._files.keras_files import Hdf5Source
 from layerscope._files.own_files.peft import match_adapter
 from layerscope._files.own_files.source import Match, RenamedSource
-from layerscope._files.source import TensorSource
+from layerscope._files.source import MappingSource, TensorSource
 from layerscope._frameworks.identify import is_a
 from layerscope._frameworks.name_matching import Rename
 
@@ -53,7 +53,17 @@ def match_sides(
         if (match := match_file(values[side], file, rename)).names:
             pair = _model_as_saved(weights, match), file_as_named(file, match)
             return pair[side], pair[1 - side], match.notes + match.comparison_notes
-    return *sources, []
+    target, reference = sources
+    return _with_numbers(target, reference), _with_numbers(reference, target), []
+
+
+def _with_numbers(file: TensorSource, other: TensorSource) -> TensorSource:
+    """Add those of a file's plain numbers that are tensors on the other side, as in a mapping."""
+    numbers = MappingSource({name: v for name, v in file._numbers.items() if name in other})
+    if not numbers:
+        return file
+    parts = {name: (source, name) for source in (file, numbers) for name in source}
+    return RenamedSource(file, parts, file.aliases, {})
 
 
 def _model_as_saved(weights: TensorSource, match: Match) -> TensorSource:

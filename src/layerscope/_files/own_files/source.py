@@ -44,7 +44,7 @@ class RenamedSource(TensorSource):
         skipped: Mapping[str, str],
     ) -> None:
         infos = {name: source.info(old) for name, (source, old) in parts.items()}
-        skipped = {**original.skipped, **skipped}
+        skipped = {n: what for n, what in {**original.skipped, **skipped}.items() if n not in parts}
         super().__init__(original.description, infos, aliases, skipped, original.unread)
         self._parts = parts
 
