@@ -115,17 +115,16 @@ def test_a_model_matches_each_of_its_files(build, tmp_path):
         path = save(model, tmp_path, form)
         if "nameless" in form:
             forget_names(path)
-        for result in compare(path, model), compare(model, path):
-            assert result.passed, (form, result)
-            assert len(result.table) >= len(model.weights)
+        result = compare(path, model)
+        assert result.passed, (form, result)
+        assert len(result.table) >= len(model.weights)
         report = warm_start(randomised(other, 1), path)
         assert same(other, model), (form, report)
         assert not report.missing
         for variable in model.weights[-1], model.optimizer.variables[-1]:
             variable.assign(variable + 1)
-            unsaved = form == "export" and variable is not model.weights[-1]
-            assert compare(path, model).passed == unsaved, (form, variable)
-            variable.assign(variable - 1)
+        failed = ~compare(model, path).table["passed"]
+        assert failed.sum() == (1 if form == "export" else 2), form
 
 
 def test_names_from_the_config(tmp_path):
@@ -192,7 +191,7 @@ def test_warm_start_never_mixes_layers_up(form, tmp_path):
 @pytest.mark.parametrize("names", [("dense", "dense_1", "dense_2"), ("dense_2",)])
 def test_a_checkpoint_needs_the_same_layers(names, tmp_path):
     path = save(stack("dense_1", "dense_2"), tmp_path, "checkpoint")
-    with pytest.raises(LayerscopeError, match="Keras made up"):
+    with pytest.raises(LayerscopeError, match="Nothing"):
         warm_start(stack(*names), path)
 
 

@@ -217,7 +217,7 @@ def _owners(layer: str, scope: list[str], is_model: bool) -> list[str]:
 
 
 def _layer_configs(layer: Any, group: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the config of a model and of the layers in it, each with the group that Keras gives it."""
+    """Yield the config of a model and of the layers in it, each with its group in the file."""
     if not (isinstance(layer, dict) and isinstance(settings := layer.get("config"), dict)):
         return
     if isinstance(settings.get("name", ""), str):

@@ -7,4 +7,6 @@ A file may number what the model names, spell names differently, or hold more th
     keras.py          pairs a Keras model's variables with a file's, if the file's record agrees
     keras_layouts.py  where each of Keras's formats puts a model's variables
     peft.py           pairs a PEFT model with one of its saved adapters
+
+For another kind of model, write a function that returns a `Match`, and call it in `match_file`.
 """

@@ -73,7 +73,7 @@ def _by_place(
 ) -> Match | None:
     """Pair each tensor with what the model saves in its place, or None if that may be wrong."""
     layers = {path: entry.layer for entry in structure.layers.values() for path in entry.paths}
-    match, covered, taken = Match(), set(), set()
+    match, covered, taken = Match(), set[int](), set[str]()
     renumbered: dict[tuple[str, str], set[tuple[int, int]]] = defaultdict(set)
     for old, record in file.records.items():
         if (saved := layout.get(record.place)) is None:
