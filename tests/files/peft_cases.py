@@ -43,7 +43,7 @@ def test_a_model_matches_its_adapters(options, adapters, tmp_path):
         assert not whole.passed
         (note,) = (note for note in whole.notes if "base weights" in note)
         names = ast.literal_eval(note.partition("names=")[2])
-        result = compare(folder, model, names=names)
+        result = compare(folder, model, names=names, exclude="mine/*")
         assert result.passed, result
         assert set(result.table["name"]) == set(of_adapter(model, name))
 
