@@ -12,6 +12,8 @@ imported only for a format that needs it, and no code in a file is ever run.
     leaves.py       opens containers, models and other objects, down to their leaves
     in_memory.py    models and nested mappings as a `TensorSource`
     numpy_files.py, safetensors_files.py, torch_files.py, tensorflow_files.py, keras_files.py
+    keras_names.py  names the datasets of a Keras file
+    own_files/      matches a model with a file that its own framework wrote
     warm_start/     copies a source's tensors into a model
 
 To add a file format:

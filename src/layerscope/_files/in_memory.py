@@ -30,6 +30,7 @@ class InMemorySource(TensorSource):
 
     def __init__(self, tree: Any, description: str, *, numbers: bool) -> None:
         self._values: dict[str, Any] = {}
+        self._numbers: dict[str, Array] = {}
         infos, aliases, skipped, unread, places = {}, {}, {}, {}, {}
         owners: dict[Hashable, str] = {}
         for name, value, place in leaves(tree, description, numbers=numbers):
@@ -37,6 +38,8 @@ class InMemorySource(TensorSource):
             info = _torch_info(value) if _is_torch(value) else _array_info(value)
             if isinstance(info, Skipped):
                 skipped[name] = info.what
+                if info.numbers is not None:
+                    self._numbers[name] = info.numbers
             elif isinstance(info, Unread):
                 unread[name] = info.reason
             elif name in infos:

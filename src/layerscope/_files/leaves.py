@@ -43,9 +43,10 @@ _HEAP_TYPE = 1 << 9
 
 
 class Skipped(NamedTuple):
-    """A leaf that is known to hold no tensor."""
+    """A leaf that is known to hold no tensor. ``numbers`` has Python's own, as an array."""
 
     what: str
+    numbers: Any = None
 
 
 class Unread(NamedTuple):
@@ -131,7 +132,7 @@ def _open(value: Any, numbers: bool) -> Any:
         return [(str(key), part) for key, part in value.items()]
     if isinstance(value, _NUMBERS) or _holds_numbers(value):
         if not numbers:
-            return _no_tensor(value)
+            return _no_tensor(value)._replace(numbers=_number_array(value))
         if (exact := _number_array(value)) is not None:
             return exact
     if isinstance(value, list | tuple):

@@ -81,6 +81,8 @@ class TensorSource(Mapping[str, Array]):
     # A file that has only an order, and no names, is paired with a tree's leaves in JAX's order.
     _is_nameless = False
     _tree_order: Sequence[str] = ()
+    # The skipped entries that are plain numbers, such as an optimizer's rate.
+    _numbers: Mapping[str, Array] = MappingProxyType({})
 
     def __init__(
         self,
