@@ -12,6 +12,9 @@ imported only for a format that needs it, and no code in a file is ever run.
     leaves.py       opens containers, models and other objects, down to their leaves
     in_memory.py    models and nested mappings as a `TensorSource`
     numpy_files.py, safetensors_files.py, torch_files.py, tensorflow_files.py, keras_files.py
+    streamed.py     a reader for tensors that are decoded in pieces; cursor.py reads their headers
+    orbax_files.py, msgpack_files.py, onnx_files/, gguf_files.py with gguf_names.py
+    exports.py      pairs an exported file with the model that it was made from
     warm_start/     copies a source's tensors into a model
 
 To add a file format:

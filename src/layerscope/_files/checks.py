@@ -6,6 +6,7 @@ files all are such.
 
 import functools
 import math
+import os
 import struct
 import zipfile
 import zlib
@@ -17,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from layerscope._errors import FormatError, LayerscopeError
+from layerscope._errors import FormatError, LayerscopeError, NotFoundError
 from layerscope._files.source import STRAY_BYTES, TensorInfo
 
 MAX_HEADER_BYTES = 100_000_000
@@ -140,3 +141,17 @@ def open_archive(path: Path) -> zipfile.ZipFile:
         archive = zipfile.ZipFile(path)
     check_archive(archive, path)
     return archive
+
+
+def check_confined(file: Path, folder: Path, main: Path) -> None:
+    """Refuse a part of a model that is missing, or is not a plain file within the model's folder.
+
+    In the Hugging Face cache every file is a link, so a link may also lead to where the model's
+    ``main`` file really is.
+    """
+    real, home = Path(os.path.realpath(file)), Path(os.path.realpath(main)).parent
+    named_within = Path(os.path.abspath(file)).is_relative_to(os.path.abspath(folder))
+    if not (named_within and (real.is_relative_to(folder.resolve()) or real.parent == home)):
+        raise FormatError(f"{main} needs {file}, which leads outside its folder. Copy it there.")
+    if not real.is_file():
+        raise NotFoundError(f"{main} needs {file}, which is missing or is not a plain file.")

@@ -11,8 +11,12 @@ from typing import NamedTuple
 
 from layerscope._errors import FormatError, NotFoundError
 from layerscope._files.checks import MAX_HEADER_BYTES, damaged, open_archive
+from layerscope._files.gguf_files import read_gguf
 from layerscope._files.keras_files import read_hdf5, read_keras
+from layerscope._files.msgpack_files import is_msgpack, read_msgpack
 from layerscope._files.numpy_files import NPY_MAGIC, read_npy, read_npz, write_npy, write_npz
+from layerscope._files.onnx_files.parsing import is_onnx
+from layerscope._files.onnx_files.reading import read_onnx
 from layerscope._files.safetensors_files import parse_json, read_safetensors, write_safetensors
 from layerscope._files.source import DelegatingSource, TensorSource
 from layerscope._files.tensorflow_files import CheckpointSource, write_checkpoint
@@ -23,6 +27,8 @@ _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # The last bytes of a LevelDB table, which is what a TensorFlow checkpoint's index is.
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _LONGEST_JSON_LINE = 1 << 24
+# A safetensors file begins with any four bytes, and then these.
+_SAFETENSORS_START = b"\0\0\0\0{"
 _TEXT = string.printable.encode()
 _DOWNLOAD_AGAIN = "The download probably failed: fetch the file again."
 # Files that are often mistaken for tensor files, by how they begin in lower case.
@@ -31,7 +37,6 @@ _OTHER_FILES = {
     (b"<!doctype", b"<html", b"<head", b"<body"): f"an HTML page. {_DOWNLOAD_AGAIN}",
     (b"<?xml", b"<error"): f"an XML document. {_DOWNLOAD_AGAIN}",
     (b"\x1f\x8b\x08",): "a gzip archive. Unpack it first.",
-    (b"gguf",): "a GGUF file, which layerscope does not read.",
     (b"par1",): "a Parquet table, not a tensor file.",
 }
 
@@ -78,7 +83,11 @@ def _weight_map(index: Path) -> dict[str, str]:
             f"{index} is JSON, but has no weight_map of tensor names to files. Name the model's "
             "folder, or its .index.json file."
         )
-    return places
+    # Transformers joins the keys of a Flax tree with slashes.
+    return {
+        name.replace("/", ".") if file.endswith(".msgpack") else name: file
+        for name, file in places.items()
+    }
 
 
 def _locate(file: str, index: Path) -> Path:
@@ -147,8 +156,8 @@ def _is_safetensors(file: FileSample) -> bool:
 
 
 def _read_shard(path: Path) -> TensorSource:
-    if (found := identify(path)).read not in (read_safetensors, read_torch):
-        raise FormatError(f"The shard {path} is {found.phrase}, not safetensors or PyTorch.")
+    if (found := identify(path)).read not in (read_safetensors, read_torch, read_msgpack):
+        raise FormatError(f"The shard {path} is {found.phrase}, not safetensors, PyTorch or Flax.")
     return found.read(path)
 
 
@@ -199,6 +208,19 @@ FORMATS = (
         lambda file: file.tail == _TABLE_MAGIC,
         CheckpointSource,
         write_checkpoint,
+    ),
+    FileFormat("a GGUF file", (".gguf",), lambda file: file.head.startswith(b"GGUF"), read_gguf),
+    FileFormat(
+        "an ONNX model",
+        (".onnx",),
+        lambda file: is_onnx(file.head) and file.head[4:9] != _SAFETENSORS_START,
+        read_onnx,
+    ),
+    FileFormat(
+        "a Flax msgpack file",
+        (".msgpack",),
+        lambda file: is_msgpack(file.head) and file.head[4:9] != _SAFETENSORS_START,
+        read_msgpack,
     ),
     FileFormat(
         "a safetensors file",

@@ -20,6 +20,7 @@ from layerscope._errors import (
     did_you_mean,
 )
 from layerscope._files.formats import FORMATS, SUFFIXES, formats_named, identify
+from layerscope._files.orbax_files import orbax_checkpoint, read_orbax
 from layerscope._files.selection import excluder, may_hold
 from layerscope._files.source import DelegatingSource, TensorSource
 from layerscope._util.locations import PathLike, path_text
@@ -36,8 +37,13 @@ _MAIN_FILES = (
     "variables/variables.index",
     "*.safetensors",
     "*.index",
+    "flax_model.msgpack",
+    "flax_model.msgpack.index.json",
+    "*.onnx",
+    "*.gguf",
 )
-_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.")
+_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.(?!gguf)")
+_LATER_GGUF_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
 def read_file(location: str) -> TensorSource:
@@ -45,7 +51,7 @@ def read_file(location: str) -> TensorSource:
     path = Path(os.path.expanduser(location))
     try:
         file = _main_file(path) if path.is_dir() else _named_file(path)
-        source = identify(file).read(file)
+        source = read_orbax(file) if file.is_dir() else identify(file).read(file)
         if path.is_dir():
             source.unread = MappingProxyType(_other_weights(path, source) | dict(source.unread))
     except LayerscopeError:
@@ -147,12 +153,15 @@ def _main_file(folder: Path) -> Path:
         if pattern == "*.index" and (latest := _latest_checkpoint(folder)):
             return latest
         found = sorted(file for file in folder.glob(pattern) if file.is_file())
+        found = [file for file in found if not _LATER_GGUF_PART.search(file.name)]
         if found and _SHARD.search(found[0].name):
             raise NotFoundError(f"{folder} holds shards, but not their .index.json. Download it.")
         if len(found) == 1:
             return found[0]
         if found:
             raise UsageError(f"{folder} holds {len(found)} models. Name one, such as {found[0]}.")
+    if checkpoint := orbax_checkpoint(folder):
+        return checkpoint
     suffixes = set(SUFFIXES) - {".json"}
     others = sorted(file for file in folder.iterdir() if file.suffix in suffixes)
     hint = f" Name a file in it, such as {others[0]}." if others else ""

@@ -77,6 +77,8 @@ class TensorSource(Mapping[str, Array]):
     _files: tuple[Path, ...] = ()
     # Opens the same tensors in another process, where they are not in this one's memory.
     _reopen: "Callable[[], TensorSource] | None" = None
+    # For an export, the same tensors as the exported model had them. See exports.py.
+    _original: "TensorSource | None" = None
     _stamps: tuple[tuple[int, int] | None, ...] | None = None
     # A file that has only an order, and no names, is paired with a tree's leaves in JAX's order.
     _is_nameless = False

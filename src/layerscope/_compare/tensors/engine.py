@@ -20,6 +20,7 @@ from layerscope._compare.tensors.tolerance import (
 )
 from layerscope._compare.tensors.twins import TwinFinder
 from layerscope._errors import UsageError, did_you_mean
+from layerscope._files.exports import best_views
 from layerscope._files.selection import excluder, may_hold
 from layerscope._files.source import MappingSource, TensorSource
 from layerscope._frameworks.name_matching import Rename, pair_names
@@ -72,7 +73,9 @@ def compare_sources(
     Rows follow the reference's order, and tensors that only the target has come last. ``run_all``
     runs a list of tasks in other processes, which then do the measuring.
     """
+    target, reference, view_notes = best_views(target, reference, rename)
     entries, notes = _entries(target, reference, rename)
+    notes += view_notes
     unread = unread_rows(target, reference)
     if names is not None:
         entries = _select(entries, names, [row["name"] for row in unread])
