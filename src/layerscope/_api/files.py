@@ -24,7 +24,8 @@ def load(
 ) -> TensorSource:
     """Open a tensor file, a model's folder or a run's snapshot, as a lazy mapping of arrays.
 
-    It reads NumPy, safetensors, PyTorch, TensorFlow and Keras files, and runs no code from them.
+    It reads NumPy, safetensors, PyTorch, TensorFlow, Keras, Orbax, Flax msgpack, ONNX and GGUF
+    files, and runs no code from them.
 
     Args:
         path: A file, a model's or checkpoint's folder, or a run's folder or URL.

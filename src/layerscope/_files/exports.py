@@ -4,7 +4,7 @@ ONNX's exporters and llama.cpp rename weights and reorder their values. `load` s
 it is, and its reader sets `TensorSource._original` to the same tensors with those changes undone.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 
@@ -15,21 +15,24 @@ from layerscope._frameworks.name_matching import Rename, pair_names
 def best_views(
     target: TensorSource, reference: TensorSource, rename: Rename
 ) -> tuple[TensorSource, TensorSource, list[str]]:
-    """Return the views of two sources that leave the fewest names unpaired, and notes."""
-    if target._original is None and reference._original is None:
+    """Return the views of two sources that pair the most names, and notes."""
+    if (target._original is None and reference._original is None) or {*target} == {*reference}:
         return target, reference, []
-
-    def unpaired(views: tuple[TensorSource, TensorSource]) -> int:
-        found = pair_names(*views, rename)
-        return len(found.only_target) + len(found.only_reference)
-
-    ours, theirs = min(product(_views(target), _views(reference)), key=unpaired)
+    options = product(_views(target), _views(reference))
+    ours, theirs = max(options, key=lambda views: len(pair_names(*views, rename).pairs))
     notes = [
         f"gave the {side}'s weights the names and layouts that they had before the export"
         for side, view, source in (("target", ours, target), ("reference", theirs, reference))
         if view is not source
     ]
     return ours, theirs, notes
+
+
+def view_for(names: Sequence[str], source: TensorSource, rename: Rename) -> TensorSource:
+    """Return the view of a source that pairs with the most of a model's names."""
+    if source._original is None:
+        return source
+    return max(_views(source), key=lambda view: len(pair_names(names, view, rename).pairs))
 
 
 def _views(source: TensorSource) -> list[TensorSource]:

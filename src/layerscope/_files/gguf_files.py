@@ -31,10 +31,8 @@ _TEXT, _LIST = 8, 9
 _MAX_ENTRIES = 1_000_000
 _MAX_LISTED = 10_000_000
 _MAX_DEPTH = 8
-_PLAIN_TYPES = {
-    **{0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"},
-    **{24: "int8", 25: "int16", 26: "int32", 27: "int64"},
-}
+_PLAIN_TYPES = {0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"}
+_PLAIN_TYPES |= {24: "int8", 25: "int16", 26: "int32", 27: "int64"}
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 

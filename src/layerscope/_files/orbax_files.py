@@ -38,7 +38,7 @@ _STEP = re.compile(r"(.*_)?(\d+)")
 
 
 def orbax_checkpoint(folder: Path) -> Path | None:
-    """Return the folder if it is a checkpoint, or else the latest step that Orbax or Flax put in it.
+    """Return the folder if it is a checkpoint, or else the latest that Orbax or Flax put in it.
 
     A step that is still being written has a suffix, and so is not taken.
     """

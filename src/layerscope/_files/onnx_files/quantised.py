@@ -71,7 +71,7 @@ def _use(node: Any, settings: Mapping[str, int], gathered: Mapping[str, str]) ->
 def _scaled(
     weight: Streamed, scale: Streamed, zero: Streamed | None, axis: int, block: int
 ) -> Streamed | None:
-    """Apply one scale to the whole weight, one to each slice along an axis, or one to each block."""
+    """Apply one scale to the whole weight, or one to each slice or block along an axis."""
     shape = weight.info.shape
     if zero is not None and zero.info.size != scale.info.size:
         return None

@@ -91,7 +91,8 @@ class TensorDecoder:
         offset, length = int(place.get("offset", 0)), int(place.get("length", nbytes))
         if length != nbytes:
             raise damaged(self._path, f"{name!r:.80} claims {nbytes:,} bytes in {length:,}")
-        if not 0 <= offset <= (size := file.stat().st_size) - nbytes:
+        size = file.stat().st_size
+        if not 0 <= offset <= size - nbytes:
             raise damaged(
                 file, f"it has {size:,} bytes, and {name!r:.80} claims {offset + nbytes:,}"
             )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._errors import LayerscopeWarning, UnsupportedError, UsageError, did_you_mean
+from layerscope._files.exports import view_for
 from layerscope._files.source import Array, TensorSource, describe_unread
 from layerscope._frameworks.identify import framework_of
 from layerscope._frameworks.name_matching import Rename, pair_names
@@ -70,6 +71,7 @@ def load_weights(
 ) -> WarmStart:
     """Assign to each weight the source's tensor of the same name. An error changes nothing."""
     names = [name for weight in weights for name in weight.names]
+    tensors = view_for(names, tensors, rename)
     matching = pair_names(names, dict.fromkeys([*tensors, *tensors.aliases]), rename)
     partners = dict(matching.pairs)
     is_excluded = matcher(_exclusions(exclude, [*names, *tensors, *tensors.unread]))
