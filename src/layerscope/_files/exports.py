@@ -19,7 +19,7 @@ def best_views(
     if (target._original is None and reference._original is None) or {*target} == {*reference}:
         return target, reference, []
     options = product(_views(target), _views(reference))
-    ours, theirs = max(options, key=lambda views: len(pair_names(*views, rename).pairs))
+    ours, theirs = max(options, key=lambda pair: len(pair_names(pair[0], pair[1], rename).pairs))
     notes = [
         f"gave the {side}'s weights the names and layouts that they had before the export"
         for side, view, source in (("target", ours, target), ("reference", theirs, reference))
@@ -38,6 +38,7 @@ def view_for(names: Sequence[str], source: TensorSource, rename: Rename) -> Tens
 def _views(source: TensorSource) -> list[TensorSource]:
     if source._original is None:
         return [source]
+    source._original.skipped, source._original.unread = source.skipped, source.unread
     if source._reopen is not None:
         source._original._reopen = partial(_reopen_original, source._reopen)
     return [source, source._original]

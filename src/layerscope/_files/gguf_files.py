@@ -47,7 +47,7 @@ class _Part(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, Streamed]
     unread: dict[str, str]
-    count: int
+    entries: int
 
 
 def read_gguf(path: Path) -> TensorSource:
@@ -61,14 +61,14 @@ def read_gguf(path: Path) -> TensorSource:
             raise damaged(file, f"it is not part {number + 1} of its model")
         for name, tensor in part.tensors.items():
             add_tensor(tensors, name, tensor, file)
-    metadata, count = parts[0].metadata, sum(part.count for part in parts)
+    metadata, count = parts[0].metadata, sum(part.entries for part in parts)
     if (expected := metadata.get("split.tensors.count", count)) != count:
         raise damaged(path, f"its parts hold {count:,} tensors of {expected!r:.20}")
     skipped = {key: "metadata" for key in metadata if key not in tensors}
     unread = {name: why for part in parts for name, why in part.unread.items()}
     source = StreamedSource(path, files, tensors, None, skipped, unread)
     if original := original_tensors(tensors, metadata):
-        source._original = StreamedSource(path, files, original, None, skipped, unread)
+        source._original = StreamedSource(path, files, original)
     return source
 
 

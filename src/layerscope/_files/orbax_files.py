@@ -173,7 +173,7 @@ class _Reader:
             self.unread[name] = f"its dtype {array.dtype.name} is unknown"
             return
         info = checked_info(array.shape, dtype, name, self._folder)
-        chunk = array.chunk_layout.read_chunk.shape or ()
+        chunk: tuple[int, ...] = array.chunk_layout.read_chunk.shape or ()
         self._claimed_bytes += max(info.nbytes, math.prod(chunk) * dtype.itemsize)
         check_expansion(self._stored_bytes, self._claimed_bytes, self._folder)
 

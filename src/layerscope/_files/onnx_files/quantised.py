@@ -107,7 +107,7 @@ def _unpacked(
     if (bits := settings.get("bits", 4)) not in (2, 4, 8) or min(inputs, outputs, block) <= 0:
         return None
     blocks = -(-inputs // block)
-    if weight.info != ((outputs, blocks, block * bits / 8), np.uint8):
+    if weight.info.shape != (outputs, blocks, block * bits // 8) or weight.info.dtype != np.uint8:
         return None
     if scale.info.size != outputs * blocks:
         return None

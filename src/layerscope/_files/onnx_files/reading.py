@@ -26,10 +26,10 @@ def read_onnx(path: Path) -> TensorSource:
         found.add_model(model)
         tensors = dequantised(found.tensors, found.nodes)
         original, aliases = original_tensors(tensors, found.nodes)
-    files, left_out = found.decoder.files, (found.skipped, found.unread)
-    source = StreamedSource(path, files, tensors, None, *left_out)
+    files = found.decoder.files
+    source = StreamedSource(path, files, tensors, None, found.skipped, found.unread)
     if original.keys() != tensors.keys():
-        source._original = StreamedSource(path, files, original, aliases, *left_out)
+        source._original = StreamedSource(path, files, original, aliases)
     return source
 
 

@@ -30,7 +30,7 @@ class TensorDecoder:
             dtype = np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(proto.data_type))
         except KeyError:
             return f"its type {proto.data_type} is unknown to the installed onnx"
-        if dtype.names or not is_numeric(dtype) or proto.HasField("segment"):
+        if not is_numeric(dtype) or proto.HasField("segment"):
             return "it is not a whole tensor of numbers"
         info = checked_info(list(proto.dims), dtype, name, self._path)
         bits = _PACKED.get(dtype.name.partition("_")[0], 8 * dtype.itemsize)
