@@ -76,7 +76,7 @@ def test_a_manager_s_root_is_its_latest_step(tmp_path):
     weights = {"kernel": layer.kernel[...], "bias": layer.bias[...]}
     assert layerscope.compare(tmp_path, {"model": weights, "step": 10}).passed
     assert layerscope.compare(tmp_path / "9", {"model": weights, "step": 9}).passed
-    assert layerscope.compare(tmp_path / "9" / "model", weights).passed
+    assert layerscope.compare(tmp_path / "9" / "model", layer).passed
 
 
 SHARDED = """
@@ -163,7 +163,7 @@ def test_no_code_runs_and_what_is_left_out_fails(tmp_path, monkeypatch):
     tree = {"w": np.ones(2), "a": payload, "b": objects, "c": msgpack.ExtType(9, payload)}
     packed = tmp_path / "a.msgpack"
     packed.write_bytes(flax.serialization.msgpack_serialize(tree, in_place=True) + payload)
-    for path, unread in ((saved, {"state.pkl"}), (packed, {"a", "b", "c", "(end of file)"})):
+    for path, unread in ((saved, {"state.pkl"}), (packed, {"a", "b", "c", "(stray bytes)"})):
         source = layerscope.load(path)
         assert (source["w"].tolist(), set(source.unread)) == ([1, 1], unread)
         assert not layerscope.compare(path, path).passed

@@ -73,7 +73,7 @@ def test_an_unknown_type_leaves_the_rest_readable(tmp_path):
     path.write_bytes(path.read_bytes().replace(known, unknown) + bytes(64))
     source = layerscope.load(path)
     assert list(source) == ["w"] and (source["w"] == 1).all()
-    assert set(source.unread) == {"odd", "q", "(end of a.gguf)"}
+    assert set(source.unread) == {"odd", "q", "(stray bytes)"}
     assert not layerscope.compare(path, path).passed
 
 

@@ -15,7 +15,7 @@ from layerscope._errors import FormatError, NotFoundError
 from layerscope._files.checks import checked_info, damaged
 from layerscope._files.cursor import Cursor
 from layerscope._files.gguf_names import original_tensors
-from layerscope._files.source import TensorSource, dtype_named
+from layerscope._files.source import STRAY_BYTES, TensorSource, dtype_named
 from layerscope._files.streamed import (
     PIECE_ELEMENTS,
     Streamed,
@@ -103,7 +103,7 @@ def _read_part(path: Path) -> _Part:
         if end is not None and start < end:
             raise damaged(path, f"{entry.name!r:.80} overlaps the tensor before it")
         if end is not None and start - end >= alignment:
-            unread[f"(byte {end} of {path.name})"] = f"no tensor claims {start - end:,} bytes"
+            unread[STRAY_BYTES] = f"no tensor claims {start - end:,} bytes"
         tensor, nbytes = _tensor(entry, start, cursor)
         cursor.need(start + (nbytes or 0) - cursor.at)
         end = None if nbytes is None else start + nbytes
@@ -115,7 +115,7 @@ def _read_part(path: Path) -> _Part:
     if end is not None and end != cursor.size:
         cursor.need(end + -end % alignment - cursor.at)
         if cursor.size - end >= alignment:
-            unread[f"(end of {path.name})"] = f"no tensor claims {cursor.size - end:,} bytes"
+            unread[STRAY_BYTES] = f"no tensor claims {cursor.size - end:,} bytes"
     return _Part(metadata, found, unread, len(entries))
 
 

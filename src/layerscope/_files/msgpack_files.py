@@ -11,7 +11,7 @@ import numpy as np
 
 from layerscope._files.checks import checked_info, damaged
 from layerscope._files.cursor import Cursor
-from layerscope._files.source import UNNAMED, dtype_named
+from layerscope._files.source import STRAY_BYTES, UNNAMED, dtype_named
 from layerscope._files.streamed import Streamed, StreamedSource, add_tensor, file_pieces
 
 _MAX_DEPTH = 64
@@ -68,7 +68,7 @@ def read_msgpack(path: Path) -> StreamedSource:
         else:
             skipped[name] = "None" if value is None else "text"
     if cursor.at < cursor.size:
-        unread["(end of file)"] = f"{cursor.size - cursor.at:,} bytes follow the tree"
+        unread[STRAY_BYTES] = f"{cursor.size - cursor.at:,} bytes follow the tree"
     return StreamedSource(path, [path], tensors, None, skipped, unread)
 
 
