@@ -151,6 +151,7 @@ class Payload:
         return os.mkdir, (str(self.mark),)
 
 
+@pytest.mark.filterwarnings("ignore:load could not read")
 def test_no_code_runs_and_what_is_left_out_fails(tmp_path, monkeypatch):
     mark = tmp_path / "ran"
     payload = pickle.dumps(Payload(mark))

@@ -65,6 +65,7 @@ def test_quantised_tensors_are_dequantised_in_pieces(tmp_path, monkeypatch):
         layerscope.load(path)
 
 
+@pytest.mark.filterwarnings("ignore:load could not read")
 def test_an_unknown_type_leaves_the_rest_readable(tmp_path):
     ones = np.ones(16, "f4")
     tensors = {"odd": ones, "w": ones, "q": np.zeros(292, "u1")}

@@ -140,6 +140,7 @@ def test_a_weight_is_named_after_its_bias_where_nodes_have_no_scope(tmp_path):
     assert (layerscope.load(path)["17"] == weight.T).all()
 
 
+@pytest.mark.filterwarnings("ignore:load could not read")
 def test_what_cannot_be_read_is_listed_and_no_code_runs(tmp_path):
     mark = tmp_path / "ran"
     code = f"open({str(mark)!r}, 'w')"
