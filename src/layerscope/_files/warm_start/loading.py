@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerscope._errors import LayerscopeWarning, UnsupportedError, UsageError, did_you_mean
+from layerscope._files.exports import view_for
 from layerscope._files.own_files.matching import file_as_named, match_file
 from layerscope._files.source import Array, TensorSource, describe_unread
 from layerscope._files.warm_start.guesses import refuse_guesses
@@ -77,6 +78,7 @@ def load_weights(
     match = match_file(model, source, rename)
     tensors = file_as_named(source, match)
     names = [name for weight in weights for name in weight.names]
+    tensors = view_for(names, tensors, rename)
     matching = pair_names(names, dict.fromkeys([*tensors, *tensors.aliases]), rename)
     partners = dict(matching.pairs)
     is_excluded = matcher(_exclusions(exclude, [*names, *tensors, *tensors.unread]))
