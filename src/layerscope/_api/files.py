@@ -26,6 +26,7 @@ def load(
 
     It reads NumPy, safetensors, PyTorch, TensorFlow, Keras, Orbax, Flax msgpack, ONNX and GGUF
     files, and runs no code from them.
+    PyTorch's include distributed checkpoints, TorchScript and ``.pt2`` archives.
 
     Args:
         path: A file, a model's or checkpoint's folder, or a run's folder or URL.

@@ -11,12 +11,14 @@ imported only for a format that needs it, and no code in a file is ever run.
     selection.py    chooses among tensors and unread entries by patterns
     leaves.py       opens containers, models and other objects, down to their leaves
     in_memory.py    models and nested mappings as a `TensorSource`
-    numpy_files.py, safetensors_files.py, torch_files.py, tensorflow_files.py, keras_files.py
+    numpy_files.py, safetensors_files.py, tensorflow_files.py, keras_files.py
     keras_names.py  names the datasets of a Keras file
     own_files/      matches a model with a file that its own framework wrote
     streamed.py     a reader for tensors that are decoded in pieces; cursor.py reads their headers
     orbax_files.py, msgpack_files.py, onnx_files/, gguf_files.py with gguf_names.py
     exports.py      pairs an exported file with the model that it was made from
+    float4.py       unpacks values of under a byte
+    pytorch/        all of PyTorch's formats, read through one unpickler
     warm_start/     copies a source's tensors into a model
 
 To add a file format:

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -67,9 +67,12 @@ def check_expansion(packed: int, unpacked: int, path: Path) -> None:
         )
 
 
-def check_archive(archive: zipfile.ZipFile, path: Path) -> None:
-    """Refuse a zip archive that is encrypted, repeats a name, or claims more than it can hold."""
-    size, members = path.stat().st_size, archive.infolist()
+def check_archive(archive: zipfile.ZipFile, path: Path, size: int | None = None) -> None:
+    """Refuse a zip archive that is encrypted, repeats a name, or claims more than it can hold.
+
+    ``size`` is the archive's, if that is not the whole file.
+    """
+    size, members = size or path.stat().st_size, archive.infolist()
     ratios = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _DEFLATE_RATIO}
     for name, uses in Counter(member.filename for member in members).items():
         if uses > 1:
@@ -88,14 +91,17 @@ def check_archive(archive: zipfile.ZipFile, path: Path) -> None:
     check_expansion(size, sum(member.file_size for member in members), path)
 
 
-def stray_bytes(archive: zipfile.ZipFile, path: Path) -> dict[str, str]:
+def stray_bytes(
+    archive: zipfile.ZipFile, path: Path, part: IO[bytes] | None = None
+) -> dict[str, str]:
     """Return an entry for ``unread`` if a zip archive has bytes outside its members.
 
-    Saving twice to one open file does that, and leaves only the last save listed.
+    Saving twice to one open file does that, and leaves only the last save listed. ``part`` has the
+    archive's bytes if they are not the whole file, and is closed.
     """
     stray = {STRAY_BYTES: "the archive has bytes that belong to none of its members"}
     end = slack = 0
-    with reporting_damage(path, struct.error), path.open("rb") as file:
+    with reporting_damage(path, struct.error), part or path.open("rb") as file:
         for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
             if member.header_offset > end + slack:
                 return stray

@@ -17,13 +17,14 @@ from layerscope._files.msgpack_files import is_msgpack, read_msgpack
 from layerscope._files.numpy_files import NPY_MAGIC, read_npy, read_npz, write_npy, write_npz
 from layerscope._files.onnx_files.parsing import is_onnx
 from layerscope._files.onnx_files.reading import read_onnx
+from layerscope._files.pytorch.distributed import is_metadata, read_distributed
+from layerscope._files.pytorch.exported import is_exported, read_exported
+from layerscope._files.pytorch.saved import is_legacy, read_torch
+from layerscope._files.pytorch.writer import write_torch
 from layerscope._files.safetensors_files import parse_json, read_safetensors, write_safetensors
 from layerscope._files.source import DelegatingSource, TensorSource
 from layerscope._files.tensorflow_files import CheckpointSource, write_checkpoint
-from layerscope._files.torch_files import read_torch, write_torch
 
-# The first value in PyTorch's format from before 1.6: `MAGIC_NUMBER` in torch/serialization.py.
-_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # The last bytes of a LevelDB table, which is what a TensorFlow checkpoint's index is.
 _TABLE_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _LONGEST_JSON_LINE = 1 << 24
@@ -160,8 +161,8 @@ class FileFormat(NamedTuple):
 
 def _is_torch(file: FileSample) -> bool:
     if file.members is None:
-        return file.head.startswith(b"\x80") and _TORCH_MAGIC in file.head[:32]
-    return file.has_member("/data.pkl") and not file.has_member("/constants.pkl")
+        return is_legacy(file.head)
+    return file.has_member("/data.pkl") and not is_exported(file.members)
 
 
 def _is_safetensors(file: FileSample) -> bool:
@@ -202,6 +203,19 @@ FORMATS = (
         _is_torch,
         read_torch,
         write_torch,
+    ),
+    # Other programs use the extension .pt2 too, so it promises nothing.
+    FileFormat(
+        "an exported PyTorch program",
+        (".pt", ".pth", ".bin"),
+        lambda file: is_exported(file.members or ()),
+        read_exported,
+    ),
+    FileFormat(
+        "a distributed checkpoint's metadata",
+        (".metadata",),
+        lambda file: is_metadata(file.head),
+        read_distributed,
     ),
     FileFormat(
         "a Keras archive",
@@ -307,8 +321,6 @@ def _describe_other_file(file: FileSample) -> str | None:
     """Say what a file of no known format is and what to do about it, if that can be told."""
     if not file.head:
         return "empty. Copy or download it again."
-    if file.has_member("/constants.pkl"):
-        return "a TorchScript program. Save the module's state_dict instead."
     if file.members:
         return f"a zip archive of other files, such as {file.members[0]!r}. Unpack it."
     for starts, what in _OTHER_FILES.items():

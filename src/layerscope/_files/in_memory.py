@@ -9,6 +9,7 @@ import numpy as np
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._files.checks import check_fits
 from layerscope._files.leaves import Skipped, Unread, is_tensor, leaves
+from layerscope._files.pytorch.in_memory import Decoded
 from layerscope._files.source import (
     Array,
     TensorInfo,
@@ -53,7 +54,8 @@ class InMemorySource(TensorSource):
         self._tree_order = sorted(places, key=places.__getitem__)
 
     def _read(self, name: str) -> Array:
-        value = self._values[name]
+        if isinstance(value := self._values[name], Decoded):
+            return value.read()
         return _torch_array(value, self.info(name)) if _is_torch(value) else value
 
 
@@ -84,7 +86,9 @@ def _as_numpy(value: Any) -> Any:
         return Unread(str(error).rstrip("."))
 
 
-def _array_info(value: Array | Skipped | Unread) -> TensorInfo | Skipped | Unread:
+def _array_info(value: Array | Decoded | Skipped | Unread) -> TensorInfo | Skipped | Unread:
+    if isinstance(value, Decoded):
+        return value.info
     if isinstance(value, Skipped | Unread):
         return value
     if is_numeric(value.dtype):
@@ -130,6 +134,8 @@ def _torch_array(tensor: Any, info: TensorInfo) -> Array:
 
 def _memory_key(value: Any) -> Hashable:
     """Return a key that is equal for tied tensors, which are the same view of the same memory."""
+    if isinstance(value, Decoded):
+        return id(value.tensor)
     if not _is_torch(value):
         return value.ctypes.data, value.shape, value.strides, value.dtype
     if value.layout is not sys.modules["torch"].strided or value.is_quantized:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerscope._errors import FormatError, LayerscopeError
+from layerscope._files.pytorch.in_memory import Decoded, torch_parts
 from layerscope._files.source import UNNAMED, TensorSource
 from layerscope._frameworks.identify import is_a, loaded_class
 
@@ -99,7 +100,9 @@ def leaves(tree: Any, description: str, *, numbers: bool) -> Iterator[Leaf]:
                 f"{_MAX_ENTRIES:,} entries."
             )
         # A model must match its checkpoint, in which numbers are not tensors.
-        numbers = numbers and not is_a(value, "torch.nn", "Module")
+        numbers = numbers and not (
+            is_a(value, "torch.nn", "Module") or is_a(value, "torch", "ScriptObject")
+        )
         for rank, (key, part) in zip(_ranks(value, len(parts)), parts, strict=True):
             inner = keys if key is None else [*keys, str(key)]
             yield from walk(part, inner, (*place, rank), [*holders, value], numbers)
@@ -118,7 +121,7 @@ def _ranks(holder: Any, count: int) -> list[int]:
 
 def _open(value: Any, numbers: bool) -> Any:
     """Return a value's `_Parts`, or else the leaf that it is."""
-    if isinstance(value, Skipped | Unread):
+    if isinstance(value, Skipped | Unread | Decoded):
         return value
     if (parts := _model_parts(value)) is not None:
         return parts
@@ -192,6 +195,8 @@ def _tensor_parts(value: Any) -> Any:
         return [(None, value.tolist())]
     if is_a(value, "torch", "Tensor") and value.is_nested:
         return list(enumerate(value.unbind()))
+    if is_a(value, "torch", "Tensor"):
+        return torch_parts(value)
     if is_a(value, "jax", "Array"):
         jax = sys.modules["jax"]
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):

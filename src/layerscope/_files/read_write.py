@@ -44,6 +44,8 @@ _MAIN_FILES = (
     "flax_model.msgpack.index.json",
     "*.onnx",
     "*.gguf",
+    ".metadata",
+    "__0.metadata",
 )
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.(?!gguf)")
 _LATER_GGUF_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")

@@ -12,10 +12,12 @@ import numpy as np
 
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._files.checks import MAX_HEADER_BYTES, checked_info, damaged
+from layerscope._files.float4 import Float4Source, float4_dtype
 from layerscope._files.raw import Extent, RawSource, write_values
-from layerscope._files.source import TensorSource, dtype_named
+from layerscope._files.source import TensorInfo, TensorSource, dtype_named
 
 _METADATA = "__metadata__"
+_FLOAT4 = "F4"
 _DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -55,7 +57,7 @@ def read_safetensors(path: Path) -> TensorSource:
     unread = {
         name: f"its dtype {entry['dtype']!r:.40} is not supported"
         for name, entry in header.items()
-        if _dtype(entry["dtype"]) is None
+        if _dtype(entry["dtype"]) is None and entry["dtype"] != _FLOAT4
     }
     listed = {name: extents[name] for name in header if name not in unread}
     # `safetensors.torch.save_model` stores a tied tensor once, and notes its other names here.
@@ -65,7 +67,20 @@ def read_safetensors(path: Path) -> TensorSource:
         if isinstance(name, str) and name in listed and alias not in header and alias != "format"
     }
     tied = {alias: listed[name] for alias, name in aliases.items()}
-    return RawSource(path, listed | tied, aliases, unread=unread)
+    source = RawSource(path, listed | tied, aliases, unread=unread)
+    packed = {
+        name: _float4_info(name, entry["shape"], source.info(name).size, path)
+        for name in source
+        if (entry := header[aliases.get(name, name)])["dtype"] == _FLOAT4
+    }
+    return Float4Source(source, packed) if packed else source
+
+
+def _float4_info(name: str, shape: Any, nbytes: int, path: Path) -> TensorInfo:
+    info = checked_info(shape, float4_dtype(), name, path)
+    if info.size != 2 * nbytes:
+        raise damaged(path, f"{name!r} claims {info.size:,} float4 values in {nbytes:,} bytes")
+    return info
 
 
 def write_safetensors(source: TensorSource, path: Path) -> None:
@@ -120,7 +135,7 @@ def _extent(name: str, entry: Any, base: int, path: Path) -> Extent:
     match entry:
         case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
             if (dtype := _dtype(code)) is None:
-                # It is left unread, but its bytes still have to fit between the others'.
+                # Whether it is packed or left unread, its bytes have to fit between the others'.
                 shape, dtype = [stop - start], np.dtype(np.uint8)
             info = checked_info(shape, dtype, name, path)
             if info.nbytes != stop - start:
