@@ -18,6 +18,7 @@ from layerscope._errors import UsageError
 from layerscope._frameworks.private_names import Feature
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.memory import is_dense
+from layerscope._frameworks.torch.quantised import quantised
 
 _KEEP_VERSION = "torch.autograd.grad_mode:_unsafe_preserve_version_counter"
 _RESTORING = Feature("PyTorch", "profiles and summaries", _KEEP_VERSION)
@@ -104,13 +105,22 @@ class _StateSaver:
         if nn.parameter.is_lazy(tensor) or (tensor.is_meta and self._values):
             raise UsageError("Some of the model's weights have no values. Run or load it first.")
         self.devices.add(tensor.device)
+        if hasattr(tensor, "quant_state") or hasattr(tensor, "SCB"):
+            # A forward pass of bitsandbytes may lay the codes out anew, and moves their scales.
+            self._stack.callback(setattr, tensor, "data", tensor.data)
+            for holder in (tensor, getattr(tensor, "quant_state", None)):
+                refill_later(getattr(holder, "__dict__", {}), self._stack)
         if tensor.is_inference():  # Nothing outside inference mode can change it.
             return
         if tensor.is_leaf:
             self._stack.callback(setattr, tensor, "grad", tensor.grad)
             self._stack.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
             tensor.grad = None
-        if self._values:
+        is_wrapper = internals.has_own_dispatch(tensor) and not tensor.requires_grad
+        if is_wrapper and (found := quantised(tensor)):
+            # Such a class may be unable to copy itself, but its codes and scales are plain.
+            self.save(found.parts[1:])
+        elif self._values:
             # Autograd must not see the writes, or a graph that still waits for its backward pass
             # would refuse the weights.
             self._stack.enter_context(_RESTORING.need(_KEEP_VERSION)(tensor))

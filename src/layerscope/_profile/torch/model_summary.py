@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from layerscope._errors import LayerscopeError, LayerscopeWarning, UsageError
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.packed_layers import is_packed, packed_weights
 from layerscope._frameworks.torch.quantised import real_count
 from layerscope._frameworks.torch.structure import Layer, Structure, unwrap
 from layerscope._frameworks.torch.trees import tensors_in
@@ -25,7 +26,7 @@ from layerscope._profile.model_summary import ModelSummary
 from layerscope._profile.torch import batch_adapter
 from layerscope._profile.torch.batch_adapter import first_layer
 from layerscope._profile.torch.internals import shapes_only
-from layerscope._profile.torch.op_counter import OpCounter, size_of
+from layerscope._profile.torch.op_counter import OpCounter, size_of, weight_bytes
 from layerscope._record.torch.trial_runs import copied_if_lazy, restored
 
 _CONVOLUTIONS = (
@@ -126,9 +127,13 @@ def summarize_module(
                 batch_adapter.moved(batch, batch_adapter.device_of(model))
             )
     layers = list(Structure({"": model}).layers.values())
+    packed = [layer.module for layer in layers if is_packed(layer.module)]
+    holders = {id(inner) for module in packed for inner in list(module.modules())[1:]}
+    layers = [layer for layer in layers if id(layer.module) not in holders]
 
     def dry_run(batch: Any, real: bool = False) -> _DryRun:
-        return _dry_run(model, layers, batch, loss_fn, optimizer, real)
+        # Packed weights have no fake counterparts.
+        return _dry_run(model, layers, batch, loss_fn, optimizer, real or bool(packed))
 
     def dry_run_or_real(batch: Any) -> _DryRun:
         try:
@@ -146,13 +151,15 @@ def summarize_module(
             found = dry_run_or_real(None)
     else:
         found = dry_run_or_real(batch)
+    if packed:
+        notes.append("The model has packed weights, so the step was run once, and then undone.")
     if found.made_up_loss:
         notes.append("The output's mean stood in for a loss, whose own memory is left out.")
     first = batch_adapter.first_tensor(batch)
     return ModelSummary(
         name=layers[0].type,
         architecture=architecture(layers),
-        parameters=_count(model.parameters()),
+        parameters=_count(model.parameters()) + sum(map(_packed_count, packed)),
         trainable_parameters=_count(p for p in model.parameters() if p.requires_grad),
         layer_types=dict(Counter(layer.type for layer in layers if _computes(layer)).most_common()),
         layers=_layer_table(layers, found.rows),
@@ -205,7 +212,7 @@ def _dry_run(
     """
     task = batch_adapter.ModelWithLoss(model, loss_fn, any_loss=True)
     device = batch_adapter.device_of(model)
-    weights = size_of([*model.parameters(), *model.buffers()])
+    weights = weight_bytes(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     has_sparse_adam = optimizer is None or isinstance(optimizer, torch.optim.SparseAdam)
     if optimizer is None and trained:
@@ -308,9 +315,14 @@ def _count(weights: Iterable[Tensor]) -> int:
     return sum(map(real_count, weights))
 
 
+def _packed_count(module: nn.Module) -> int:
+    return _count(packed_weights(module).values())
+
+
 def _computes(layer: Layer) -> bool:
     """Return whether a layer is more than a container: it is a leaf, or has its own weights."""
-    return layer.leaf or any(True for _ in layer.module.parameters(recurse=False))
+    own = layer.module.parameters(recurse=False)
+    return layer.leaf or is_packed(layer.module) or any(True for _ in own)
 
 
 def _layer_table(layers: list[Layer], rows: list[dict[str, Any]]) -> pd.DataFrame:
@@ -325,7 +337,8 @@ def _layer_table(layers: list[Layer], rows: list[dict[str, Any]]) -> pd.DataFram
         own = [w for w in layer.module.parameters(recurse=layer.leaf) if id(w) not in seen]
         seen.update(map(id, own))
         trainable = _count(weight for weight in own if weight.requires_grad)
-        described.append((layer.path, layer.type, _count(own), trainable))
+        count = _count(own) + _packed_count(layer.module)
+        described.append((layer.path, layer.type, count, trainable))
     table = pd.DataFrame(described, columns=["layer", "type", "parameters", "trainable"])
     run = pd.DataFrame(rows or [dict.fromkeys(_RUN_COLUMNS)] * len(layers))
     return pd.concat([table, run], axis=1)

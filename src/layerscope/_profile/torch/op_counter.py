@@ -3,63 +3,49 @@
 It looks only at shapes, so it works on fake tensors too.
 """
 
-import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.flop_counter import flop_registry
+from torch import Tensor, nn
 
 from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch.packed_layers import packed_bytes, packed_weights
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.structure import Layer
 from layerscope._frameworks.torch.trees import tensors_in
+from layerscope._profile.torch.flops import count_flops
 from layerscope._profile.torch.internals import calls_through, operator_family
-
-# flop_registry (torch/utils/flop_counter.py) has no formula for these CPU operators, so they use
-# that of the same operator on a GPU.
-_GPU_EQUIVALENTS = {
-    "_scaled_dot_product_flash_attention_for_cpu": "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu_backward": (
-        "_scaled_dot_product_flash_attention_backward"
-    ),
-}
-# It has none for fused recurrent layers either. These are their matrix products for each weight:
-# one in the forward pass, and two in the backward pass.
-_RECURRENT = {
-    "mkldnn_rnn_layer": 1,
-    "mkldnn_rnn_layer_backward": 2,
-    "_cudnn_rnn": 1,
-    "_cudnn_rnn_backward": 2,
-    "miopen_rnn": 1,
-    "miopen_rnn_backward": 2,
-}
-
-
-def count_flops(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> int:
-    """Return one operator call's floating-point operations, with two for each multiply-add.
-
-    As in PyTorch's own counter, only matrix products, convolutions and attention count.
-    """
-    family = operator_family(operation)
-    name = getattr(family, "__name__", "")
-    if name in _RECURRENT:
-        weights = args[1:3] if isinstance(args[1], Tensor) else args[1]
-        matrices = sum(weight.numel() for weight in weights if weight.ndim == 2)
-        return int(_RECURRENT[name] * 2 * math.prod(args[0].shape[:-1]) * matrices)
-    if name in _GPU_EQUIVALENTS:
-        family = getattr(torch.ops.aten, _GPU_EQUIVALENTS[name])
-    formula = flop_registry.get(family)
-    return 0 if formula is None else int(formula(*args, **kwargs, out_val=out))
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:
     """Return the bytes of these tensors. One that is listed twice counts once."""
     return sum(_bytes(tensor) for tensor in {id(tensor): tensor for tensor in tensors}.values())
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """Return the bytes of a model's weights and buffers, with quantised ones as they are stored."""
+    held, packed = [], 0
+    for module in model.modules():
+        packed += sum(map(packed_bytes, packed_weights(module).values()))
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            held += _stored_parts(tensor, module)
+    return size_of(held) + packed
+
+
+def _stored_parts(tensor: Tensor, owner: nn.Module | None = None) -> list[Tensor]:
+    """Return a tensor itself, or else the codes and scales that it is stored as."""
+    if (found := quantised(tensor, owner)) is None:
+        return [tensor]
+    parts = [] if internals.has_own_dispatch(tensor) else [tensor]
+    # bitsandbytes may quantise the scales in turn.
+    if (nested := getattr(getattr(tensor, "quant_state", None), "state2", None)) is not None:
+        parts.append(nested.absmax)
+    return parts + [inner for part in found.parts[1:] for inner in _stored_parts(part)]
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -141,7 +127,8 @@ class OpCounter(internals.DispatchMode):
         results = tensors_in(out)
         if not results:
             return out
-        owner, flops = self._stack[-1], count_flops(func, args, kwargs, out)
+        owner = self._stack[-1]
+        flops = count_flops(func, args, kwargs, out, owner.module if owner else None)
         self.flops += flops
         self._flops[owner] += flops
         name = getattr(operator_family(func), "__name__", "")

@@ -29,7 +29,7 @@ from layerscope._profile.step_profile import PARTS, WARMUP_STEPS, Profile, timin
 from layerscope._profile.torch import batch_adapter
 from layerscope._profile.torch.internals import host_allocations, is_compiled, profiler_is_running
 from layerscope._profile.torch.layer_timer import time_layers
-from layerscope._profile.torch.op_counter import OpCounter, size_of
+from layerscope._profile.torch.op_counter import OpCounter, size_of, weight_bytes
 from layerscope._record.torch.trial_runs import copied_if_lazy, off_the_record, restored
 
 _OPERATOR_COLUMNS = ["operator", "calls", "cpu_ms", "device_ms"]
@@ -253,7 +253,7 @@ def _operators_and_memory(
     operators, added = trace_step(lambda: runner.labelled_step(batch), device, trace)
     states = () if runner.optimizer is None else runner.optimizer.state.values()
     resident = {
-        "weights": size_of([*model.parameters(), *model.buffers()]),
+        "weights": weight_bytes(model),
         "optimizer_state": size_of(tensors_in(list(states))),
         "inputs": size_of(tensors_in(batch_adapter.as_tensors(batch))),
     }
