@@ -25,6 +25,9 @@ def compare_models(
     Each layer of the target is given the reference's values, so layers that only carry an earlier
     error pass. Both models are left as they were, and open recorders see nothing.
 
+    Padding that an ``attention_mask`` or ``padding_mask`` marks may differ. A quantised layer of
+    the target is judged against the noise of its format.
+
     Args:
         target: The model to check: a PyTorch, Keras 3 or Flax NNX model, or a bound Linen module.
         reference: The model that it should match, of any of these frameworks.
@@ -39,8 +42,10 @@ def compare_models(
 
     Returns:
         The comparison. Its table is in the order of execution, and has the further columns
-        ``layer`` (whose code made the tensor), ``kind``, ``call`` and ``excess`` (the error as a
-        multiple of rounding noise).
+        ``layer`` (whose code made the tensor), ``kind``, ``call``, ``excess`` (the error as a
+        multiple of rounding noise) and ``masked`` (the values left out as padding). Its DataFrame
+        ``ranking`` lists the layers by the error that they add, and ``end_to_end`` has each
+        output's relative error and top-1 agreement when the target runs on its own.
 
     Examples:
         >>> import copy, torch

@@ -121,12 +121,14 @@ class Comparison(Displayable):
             lines.append(f"Largest error: {_located(worst['name'], worst['reason'])}")
         if len(failures) > _MOST_LISTED:
             lines.append(f"  and {len(failures) - _MOST_LISTED:,} more; see .table")
+        lines += [f"{label}: {text}" for label, text in self._facts()]
         lines += [f"Note: {note}" for note in self.notes]
         return printable_lines(lines)
 
     def _document(self) -> Document:
         facts = [("Target", self.target), ("Reference", self.reference)]
         facts.append(("First divergence", str(self.first_divergence or "")))
+        facts += self._facts()
         blocks: list[Block] = self._setting_blocks()
         blocks.append(Facts(facts + [("Note", n) for n in self.notes[:_MOST_LISTED]]))
         failures = self.table[~self.table["passed"].astype(bool)]
@@ -137,6 +139,10 @@ class Comparison(Displayable):
         if len(failures) > _MOST_LISTED:
             blocks.append(Styled(f"and {len(failures) - _MOST_LISTED:,} more; see .table"))
         return Document(self._verdict(), blocks, "good" if self.passed else "error")
+
+    def _facts(self) -> list[tuple[str, str]]:
+        """Return labelled lines that a kind of comparison adds to every view."""
+        return []
 
     def _setting_rows(self) -> list[list[str]]:
         return [[name, *map(setting_text, values)] for name, values in self.settings.items()]

@@ -14,5 +14,9 @@ Gradients are treated in the same way. All of this works on NumPy arrays, for ev
     layouts.py     finds how axes were reordered, as from channels first to last
     noise.py       rounds and disturbs values, to measure how far rounding moves a result
     judge.py       the pass rule
+    padding.py     finds the padded positions of each tensor
+    formats.py     describes quantised weights and tensors
+    quantisation.py  the pass rule for quantised layers
+    overview.py    ranks the layers, and measures the error from end to end
     blame.py       names the layer behind a failure, and says what is odd about it
 """

@@ -9,8 +9,11 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
 from layerscope._compare.models import layouts, noise
 from layerscope._compare.models.layouts import AxisLayout, Shape
+from layerscope._compare.models.padding import Padding
 from layerscope._compare.models.pairing import LayerPairs, pair_layers
 from layerscope._compare.models.passes import INPUT, OUTPUT, Edge, PassKey, PassRecord, Trial
 from layerscope._compare.models.runner import Arguments, Runner, map_arrays
@@ -54,6 +57,9 @@ class RecordedTrial(NamedTuple):
 class Alignment:
     """Runs the target once, and hands it the reference's values at each tensor that it can link.
 
+    Where ``padding`` marks a part of a tensor of the reference's, the target keeps its own values.
+    If they reach a real token after all, that token's row shows it.
+
     Attributes:
         target: The target's trial, and what it made before each replacement.
         reference: The reference's trial, and its undisturbed pass.
@@ -61,13 +67,22 @@ class Alignment:
         by_name: Whether tensors are linked by name, rather than by their values.
         links: The counterpart of each of the target's tensors, in the order of execution.
         given: The values that the target was handed, in its own layout.
+        routed: The edges that were not linked, since other padding may have taken other routes
+            through them, each with the reference's.
         channels: The lengths of feature maps' axes, any of which may count their channels.
     """
 
     def __init__(
-        self, target: RecordedTrial, reference: RecordedTrial, pairs: LayerPairs, by_name: bool
+        self,
+        target: RecordedTrial,
+        reference: RecordedTrial,
+        pairs: LayerPairs,
+        by_name: bool,
+        padding: Padding | None = None,
     ) -> None:
-        self.pairs, self.by_name = pairs, by_name
+        self.pairs, self.by_name, self._padding = pairs, by_name, padding
+        self.routed: dict[PassKey, PassKey] = {}
+        self._padding_differs = False
         self.links: dict[PassKey, Link] = {}
         self.given: dict[PassKey, Array] = {}
         self.channels = {
@@ -90,6 +105,10 @@ class Alignment:
         )
         self.target = RecordedTrial(trial, trial.forward(self._steer), target.move)
 
+    def padding(self, key: PassKey) -> Array | None:
+        """Return where one of the reference's tensors is masked out, if anywhere."""
+        return self._padding.at(key) if self._padding else None
+
     def misfit(self) -> float:
         """Return the summed distances of the links that are far apart."""
         return sum(link.distance for link in self.links.values() if link.distance > _ALIKE)
@@ -105,6 +124,11 @@ class Alignment:
         if moved:
             names = listed(list(moved))
             notes.append(f"lined up layouts, such as channels first and last, at {names}")
+        if self.routed:
+            names = listed(list(dict.fromkeys(key.layer for key in self.routed)))
+            notes.append(
+                f"tensors at {names} may mix padding with real tokens, and count as the parent's"
+            )
         edges = self.pairs.edges
         sides = ("target", self.target, edges), ("reference", self.reference, edges.values())
         for side, (_, record, move), paired in sides:
@@ -125,15 +149,23 @@ class Alignment:
             return {}
         theirs = self.reference.record.edges[other].values
         match = self._match_names if self.by_name or key == OUTPUT else self._match_values
-        new = {}
+        new, differs = {}, []
         for leaf, twin, fit in match(key, edge.values, theirs):
+            is_routed = self._padding and self._padding.may_be_routed(other._replace(leaf=twin))
+            if is_routed and self._padding_differs:
+                self.routed[key] = other
+                continue
             distance, layout = fit or (1.0, None)
             own = key._replace(leaf=leaf)
             self.links[own] = Link(other._replace(leaf=twin), layout, distance)
             if layout is not None:
                 values = layout.to_target(theirs[twin])
+                if (padded := self.padding(other._replace(leaf=twin))) is not None:
+                    values = np.where(layout.to_target(padded), edge.values[leaf], values)
+                    differs.append(not np.array_equal(values, layout.to_target(theirs[twin])))
                 new[leaf] = self.given[own] = noise.clamped(values, edge.dtypes[leaf])
                 self._latest_axes[len(layout.reference)] = layout.axes
+        self._padding_differs = any(differs) if differs else self._padding_differs
         return new
 
     def _match_names(

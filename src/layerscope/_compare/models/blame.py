@@ -22,8 +22,9 @@ class Blame:
         self._ours, self._theirs = alignment.target.record, alignment.reference.record
         self._target = alignment.target.trial.runner
         self._reference = alignment.reference.trial.runner
-        self._our_cuts = {key.edge for key in alignment.links}
+        self._our_cuts = {key.edge for key in alignment.links} | alignment.routed.keys()
         self._their_cuts = {link.key.edge for link in alignment.links.values()}
+        self._their_cuts.update(alignment.routed.values())
 
     def backward(self, layer: ModelLayer, reason: str) -> str:
         """Return the whole reason for a wrong gradient that this layer made."""

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerscope._compare.models import judge, noise
+from layerscope._compare.models import judge, noise, overview
 from layerscope._compare.models.alignment import Alignment, Link, align
 from layerscope._compare.models.blame import Blame, buffer_names
 from layerscope._compare.models.judge import Evidence, RowVerdict
+from layerscope._compare.models.padding import Padding
 from layerscope._compare.models.pairing import WeightPairs, is_inside
 from layerscope._compare.models.passes import (
     INPUT,
@@ -23,7 +24,8 @@ from layerscope._compare.models.passes import (
     Values,
     weight_gradient,
 )
-from layerscope._compare.models.runner import Arguments, ModelLayer, Runner
+from layerscope._compare.models.quantisation import Quantisation
+from layerscope._compare.models.runner import Arguments, ModelLayer, Runner, is_float
 from layerscope._compare.result import ArrayPair, Comparison, Divergence
 from layerscope._compare.tensors.chunks import MASKED_BELOW
 from layerscope._compare.tensors.engine import Row, compare_sources
@@ -32,6 +34,7 @@ from layerscope._errors import UnsupportedError, UsageError
 from layerscope._files.source import Array, MappingSource
 from layerscope._frameworks.identify import framework_of, is_a
 from layerscope._frameworks.name_matching import Rename
+from layerscope._util.text import counted
 
 Loss = Callable[[Any], Any]
 
@@ -56,18 +59,36 @@ def compare_models(
     ours = _runner(frameworks[0], target, "target", both_torch, backward)
     theirs = _runner(frameworks[1], reference, "reference", both_torch, backward)
     alignment = align(ours, theirs, _as_arguments(inputs), rename, by_name=both_torch)
+    trial, record, _ = alignment.reference
+    paddings = (Padding(trial, record, side.argument_names()) for side in (theirs, ours))
+    padding = next(paddings) or next(paddings)
     comparer = _ModelComparer(alignment, tolerance)
-    rows = list(comparer.forward_rows())
-    # Gradients start from the outputs, so those have to line up.
-    if backward and not any(row["status"] in _UNMATCHED for row in rows):
-        rows += comparer.backward_rows(loss_fn)
+    rows, masked = [], []
+    for row in comparer.rows(backward, loss_fn):
+        rows.append(row)
+        # Padding is left out only if it has to be, since the whole is the stricter check.
+        if padding and not row["passed"]:
+            alignment = Alignment(
+                alignment.target, alignment.reference, alignment.pairs, both_torch, padding
+            )
+            comparer = _ModelComparer(alignment, tolerance)
+            rows = list(comparer.rows(backward, loss_fn))
+            masked = [row["name"] for row in rows if row["masked"]]
+            break
 
     table = pd.DataFrame(rows, columns=list(dict.fromkeys(chain(_FIRST_COLUMNS, *rows))))
     failed = next((row for row in rows if not row["passed"]), None)
     first = Divergence(failed["name"], failed["layer"], None, failed["reason"]) if failed else None
     notes = list(dict.fromkeys([*ours.notes, *theirs.notes, *comparer.notes(rows)]))
+    if masked:
+        notes.append(f"masked out the padding, {padding}, in {counted(len(masked), 'tensor')}")
+    elif padding:
+        notes.append(f"compared the padding too, {padding}")
     sides = {"target": type(ours.model).__name__, "reference": type(theirs.model).__name__}
-    return Comparison(table, first, notes, arrays=comparer.arrays.get, **sides)
+    result = overview.ModelComparison(table, first, notes, arrays=comparer.arrays.get, **sides)
+    result.ranking = overview.ranking(rows, comparer.quantisation.formats)
+    result.end_to_end = overview.end_to_end(alignment, padding)
+    return result
 
 
 def _framework(model: Any, side: str) -> str:
@@ -131,6 +152,7 @@ class _ModelComparer:
         )
         self._blame = Blame(alignment, self._weights, self._precision.unit)
         self._values = {link.key: self._theirs.value(link.key) for link in self._links.values()}
+        self.quantisation = Quantisation(alignment, self._values, self._precision)
         # The gradients that each model is given where its backward pass is cut.
         self._our_seeds: Values = {}
         self._their_seeds: Values = {}
@@ -142,7 +164,21 @@ class _ModelComparer:
         self._wide_sums = cache(self._run_with_wide_sums)
         self.arrays: dict[str, ArrayPair] = {}
 
-    def forward_rows(self) -> Iterator[Row]:
+    def rows(self, backward: bool, loss_fn: Loss | None) -> Iterator[Row]:
+        """Yield the rows of the forward pass, and with ``backward`` those of the gradients."""
+        if backward and self.quantisation:
+            raise UnsupportedError(
+                "The gradients of a quantised model cannot be compared with a float one's. "
+                "Leave out backward=True."
+            )
+        for row in self._forward_rows():
+            # Gradients start from the outputs, so those have to line up.
+            backward &= row["status"] not in _UNMATCHED
+            yield row
+        if backward:
+            yield from self._backward_rows(loss_fn)
+
+    def _forward_rows(self) -> Iterator[Row]:
         """Yield a row for each linked tensor, and for each output that only one model has."""
         for key, link in self._links.items():
             if key.edge == INPUT:
@@ -152,6 +188,7 @@ class _ModelComparer:
             if row := self._row(key, link, maker, self._ours.value(key), self._values, dtypes):
                 if not row["passed"]:
                     row["layer"], row["reason"] = self._blame.forward(key, row["reason"])
+                    row["reason"] += self.quantisation.hint(maker.path)
                 yield row
         for record, linked, status, lacking in (
             (self._theirs, self._values, "missing", "target"),
@@ -161,9 +198,9 @@ class _ModelComparer:
                 if OUTPUT._replace(leaf=leaf) not in linked:
                     row = {"name": leaf, "layer": "", "kind": "activation", "call": 0, "worst": []}
                     reason = f"the {lacking} has no such output"
-                    yield row | {"passed": False, "status": status, "reason": reason}
+                    yield row | {"passed": False, "status": status, "reason": reason, "masked": 0}
 
-    def backward_rows(self, loss_fn: Loss | None) -> Iterator[Row]:
+    def _backward_rows(self, loss_fn: Loss | None) -> Iterator[Row]:
         """Yield a row for each gradient at a cut or a paired weight, from the last layer back."""
         target, reference = self._target.runner, self._reference.runner
         for name, (twin, _) in self._weights.copied.items():
@@ -202,10 +239,18 @@ class _ModelComparer:
     def notes(self, rows: list[Row]) -> list[str]:
         """Return what the user should know besides the rows."""
         notes = [*self._alignment.notes(), *self._weights.notes()]
-        notes += self._blame.unblamed_notes({row["layer"] for row in rows if not row["passed"]})
+        blamed = {row["layer"] for row in rows if not row["passed"]}
+        notes += self._blame.unblamed_notes(blamed) + self.quantisation.notes(blamed)
         if any(row["passed"] and row["reference_nans"] for row in rows):
             notes.append("the reference itself makes NaN, which leaves those values unchecked")
         return notes
+
+    def _unpadded(self, key: PassKey, array: Array) -> Array:
+        """Put zeros in the padding of a tensor that has the reference's layout."""
+        padded = self._alignment.padding(key)
+        if padded is None or padded.shape != array.shape:
+            return array
+        return np.where(padded, array.dtype.type(0), array)
 
     def _edge(self, key: PassKey) -> Edge:
         return self._ours.edges[key.edge]
@@ -236,7 +281,7 @@ class _ModelComparer:
         generator = np.random.default_rng(0)
         probes = {key: np.zeros_like(self._values[key]) for key in keys}
         seeds = {
-            key: np.asarray(generator.standard_normal(probe.shape), probe.dtype)
+            key: self._unpadded(key, generator.standard_normal(probe.shape).astype(probe.dtype))
             for key, probe in probes.items()
             if key.edge == OUTPUT
         }
@@ -258,7 +303,7 @@ class _ModelComparer:
     ) -> Row | None:
         """Measure and judge a tensor that ``layer`` made. Return None if it only handed it on."""
         ours = ours if link.layout is None else link.layout.to_reference(ours)
-        ours, theirs = _real(ours), _real(references[link.key])
+        ours, theirs = (_real(self._unpadded(link.key, a)) for a in (ours, references[link.key]))
         if key.kind in ("input", "activation_grad"):
             casts = (noise.rounded(theirs, name) for name in (dtypes[0], self._precision.name))
             if any(np.array_equal(ours, cast, equal_nan=True) for cast in casts):
@@ -273,22 +318,28 @@ class _ModelComparer:
         sources = MappingSource({name: ours}), MappingSource({name: theirs})
         row = dict(compare_sources(*sources, self._tolerance).table.iloc[0])
         row |= {"layer": layer.path, "kind": key.kind, "call": key.call}
+        padded = self._alignment.padding(link.key) if ours.shape == theirs.shape else None
+        row["masked"] = 0 if padded is None else int(np.count_nonzero(padded))
         row |= {"target_dtype": dtypes[0], "reference_dtype": dtypes[1]}
         if row["status"] == "identical":
             return row | {"excess": 0.0}
         if row["status"] == "misshapen" or self._tolerance:
             return row
-        verdict = self._judge(key, link, layer, ours, theirs)
+        if (verdict := self._judge(key, link, layer, ours, theirs)) is None:
+            return None
         failure = "non-finite" if row["non_finite_mismatches"] else "different"
         return row | verdict._asdict() | {"status": "close" if verdict.passed else failure}
 
     def _judge(
         self, key: PassKey, link: Link, layer: ModelLayer, ours: Array, theirs: Array
-    ) -> RowVerdict:
-        """Gather the evidence on a tensor that differs, and apply the pass rule to it."""
+    ) -> RowVerdict | None:
+        """Gather the evidence on a tensor that differs, and apply the pass rule to it.
+
+        Return None if it differs only because the layer was given quantised values.
+        """
 
         def sample(run: Values) -> Array:
-            found = _real(run.get(link.key, theirs))
+            found = _real(self._unpadded(link.key, run.get(link.key, theirs)))
             return found if found.shape == theirs.shape else theirs
 
         def with_wide_sums() -> Array:
@@ -297,6 +348,10 @@ class _ModelComparer:
             difference: Array = link.layout.to_reference(target[key]) - reference[link.key]
             return theirs + difference
 
+        if self.quantisation.covers(layer.path) and theirs.dtype.kind == "f":
+            terms = self._longest_sum(link.key)
+            plain = Evidence(ours, theirs, [], terms, lambda: theirs, "", list, None)
+            return self.quantisation.judge(link.key, layer.path, plain, sample)
         buffers = [] if key.is_gradient else self._rounded_buffers_in(layer.path)
         evidence = Evidence(
             ours,
@@ -373,8 +428,8 @@ class _ModelComparer:
         """Run the reference in the same pieces as the target, each from altered values."""
 
         def altered(key: PassKey, array: Array) -> Array:
-            floats = array.dtype.kind == "f"
-            return alter(array, self._theirs.dtype(key)) if alter and floats else array
+            dtype = self._theirs.dtype(key)
+            return alter(array, dtype) if alter and is_float(dtype) else array
 
         if backward:
             given, seeds = (

@@ -159,17 +159,19 @@ def _measure(evidence: Evidence, noise: Array) -> float:
 def _noise(evidence: Evidence, precision: Precision) -> Array:
     """Estimate each element's noise, so that a few huge values neither hide nor raise an alarm."""
     samples = evidence.noisy
-    noise = np.abs(_difference(evidence.reference, np.zeros(()))) * (precision.unit / 2)
+    noise = np.abs(difference(evidence.reference, np.zeros(()))) * (precision.unit / 2)
     for sample in samples:
-        noise = np.hypot(noise, _difference(sample, evidence.reference) / math.sqrt(len(samples)))
+        noise = np.hypot(noise, difference(sample, evidence.reference) / math.sqrt(len(samples)))
     noise *= math.sqrt(max(evidence.terms / _SHORT_SUM, 1))
+    # Rows of zeros, such as those of padding, say nothing of the usual level.
+    used = noise.any(axis=1) if noise.any() else slice(None)
     noise += max(precision.smallest, 1e-300)
     # So few samples can be small by chance, so no element gets less than its row and column do.
     columns = np.ones(())
     for _ in range(3):
         # Each round takes more of a huge column's weight out of the rows' levels.
         rows = (noise / np.maximum(columns / 4, 1.0)).mean(axis=1, keepdims=True)
-        rows = np.maximum(rows, np.median(rows) / 2)
+        rows = np.maximum(rows, np.median(rows[used]) / 2)
         columns = np.maximum((noise / rows).mean(axis=0, keepdims=True), 1.0)
     return np.asarray(np.maximum(noise, rows * columns))
 
@@ -181,7 +183,7 @@ def _excess(values: Array, centre: Array, noise: Array) -> float:
     It is the worst of the whole, each row, each column and each element. Small groups scatter
     more by chance, so they are allowed more.
     """
-    squares = np.square(_difference(values, centre) / noise)
+    squares = np.square(difference(values, centre) / noise)
     height, width = squares.shape
     return max(
         math.sqrt(squares.mean()) / (1 + 4 / math.pow(squares.size, 0.75)),
@@ -191,9 +193,9 @@ def _excess(values: Array, centre: Array, noise: Array) -> float:
     )
 
 
-def _difference(first: Array, second: Array) -> Array:
+def difference(first: Array, second: Array) -> Array:
     """Return the finite differences as a matrix, whose rows are tokens or feature maps."""
-    difference = np.atleast_2d(np.subtract(first, second, dtype=np.float64))
-    difference[~np.isfinite(difference)] = 0.0
-    shape = difference.shape
-    return difference.reshape(-1, math.prod(shape[2:]) if len(shape) > 3 else shape[-1])
+    found = np.atleast_2d(np.subtract(first, second, dtype=np.float64))
+    found[~np.isfinite(found)] = 0.0
+    shape = found.shape
+    return found.reshape(-1, math.prod(shape[2:]) if len(shape) > 3 else shape[-1])

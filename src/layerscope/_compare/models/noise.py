@@ -11,7 +11,7 @@ from layerscope._compare.models.runner import is_float
 from layerscope._files.source import Array
 
 # Values from here down are attention masks, which are exact in every format.
-_MASK = -1e9
+MASK = -1e9
 # Narrow formats mostly add up in fp32. Wide ones add up in themselves, in any order, so their
 # rounding error counts this many times.
 _ROOM_FOR_SUMS = 4
@@ -97,5 +97,5 @@ class Disturbance:
         draws = np.roll(self._pattern, self._generator.integers(_PATTERN))[: array.size]
         result = np.resize((1 + size * draws).astype(array.dtype), array.shape)
         result *= array
-        np.copyto(result, array, where=(array == 1) | (array <= _MASK))
+        np.copyto(result, array, where=(array == 1) | (array <= MASK))
         return result

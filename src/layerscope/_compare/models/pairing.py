@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope._compare.models import layouts, noise
+from layerscope._compare.models.formats import QuantisedWeight
 from layerscope._compare.models.layouts import AxisLayout, Shape
 from layerscope._compare.models.runner import ModelLayer, Runner, is_float
 from layerscope._files.source import Array
@@ -166,6 +167,26 @@ class WeightPairs:
         if was_cast and not np.array_equal(ours, layout.to_target(theirs), equal_nan=True):
             self.rounded_buffers[name] = twin
         return None
+
+
+def float_twin(
+    weight: QuantisedWeight, target: Runner, reference: Runner, pairs: LayerPairs
+) -> tuple[str, Shape] | None:
+    """Return the reference's name for a quantised weight, and the order of axes that aligns it."""
+    if (path := pairs.layers.get(weight.layer)) is None:
+        return None
+    found = [
+        name
+        for name, other in reference.weights.items()
+        if _role(other.own_name) == _role(weight.own_name) and len(other.tensor.shape) > 1
+        # A fused float layer, such as `ConvReLU2d`, has the weight in its first child.
+        if {path, f"{path}.0"} & set(other.layers) and is_float(reference.weight_dtype(name))
+    ]
+    if not found:
+        return None
+    other = reference.weights[found[0]]
+    is_table = "embedding" in weight.own_name or "embedding" in other.own_name
+    return found[0], _usual_axes(target, reference, len(other.tensor.shape), is_table)
 
 
 def _pair_paths(

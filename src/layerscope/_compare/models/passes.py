@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from layerscope._compare.models.formats import Grid
 from layerscope._compare.models.runner import Arguments, ModelLayer, Runner, is_float, widened
 from layerscope._files.source import Array
 
@@ -70,6 +71,7 @@ class Edge(NamedTuple):
         values: Each tensor by its suffix, with narrow floats widened.
         dtypes: The dtype that each had in the model.
         distinct: The suffixes, without those at which an earlier tensor is passed again.
+        grids: The values that each quantised tensor can hold.
     """
 
     layer: ModelLayer
@@ -78,6 +80,7 @@ class Edge(NamedTuple):
     values: dict[str, Array]
     dtypes: dict[str, str]
     distinct: list[str]
+    grids: dict[str, Grid]
 
 
 # Is given each edge as it is crossed, and returns new values for its tensors, by suffix.
@@ -116,12 +119,14 @@ class Trial(NamedTuple):
         all_dtypes: Whether integers and booleans count between layers too. Frameworks disagree on
             how indices and masks look, so across them these count only in the model's results.
         random_states: The state to give the random generator at each edge, for equal dropout.
+        substitutes: Values that stand in for some of the weights.
     """
 
     runner: Runner
     inputs: Arguments
     all_dtypes: bool
     random_states: Mapping[PassKey, Any] = MappingProxyType({})
+    substitutes: Mapping[str, Array] = MappingProxyType({})
 
     def forward(
         self, steer: Steer | None = None, alter: Alter | None = None, exact: Collection[str] = ()
@@ -150,7 +155,8 @@ class Trial(NamedTuple):
             if not values or len(values) < len(leaves):
                 return {}
             dtypes = {leaf: tensors.dtype_name(tensor) for leaf, tensor in leaves.items()}
-            edge = record.edges[key] = Edge(*layers, values, dtypes, _distinct(leaves))
+            grids = {leaf: grid for leaf in leaves if (grid := runner.grid(leaves[leaf]))}
+            edge = record.edges[key] = Edge(*layers, values, dtypes, _distinct(leaves), grids)
             new = steer(key, edge) if steer else {}
             return {
                 leaf: tensors.like(tensors.make(new[leaf]), leaves[leaf])
@@ -255,7 +261,8 @@ class Trial(NamedTuple):
             return dict(zip(keys, map(widened, tensors.gradients(objective, arrays)), strict=True))
 
     def _weight(self, name: str, alter: Alter | None) -> Array:
-        values = self.runner.weight_values(name)
+        values = self.substitutes.get(name)
+        values = self.runner.weight_values(name) if values is None else values
         return alter(values, self.runner.weight_dtype(name)) if alter else values
 
     def _altered_weights(self, alter: Alter | None, but: Collection[str]) -> dict[str, Any]:
@@ -263,7 +270,8 @@ class Trial(NamedTuple):
         return {
             name: tensors.like(tensors.make(self._weight(name, alter)), weight.tensor)
             for name, weight in runner.weights.items()
-            if alter and name not in but and is_float(runner.weight_dtype(name))
+            if (alter or name in self.substitutes) and name not in but
+            if is_float(runner.weight_dtype(name))
         }
 
     def _run(self, visit: "_Visit", weights: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ A `TensorOps` module handles its tensors, and a `Runner` runs one model. The opt
 `Runner` make the comparison sharper where a framework allows them. Only PyTorch has them today.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from layerscope._compare.models.formats import Grid, QuantisedWeight
 from layerscope._files.source import Array
 from layerscope._record import lifetime
 
@@ -110,6 +112,7 @@ class Runner(ABC):
         model: The user's model.
         layers: Its layers by name. A layer that is not listed at first is added when it runs.
         weights: Its parameters and buffers by name.
+        quantised: Its quantised weights, which are not among ``weights``.
         compute_dtypes: Formats that it has computed in without showing them, as under autocast.
         notes: What the user should know about how it was run.
     """
@@ -124,6 +127,7 @@ class Runner(ABC):
         self.model = model
         self.layers = {"": ModelLayer("", type(model).__name__)}
         self.weights: dict[str, ModelWeight] = {}
+        self.quantised: list[QuantisedWeight] = []
         self.compute_dtypes: set[str] = set()
         self.notes: list[str] = []
 
@@ -139,6 +143,10 @@ class Runner(ABC):
         """Return a copy of the inputs in this framework's tensors."""
         converted: Arguments = map_arrays(arguments, self.tensors.make)
         return converted
+
+    def argument_names(self) -> list[str]:
+        """Return the names of the model's positional arguments."""
+        return parameter_names(self.model)
 
     def weight_values(self, name: str) -> Array:
         """Return a weight's values, which the caller must not change."""
@@ -164,6 +172,10 @@ class Runner(ABC):
         """Tell whether a tensor, such as a mask, is known to need no gradient."""
         return False
 
+    def grid(self, tensor: Any) -> Grid | None:
+        """Return the values that a tensor can hold, if it is quantised with a fixed scale."""
+        return None
+
     def random_state(self) -> Any:
         """Return the random generator's state, from which the other model can draw its dropout."""
         return None
@@ -184,6 +196,14 @@ def epsilon_setting(layer: Any) -> dict[str, float]:
     """Return a Keras or Flax layer's one setting that means the same in every framework."""
     epsilon = getattr(layer, "epsilon", None)
     return {"epsilon": epsilon} if isinstance(epsilon, float) else {}
+
+
+def parameter_names(function: Any) -> list[str]:
+    """Return the names of a function's parameters, or none if it has no signature."""
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return []
 
 
 def is_float(dtype_name: str) -> bool:

@@ -52,6 +52,7 @@ def _document(comparison: Comparison, draw_passed: bool, draw_failed: bool) -> t
         facts.insert(0, ("First divergence", str(comparison.first_divergence)))
         if passing := summary["passing_tolerance"]:
             facts.append(("Tolerance", f"All would pass with {passing}"))
+    facts += comparison._facts()
     facts += [("Note", note) for note in comparison.notes]
     if len(rows) > MOST_ROWS:
         cut = f"The table has {MOST_ROWS:,} of {len(rows):,} tensors. --json gives all."

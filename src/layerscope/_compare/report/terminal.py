@@ -90,6 +90,7 @@ class ComparisonView:
             yield from comparison._setting_blocks()
             if len(comparison.table):
                 yield from self._table()
+            yield from (f"{label}: {text}" for label, text in comparison._facts())
             yield from (Styled(f"Note: {note}") for note in comparison.notes)
         if comparison.first_divergence is not None:
             yield f"First divergence: {comparison.first_divergence}"

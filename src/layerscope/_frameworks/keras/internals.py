@@ -275,3 +275,9 @@ def keep_state(model: Any, state: Any) -> None:
     parts = "trainable", "non_trainable", "optimizer", "metrics"
     model._jax_state = {f"{part}_variables": s for part, s in zip(parts, state, strict=True)}
     sync_state(model)
+
+
+def quantised_weight(layer: Any) -> Any:
+    """Return Keras's view of a layer's codes and scales, or None if this version has none."""
+    method = find("keras.layers:Layer._quantized_weight")
+    return None if method is None else layer._quantized_weight()

@@ -1,6 +1,6 @@
 """Runs a Keras model, on any backend, for a comparison."""
 
-import inspect
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from layerscope._compare.models.formats import Format, QuantisedWeight, integers
 from layerscope._compare.models.runner import (
     Arguments,
     LayerListener,
@@ -18,6 +19,7 @@ from layerscope._compare.models.runner import (
     Runner,
     epsilon_setting,
     is_float,
+    parameter_names,
 )
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.keras import internals
@@ -70,6 +72,12 @@ class KerasRunner(Runner):
             )
             for slot in slots
         }
+        layers = self._structure.layers.values()
+        self.quantised = [_quantised(e.path, e.layer) for e in layers if _is_quantised(e.layer)]
+
+    def argument_names(self) -> list[str]:
+        inputs = getattr(self.model, "inputs", None)
+        return [one.name for one in inputs] if inputs else parameter_names(self.model.call)
 
     def run(self, arguments: Arguments, weights: Mapping[str, Any], listener: LayerListener) -> Any:
         with ExitStack() as stack:
@@ -83,7 +91,8 @@ class KerasRunner(Runner):
                     fused = None
                 if fused is not None:
                     stack.enter_context(_without_activation(layer))
-                patches.wrap(layer, "call", partial(self._call, listener, called, fused))
+                method = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
+                patches.wrap(layer, method, partial(self._call, listener, called, fused))
             # Updates of statistics and seeds stay in the scope.
             swapped = [(self._variables[name], tensor) for name, tensor in weights.items()]
             stack.enter_context(keras.StatelessScope(swapped))
@@ -117,12 +126,40 @@ class KerasRunner(Runner):
 
     def _packed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Pack several inputs into the one list or dict that most Keras models take."""
-        names = list(inspect.signature(self.model.call).parameters)
+        names = parameter_names(self.model.call)
         if set(names[1:]) - {"training", "mask", "kwargs"} or names == ["args", "kwargs"]:
             return args, kwargs
         if len(args) > 1:
             return (list(args),), kwargs
         return (args, kwargs) if args or names[0] in kwargs else ((kwargs,), {})
+
+
+def _is_quantised(layer: Any) -> bool:
+    # A parent shares its children's policy, but has no scale of its own.
+    scales = ("kernel_scale", "embeddings_scale")
+    return bool(getattr(layer, "quantization_mode", None)) and any(
+        hasattr(layer, s) for s in scales
+    )
+
+
+def _quantised(path: str, layer: Any) -> QuantisedWeight:
+    """Describe the kernel or the table of a quantised layer."""
+    name = "kernel" if hasattr(layer, "kernel_scale") else "embeddings"
+    if (view := internals.quantised_weight(layer)) is None:
+        return QuantisedWeight(path, name, Format(layer.quantization_mode, 0, 0), (), None)
+    lowest, highest = view.scheme.code_range
+    found = integers(math.ceil(math.log2(highest - lowest + 1)))
+    if getattr(layer, "inputs_quantizer", None):
+        # An einsum's inputs may share their scale over several axes.
+        found = found._replace(input_step=integers(8).step, per_token=len(view.shape) == 2)
+    block: tuple[int, ...] = ()
+    is_matrix = len(view.shape) == 2 and view.permutation is None and view.axis is not None
+    if is_matrix and layer.quantization_mode in ("int8", "int4"):
+        length = view.scheme.group_size or 0
+        block = (1, length) if view.axis % 2 else (length, 1)
+    return QuantisedWeight(
+        path, name, found, block, lambda: keras.ops.convert_to_numpy(view.dequantize("float32"))
+    )
 
 
 @contextmanager

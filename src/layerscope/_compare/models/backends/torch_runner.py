@@ -14,18 +14,22 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from layerscope._compare.models.backends import torch_tensors
+from layerscope._compare.models.backends.torch_formats import quantised_weights
+from layerscope._compare.models.formats import Grid
 from layerscope._compare.models.runner import (
     Arguments,
     LayerListener,
     ModelLayer,
     ModelWeight,
     Runner,
+    parameter_names,
     widened,
 )
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._files.source import Array
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.memory import is_dense
+from layerscope._frameworks.torch.quantised import quantised
 from layerscope._frameworks.torch.restoring import stored_index
 from layerscope._frameworks.torch.rng_autocast import RandomState, accelerators_of, autocast_state
 from layerscope._frameworks.torch.structure import Layer, Structure
@@ -67,11 +71,15 @@ class TorchRunner(Runner):
             layer.path: _describe(layer, evaluate) for layer in structure.layers.values()
         }
         for slot in (*structure.parameters.values(), *structure.buffers.values()):
-            if slot.tensor is not None and torch_tensors.is_plain(slot.tensor):
+            if slot.tensor is None or quantised(slot.tensor, slot.layers[0].module):
+                continue
+            if torch_tensors.is_plain(slot.tensor):
                 name, paths = slot.names[0], tuple({layer.path: 0 for layer in slot.layers})
                 trainable = isinstance(slot.tensor, nn.Parameter)
                 own_name = name.removeprefix(f"{paths[0]}.")
                 self.weights[name] = ModelWeight(paths, own_name, slot.tensor, trainable)
+        for path, module in self._modules.items():
+            self.quantised += quantised_weights(path, module)
         kinds = {layer.type for layer in structure.layers.values() if layer.module.training}
         if evaluate and any("Dropout" in kind or "BatchNorm" in kind for kind in kinds):
             self.notes.append(f"the {side} ran in evaluation mode")
@@ -96,7 +104,8 @@ class TorchRunner(Runner):
                     tables.append(vars(module))
                 for table in tables:
                     for key, tensor in table.items():
-                        if isinstance(tensor, Tensor):
+                        # A copy of quantised codes would lose their scales.
+                        if isinstance(tensor, Tensor) and not quantised(tensor):
                             originals[id(tensor)] = tensor
                             self._holders[id(tensor)].append((table, key))
             for tensor in originals.values():
@@ -107,7 +116,8 @@ class TorchRunner(Runner):
 
     def own_arguments(self, arguments: Arguments) -> Arguments:
         """Return a deep copy of the inputs, on the model's device and in its dtype."""
-        floats = (w.tensor for w in self.weights.values() if w.tensor.is_floating_point())
+        held = (*(weight.tensor for weight in self.weights.values()), *self.model.parameters())
+        floats = (tensor for tensor in held if tensor.is_floating_point())
         like = next((weight for weight in floats if weight.itemsize > 1), None)
         converted: Arguments = map_leaves(arguments, _as_tensor)
         copies: dict[int, Any] = {}
@@ -143,7 +153,7 @@ class TorchRunner(Runner):
             return self.model(*arguments[0], **arguments[1])
 
     def overwrite(self, tensor: Tensor, values: Array) -> bool:
-        if tensor.is_inference():
+        if tensor.is_inference() or tensor.is_quantized:
             return False
         with internals.unseen_by_modes():
             # Writing through `data` leaves autograd's version counter alone.
@@ -157,6 +167,15 @@ class TorchRunner(Runner):
 
     def is_constant(self, tensor: Tensor) -> bool:
         return not tensor.requires_grad
+
+    def argument_names(self) -> list[str]:
+        return parameter_names(self.model.forward)
+
+    def grid(self, tensor: Tensor) -> Grid | None:
+        if not tensor.is_quantized:
+            return None
+        codes, step, zero = torch.iinfo(tensor.dtype), tensor.q_scale(), tensor.q_zero_point()
+        return Grid(step, (codes.min - zero) * step, (codes.max - zero) * step)
 
     def random_state(self) -> dict[str, Array]:
         return RandomState.now(True, self._devices).arrays(self._devices)

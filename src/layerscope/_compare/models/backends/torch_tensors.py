@@ -10,6 +10,7 @@ from torch import Tensor
 from layerscope._files.source import Array
 from layerscope._frameworks.torch import internals, memory
 from layerscope._frameworks.torch.arrays import to_array
+from layerscope._frameworks.torch.packed_layers import has_channel_scales
 from layerscope._frameworks.torch.trees import map_tensors, tensor_leaves
 
 dtype_name = memory.dtype_name
@@ -21,7 +22,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def leaves(value: Any) -> Iterator[tuple[str, Tensor]]:
-    return ((suffix, tensor) for suffix, tensor in tensor_leaves(value) if is_plain(tensor))
+    return ((suffix, tensor) for suffix, tensor in tensor_leaves(value) if _is_compared(tensor))
+
+
+def _is_compared(tensor: Tensor) -> bool:
+    return is_plain(tensor) or (tensor.is_quantized and not has_channel_scales(tensor))
 
 
 def replace(value: Any, new: Mapping[int, Any]) -> Any:
@@ -55,6 +60,9 @@ class _Like(torch.autograd.Function):
 
 
 def like(tensor: Tensor, model: Tensor) -> Any:
+    if model.is_quantized:
+        scale, zero = model.q_scale(), model.q_zero_point()
+        return torch.quantize_per_tensor(tensor.float().to(model.device), scale, zero, model.dtype)
     return _Like.apply(tensor, model.detach())  # type: ignore[no-untyped-call]
 
 
