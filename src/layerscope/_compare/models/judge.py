@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope._compare.models.noise import Precision
+from layerscope._compare.tensors.chunks import MASKED_BELOW
 from layerscope._files.source import Array
 
 _MARGIN = 4.0
@@ -159,11 +160,13 @@ def _measure(evidence: Evidence, noise: Array) -> float:
 def _noise(evidence: Evidence, precision: Precision) -> Array:
     """Estimate each element's noise, so that a few huge values neither hide nor raise an alarm."""
     samples = evidence.noisy
-    noise = np.abs(difference(evidence.reference, np.zeros(()))) * (precision.unit / 2)
+    reference = difference(evidence.reference, np.zeros(()))
+    noise = np.abs(reference) * (precision.unit / 2)
     for sample in samples:
         noise = np.hypot(noise, difference(sample, evidence.reference) / math.sqrt(len(samples)))
     noise *= math.sqrt(max(evidence.terms / _SHORT_SUM, 1))
-    # Rows of zeros, such as those of padding, say nothing of the usual level.
+    # Neither masked scores nor rows of zeros, such as padding, say anything of the usual level.
+    own, noise = noise, np.where(reference <= MASKED_BELOW, 0.0, noise)
     used = noise.any(axis=1) if noise.any() else slice(None)
     noise += max(precision.smallest, 1e-300)
     # So few samples can be small by chance, so no element gets less than its row and column do.
@@ -173,7 +176,7 @@ def _noise(evidence: Evidence, precision: Precision) -> Array:
         rows = (noise / np.maximum(columns / 4, 1.0)).mean(axis=1, keepdims=True)
         rows = np.maximum(rows, np.median(rows[used]) / 2)
         columns = np.maximum((noise / rows).mean(axis=0, keepdims=True), 1.0)
-    return np.asarray(np.maximum(noise, rows * columns))
+    return np.asarray(np.maximum(np.maximum(own, noise), rows * columns))
 
 
 @np.errstate(all="ignore")

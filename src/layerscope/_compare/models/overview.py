@@ -45,8 +45,8 @@ def ranking(rows: list[Row], formats: Mapping[str, str]) -> pd.DataFrame:
             path = row["layer"]
             empty = {"layer": path, "error": 0.0, "passed": True, "format": formats.get(path, "")}
             entry = layers.setdefault(path, empty)
-            error = row.get("rel_l2", math.nan)
-            is_lost = pd.isna(error) or row["status"] == "non-finite"
+            error: float = row.get("rel_l2", math.nan)
+            is_lost: bool = pd.isna(error) or row["status"] == "non-finite"
             entry["error"] = max(entry["error"], math.inf if is_lost else error)
             entry["passed"] &= bool(row["passed"])
     ranked = sorted(layers.values(), key=lambda entry: -entry["error"])

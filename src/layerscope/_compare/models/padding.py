@@ -142,9 +142,10 @@ class Padding:
     def _run(self, change: Callable[[str, Array], Array]) -> PassRecord | None:
         """Run the reference on changed inputs. Return None if it refuses them."""
         trial = self._trial._replace(inputs=_map_named(self._trial.inputs, self._names, change))
+        refusals: tuple[type[Exception], ...] = (*trial.runner.shape_errors, IndexError)
         try:
             return trial.forward()
-        except (*trial.runner.shape_errors, IndexError):
+        except refusals:
             return None
 
     def _moved(self, key: PassKey, run: PassRecord | None) -> Array | None:
