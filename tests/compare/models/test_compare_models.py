@@ -394,7 +394,8 @@ def test_rounded_rotary_frequencies_are_named_once_positions_are_long():
     assert near.passed and "model.rotary_emb.inv_freq" in near.notes[0]
     assert "Largest error: " in repr(near)
     result = compare_models(target, model, far)
-    assert (blamed(result), result.notes) == ("model.rotary_emb", ())
+    assert blamed(result) == "model.rotary_emb"
+    assert all(note.startswith("masked out") for note in result.notes)
     assert "casting the buffers 'model.rotary_emb.inv_freq'" in result.first_divergence.reason
     target.model.rotary_emb = copy.deepcopy(model.model.rotary_emb)
     result = compare_models(target, model, far)

@@ -67,6 +67,8 @@ class Padding:
         """Tell whether a tensor's rows may be a choice of tokens, as an expert's are."""
         shape = self._record.value(key).shape
         is_list = len(shape) == 2 and all(shape[0] != len(mask) for mask in self._masks.values())
+        # One row of integers is the positions that all examples share.
+        is_list = is_list and (shape[0] > 1 or self._record.value(key).dtype.kind == "f")
         return is_list and key.edge != OUTPUT and self.at(key) is None
 
     def _locate(self, key: PassKey) -> Array | None:
