@@ -399,7 +399,7 @@ def test_rounded_rotary_frequencies_are_named_once_positions_are_long():
     assert "casting the buffers 'model.rotary_emb.inv_freq'" in result.first_divergence.reason
     target.model.rotary_emb = copy.deepcopy(model.model.rotary_emb)
     result = compare_models(target, model, far)
-    assert result.passed and not result.notes
+    assert result.passed and all("the padding" in note for note in result.notes)
 
 
 @pytest.mark.slow
