@@ -53,7 +53,11 @@ def train(
     ] = None,
     cs_ip: Annotated[Text, _flag("cs_ip", "IP", "Refused: needs Cerebras hardware.")] = None,
     execution_strategy: Annotated[
-        Text, _flag("execution_strategy", "NAME", "Refused: needs Cerebras hardware.")
+        Text, _flag("execution_strategy", "NAME", "pipeline or weight_streaming.")
+    ] = None,
+    pipeline_stages: Annotated[Text, _flag("pipeline_stages", "N", "Stages of a pipeline.")] = None,
+    micro_batches: Annotated[
+        Text, _flag("micro_batches", "N", "Pieces of a batch in a pipeline.")
     ] = None,
     pairs: Annotated[
         list[str] | None, _flag("set", "SECTION.KEY=VALUE", "Any other value. May be repeated.")

@@ -20,6 +20,7 @@ With TensorFlow:
 - ``_built_model``: the user's model, with a name for each variable.
 - ``_trainer``, ``_inference``: a training step; evaluation and prediction.
 - ``_replicas``: several devices and workers.
+- ``_strategies``: the execution strategies, ``pipeline`` and ``weight_streaming``.
 - ``_randomness``: random state that a checkpoint can hold.
 - ``_internals``: the private names of TensorFlow and Keras that the runner uses.
 """

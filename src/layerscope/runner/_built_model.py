@@ -52,8 +52,14 @@ class BuiltModel:
         randomness: The random state that is outside the layers.
     """
 
-    def __init__(self, construct: Callable[[], Model], seed: int, strategy: Any) -> None:
-        self._seed, self.strategy = seed, strategy
+    def __init__(
+        self,
+        construct: Callable[[], Model],
+        seed: int,
+        strategy: Any,
+        create_variable: Callable[..., Any] = lambda create, **arguments: create(**arguments),
+    ) -> None:
+        self._seed, self.strategy, self._create_variable = seed, strategy, create_variable
         self._names: dict[str, int] = defaultdict(int)
         self.randomness = ModelRandomness(seed)
         seed_everything(seed)
@@ -171,6 +177,7 @@ class BuiltModel:
         """
         with (
             self.strategy.scope(),
+            tf.variable_creator_scope(self._create_variable),
             internals.keras_globals(object_name_uids=self._names),
             self.randomness.active(),
         ):

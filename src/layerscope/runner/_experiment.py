@@ -29,11 +29,13 @@ from layerscope.runner._built_model import BuiltModel
 from layerscope.runner._checkpoints import SEED, STEP, Checkpoint
 from layerscope.runner._inference import Inference, first_batch
 from layerscope.runner._internals import has_repeat
-from layerscope.runner._model import EVAL, PREDICT, TRAIN, Mode
+from layerscope.runner._model import EVAL, PREDICT, TRAIN, Mode, Model
 from layerscope.runner._model_dir import ModelDir, Result
 from layerscope.runner._randomness import isolated_global_state, seed_everything
-from layerscope.runner._replicas import all_gather, choose_strategy
-from layerscope.runner._settings import ExperimentSettings, WorkerRole, typed_params
+from layerscope.runner._replicas import all_gather
+from layerscope.runner._settings import ExperimentSettings, WorkerRole, running_under, typed_params
+from layerscope.runner._strategies.building import ModelBuilder, Prepared
+from layerscope.runner._strategies.trainer import PlacedTrainer
 from layerscope.runner._trainer import Trainer
 from layerscope.runner._user_code import UserCode
 
@@ -60,10 +62,13 @@ class Experiment:
         """Run the mode that the runconfig names, and return the result."""
         config = self._config
         # A multi-worker strategy must be created before TensorFlow has run any operation.
-        strategy = choose_strategy(self._role) if config.trains else None
+        # So must the logical devices of an execution strategy.
+        self._builder = ModelBuilder(config, self._role, self._folder.warn)
+        strategy = self._builder.replica_strategy() if config.trains else None
         with (
             isolated_global_state(deterministic=config.tf_random_seed is not None),
             _own_global_step(),
+            running_under(config.execution_strategy),
         ):
             if config.trains:
                 self._train(strategy)
@@ -78,10 +83,13 @@ class Experiment:
         choices = self._config.tf_random_seed, stored, secrets.randbits(31)
         return next(seed for seed in choices if seed is not None)
 
-    def _build_model(self, strategy: Any) -> BuiltModel:
+    def _build_model(self, strategy: Any, mode: Mode) -> Prepared:
         # Each instance gets a copy, since a model may change its params.
-        construct = partial(self._code.construct, typed_params(self._settings.params))
-        return BuiltModel(construct, self._seed, strategy)
+        def construct() -> Model:
+            return self._code.construct(typed_params(self._settings.params))
+
+        instance = partial(BuiltModel, construct, self._seed, strategy)
+        return self._builder.prepare(instance, partial(self._dataset, mode=mode), mode)
 
     def _dataset(self, network: BuiltModel, mode: Mode) -> Any:
         seed_everything(self._seed)
@@ -94,9 +102,9 @@ class Experiment:
 
         With an instance of its own, it cannot disturb the training's state.
         """
-        network = self._build_model(tf.distribute.get_strategy())
+        network, placement, _ = self._build_model(tf.distribute.get_strategy(), mode)
         steps = self._config.eval_steps if mode == EVAL else self._config.predict_steps
-        return Inference(network, self._dataset(network, mode), mode, steps or None)
+        return Inference(network, self._dataset(network, mode), mode, steps or None, placement)
 
     def _evaluate(self, inference: Inference, step: int) -> None:
         metrics = inference.evaluate()
@@ -164,8 +172,13 @@ class Experiment:
                 f"The workers find different checkpoints. Let all share {folder.path}."
             )
         self._seed = all_gather(strategy, self._choose_seed(checkpoint))[0]
-        network = self._build_model(strategy)
-        trainer = Trainer(network, first_batch(self._dataset(network, TRAIN), TRAIN), folder.warn)
+        network, placement, micro_batches = self._build_model(strategy, TRAIN)
+        batch = first_batch(self._dataset(network, TRAIN), TRAIN)
+        if placement:
+            trainer: Trainer = PlacedTrainer(network, batch, folder.warn, placement, micro_batches)
+            folder.info(placement.describe(network))
+        else:
+            trainer = Trainer(network, batch, folder.warn)
         inference = self._inference(EVAL) if config.evaluates and self._role.is_chief else None
         if checkpoint:
             checkpoints.restore(checkpoint, trainer.state, whole=True)

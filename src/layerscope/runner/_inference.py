@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from layerscope._errors import UnsupportedError, UsageError
 from layerscope.runner._built_model import BuiltModel, split_batch
 from layerscope.runner._model import EVAL, Mode, Model
 from layerscope.runner._replicas import batch_size_of
+from layerscope.runner._strategies.placement import Placement
 
 
 def first_batch(dataset: Any, mode: str) -> Any:
@@ -25,7 +27,14 @@ def first_batch(dataset: Any, mode: str) -> Any:
 class Inference:
     """A model and a dataset, ready to be evaluated or to predict as often as needed."""
 
-    def __init__(self, network: BuiltModel, dataset: Any, mode: Mode, steps: int | None) -> None:
+    def __init__(
+        self,
+        network: BuiltModel,
+        dataset: Any,
+        mode: Mode,
+        steps: int | None,
+        placement: Placement | None,
+    ) -> None:
         if steps is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise UsageError(f"The {mode} input never ends. Set runconfig.{mode}_steps.")
         self.network, self._mode = network, mode
@@ -37,7 +46,8 @@ class Inference:
                 network.model, network.forward(features, mode), features, labels
             )
         self._first_state = [(state, state.numpy()) for state in network.random_state.values()]
-        self._step = tf.function(self._run, input_signature=[dataset.element_spec], autograph=False)
+        run = partial(placement.infer, network, self._run) if placement else self._run
+        self._step = tf.function(run, input_signature=[dataset.element_spec], autograph=False)
 
     def outputs(self) -> Iterator[Any]:
         """Yield the model's outputs for each batch."""

@@ -40,6 +40,9 @@ _LAYER_SEEDS = Feature(
     "_seed_generators",
     sample=lambda: keras.Layer(name="layerscope"),
 )
+_ADDED_LOSSES = Feature(
+    "Keras", "micro-batches", "_losses", sample=lambda: keras.Layer(name="layerscope")
+)
 _GENERATOR = Feature(
     "TensorFlow", "resuming its global generator exactly", f"{_RANDOM_OPS}:global_generator"
 )
@@ -162,6 +165,13 @@ def has_repeat(dataset: Any) -> bool:
 def seed_generators(layer: Any) -> list[Any]:
     """Return the seed generators that a Keras layer owns."""
     return list(getattr(layer, "_seed_generators", ()))  # A tf.Module has none.
+
+
+def added_losses(layer: Any) -> list[Any]:
+    """Return the list in which a Keras layer keeps what ``add_loss`` was given in this pass."""
+    _ADDED_LOSSES.require()
+    losses: list[Any] = layer._losses
+    return losses
 
 
 def skip_gradient_all_reduce(optimizer: Any, replicas: int) -> None:

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import tensorflow as tf
@@ -54,6 +54,21 @@ class _MultiWorkerStrategy(_OverridableReplicaCount, tf.distribute.MultiWorkerMi
     """The strategy for the workers of ``TF_CONFIG``."""
 
 
+# The logical CPUs that `split_cpu` has made. They are for an execution strategy, not for replicas.
+_own_cpus: list[Any] = []
+
+
+def split_cpu(count: int) -> None:
+    """Split the CPU into logical devices, unless there are GPUs or the devices are settled."""
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if tf.config.get_visible_devices("GPU") or tf.config.get_logical_device_configuration(cpu):
+        return
+    parts = [tf.config.LogicalDeviceConfiguration()] * count
+    with suppress(RuntimeError):  # TensorFlow has already started.
+        tf.config.set_logical_device_configuration(cpu, parts)
+        _own_cpus.extend(parts)
+
+
 # A second strategy in one process would number its collective operations as the first did.
 @functools.cache
 def choose_strategy(place: WorkerRole) -> Any:
@@ -67,7 +82,8 @@ def choose_strategy(place: WorkerRole) -> Any:
                 "before the training starts, as at the top of the model's module."
             ) from error
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-    return _MirroredStrategy(devices) if len(devices) > 1 else tf.distribute.get_strategy()
+    is_several = len(devices) > 1 and not _own_cpus
+    return _MirroredStrategy(devices) if is_several else tf.distribute.get_strategy()
 
 
 def all_gather(strategy: Any, number: int) -> list[int]:

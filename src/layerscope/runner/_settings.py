@@ -8,7 +8,9 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,7 +30,9 @@ from layerscope._record.options import parse_options
 from layerscope._util import config as configs
 
 MODES = ("train", "eval", "eval_all", "train_and_eval", "predict")
-CEREBRAS_STRATEGIES = ("pipeline", "weight_streaming")
+PIPELINE, WEIGHT_STREAMING = STRATEGIES = ("pipeline", "weight_streaming")
+# The execution strategy of the experiment that is running.
+current_strategy = ContextVar[str | None]("current_strategy", default=None)
 _SECTIONS = ("train_input", "eval_input", "predict_input", "model", "optimizer", "runconfig")
 _MOST_HPARAMS = 300
 _RECORDING = "recording"
@@ -83,9 +87,9 @@ class RunConfig(BaseModel):
     warm_start_exclude: configs.Patterns | None = None
     warm_start_rename: dict[str, str] | None = None
     cs_ip: str | None = None
-    execution_strategy: Annotated[str, configs.one_of("strategy", CEREBRAS_STRATEGIES)] | None = (
-        None
-    )
+    execution_strategy: Annotated[str, configs.one_of("strategy", STRATEGIES)] | None = None
+    pipeline_stages: configs.Count | None = None
+    micro_batches: configs.Count | None = None
 
     @property
     def trains(self) -> bool:
@@ -158,8 +162,8 @@ def check_runconfig(section: Mapping[str, Any]) -> RunConfig:
     is close to a known key is refused as a typo.
     """
     given = {key: value for key, value in section.items() if value is not None and value != ""}
-    if (strategy := str(given.get("execution_strategy")).lower()) in CEREBRAS_STRATEGIES:
-        refuse_hardware(f"The execution_strategy {strategy}")
+    if isinstance(strategy := given.get("execution_strategy"), str):
+        given["execution_strategy"] = strategy.lower()
     if given.get("cs_ip"):
         refuse_hardware("cs_ip")
     unknown = [str(key) for key in given if key not in RunConfig.model_fields]
@@ -171,6 +175,16 @@ def check_runconfig(section: Mapping[str, Any]) -> RunConfig:
         message = f"The runner does nothing with runconfig's {', '.join(unknown)}."
         warnings.warn(message, LayerscopeWarning, stacklevel=2)
     return config
+
+
+@contextmanager
+def running_under(strategy: str | None) -> Iterator[None]:
+    """Set `current_strategy` inside the context."""
+    token = current_strategy.set(strategy)
+    try:
+        yield
+    finally:
+        current_strategy.reset(token)
 
 
 def refuse_hardware(what: str) -> NoReturn:

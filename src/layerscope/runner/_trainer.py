@@ -62,7 +62,7 @@ class Trainer:
         """
         # One trace serves all batches. Another, made after a resume, might round differently.
         signature = [spec, tf.TensorSpec((), tf.int64), tf.TensorSpec((), tf.float32)]
-        traced = tf.function(self._on_batch, input_signature=signature, autograph=False)
+        traced = self._trace(signature)
 
         def step(batches: Sequence[Any], number: int, stopping: bool) -> tuple[float, bool]:
             results = [
@@ -73,6 +73,10 @@ class Trainer:
             return loss, stops > 0
 
         return step
+
+    def _trace(self, signature: list[Any]) -> Any:
+        """Return the compiled function that trains on one batch."""
+        return tf.function(self._on_batch, input_signature=signature, autograph=False)
 
     def _make_optimizer(self, loss: Any) -> Any:
         """Return the user's optimizer, built, and with loss scaling under mixed precision."""
@@ -113,8 +117,7 @@ class Trainer:
                 loss = network.loss(outputs, features, labels, TRAIN) * weight
             scaled = self.optimizer.scale_loss(loss)
         gradients = tape.gradient(scaled, self._trainable)
-        if all(gradient is None for gradient in gradients):
-            raise UsageError("The total loss does not depend on any trainable variable.")
+        require_gradients(gradients)
         # Sum the gradients here. Keras sums them only after clipping and the check for overflow
         # (`_backend_update_step` in keras/src/backend/tensorflow/optimizer.py), so each replica
         # would decide both from its own share of the batch.
@@ -124,6 +127,12 @@ class Trainer:
             gradients = [None if gradient is None else next(summed) for gradient in gradients]
         self.optimizer.apply(gradients, self._trainable)
         return tf.stack([loss, stopping])
+
+
+def require_gradients(gradients: Sequence[Any]) -> None:
+    """Raise unless at least one variable has a gradient."""
+    if all(gradient is None for gradient in gradients):
+        raise UsageError("The total loss does not depend on any trainable variable.")
 
 
 @contextmanager

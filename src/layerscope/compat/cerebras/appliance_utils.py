@@ -28,7 +28,7 @@ _SHORT_FLAGS = {"mode": ["-m"], "model_dir": ["-o"]}
 
 
 class ExecutionStrategy:
-    """The names of the two ways in which Cerebras hardware runs a model.
+    """The names of the runner's two execution strategies.
 
     Examples:
         >>> from layerscope.compat.cerebras.appliance_utils import ExecutionStrategy
@@ -46,7 +46,7 @@ class ExecutionStrategy:
         Returns:
             The name of each.
         """
-        return list(settings.CEREBRAS_STRATEGIES)
+        return list(settings.STRATEGIES)
 
     @classmethod
     def as_appliance_key(cls, key: str) -> run_utils.ExecutionMode:
@@ -58,7 +58,7 @@ class ExecutionStrategy:
         Returns:
             The matching member of ``ExecutionMode``.
         """
-        if key not in settings.CEREBRAS_STRATEGIES:
+        if key not in settings.STRATEGIES:
             raise errors.UsageError(
                 f"There is no strategy {key!r}. Choose from {cls.strategies()}."
             )
@@ -120,7 +120,8 @@ def run_appliance(
         model_fn: A subclass of ``TFBaseModel``, or a function from the params to a model.
         train_input_fn: A function from the params to the training dataset.
         eval_input_fn: A function from the params to the evaluation dataset.
-        supported_strategies: Names from `ExecutionStrategy`. They are only checked.
+        supported_strategies: Names from `ExecutionStrategy`. The first is used if the runconfig
+            names none, unless ``TF_CONFIG`` has several workers.
         default_params_fn: A function that fills in defaults, in place or by returning a new dict.
         stack_params_fn: Ignored, since it configures Cerebras hardware.
         enable_cs_summaries: Ignored, for the same reason.
@@ -144,11 +145,20 @@ def run_appliance(
     params = parse_args_and_params(os.path.dirname(os.path.abspath(sys.argv[0])), default_params_fn)
     if "skip_steps" in (params.get("train_input") or {}):
         params["train_input"]["skip_steps"] = 0  # The runner finds the place in the input itself.
+    role, runconfig = settings.read_worker_role(), params["runconfig"]
+    if supported_strategies and role.workers == 1 and not runconfig.get("execution_strategy"):
+        runconfig["execution_strategy"] = supported_strategies[0]
     resolved = settings.resolve_settings(params, {})
+    chosen = resolved.config.execution_strategy
+    if supported_strategies and chosen not in (None, *supported_strategies):
+        raise errors.UsageError(
+            f"This model does not support the execution_strategy {chosen}. "
+            f"Choose from {list(supported_strategies)}."
+        )
     if run_utils.is_cs(params):
         settings.refuse_hardware("The environment variable K8S_CS_IP")
     inputs = SimpleNamespace(train_input_fn=train_input_fn, eval_input_fn=eval_input_fn)
-    return execute(UserCode(model_fn, [inputs]), resolved, settings.read_worker_role())
+    return execute(UserCode(model_fn, [inputs]), resolved, role)
 
 
 def setup_logging(level: str, logging_dir: str | None = None) -> None:

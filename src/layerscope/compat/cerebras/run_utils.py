@@ -56,7 +56,7 @@ _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 
 class ExecutionMode(enum.Enum):
-    """Where a model runs. With layerscope it is always ``OutsideCerebras``.
+    """How a model runs: under one of the execution strategies, or ``OutsideCerebras`` for none.
 
     Examples:
         >>> from layerscope.compat.cerebras.run_utils import ExecutionMode
@@ -82,17 +82,21 @@ def _runconfig(params: Mapping[str, Any]) -> Any:
 
 
 def get_execution_mode() -> ExecutionMode:
-    """Tell where the model runs.
+    """Tell how the model runs.
 
     Returns:
-        Always ``ExecutionMode.OutsideCerebras``.
+        The execution strategy of the running experiment, or else ``OutsideCerebras``.
 
     Examples:
         >>> from layerscope.compat.cerebras import run_utils
         >>> run_utils.get_execution_mode().name
         'OutsideCerebras'
     """
-    return ExecutionMode.OutsideCerebras
+    modes: dict[str | None, ExecutionMode] = {
+        settings.PIPELINE: ExecutionMode.Pipeline,
+        settings.WEIGHT_STREAMING: ExecutionMode.WeightStreaming,
+    }
+    return modes.get(settings.current_strategy.get(), ExecutionMode.OutsideCerebras)
 
 
 def is_cs(params: Mapping[str, Any]) -> bool:
