@@ -67,7 +67,9 @@ def line(tmp_path, monkeypatch):
 
 
 def run_appliance(line, monkeypatch, *flags, model_fn=None, **options):
-    monkeypatch.setattr(sys, "argv", ["run.py", "--params", "p.yaml", *flags])
+    # More stages would split the CPU for the whole test process.
+    argv = ["run.py", "--params", "p.yaml", "--pipeline_stages", "1", *flags]
+    monkeypatch.setattr(sys, "argv", argv)
     inputs = line["train_input_fn"], line["eval_input_fn"]
     return appliance_utils.run_appliance(model_fn or line["Line"], *inputs, ["pipeline"], **options)
 
@@ -96,6 +98,7 @@ def test_run_appliance_trains_here_and_the_command_goes_on(line, monkeypatch, tm
     # The kernel starts right. Each step takes a fifth off the error of the bias, which starts at 0.
     assert result.metrics["error"] == pytest.approx(0.8**10, rel=1e-4)
     params = run_utils.get_params("model_dir/params.yaml")
+    assert params["runconfig"]["execution_strategy"] == "pipeline"
     assert run_utils.update_input_checkpoint_steps(params)["train_input"]["skip_steps"] == 10
     assert run_utils.get_input_checkpoint_steps("nowhere") == 0
 
@@ -108,7 +111,6 @@ def test_run_appliance_trains_here_and_the_command_goes_on(line, monkeypatch, tm
 def test_what_needs_hardware_or_an_estimator_is_refused(line, monkeypatch, tmp_path):
     calls = [
         lambda: run_appliance(line, monkeypatch, "--cs_ip", "127.0.0.1"),
-        lambda: run_appliance(line, monkeypatch, "--execution_strategy", "weight_streaming"),
         lambda: run_utils.check_env({"mode": "train", "cs_ip": "127.0.0.1"}),
         lambda: run_utils.get_csconfig({}),
         lambda: appliance_utils.get_debug_args(None, None),
@@ -120,6 +122,8 @@ def test_what_needs_hardware_or_an_estimator_is_refused(line, monkeypatch, tmp_p
             call()
     with pytest.raises(layerscope.LayerscopeError, match="Pass the subclass"):
         run_appliance(line, monkeypatch, model_fn=lambda features, labels, mode, params: None)
+    with pytest.raises(layerscope.LayerscopeError, match=r"Choose from \['pipeline'\]"):
+        run_appliance(line, monkeypatch, "--execution_strategy", "weight_streaming")
     assert not run_utils.is_cs({"cs_ip": None})
     monkeypatch.setenv("K8S_CS_IP", "127.0.0.1")
     assert run_utils.is_cs({})

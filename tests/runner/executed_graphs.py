@@ -3,6 +3,7 @@
 from collections import defaultdict
 from contextlib import contextmanager
 
+import tensorflow as tf
 from tensorflow.python.eager import context
 
 
@@ -12,6 +13,9 @@ def executed():
     graphs = []
     context.enable_run_metadata()
     try:
+        # TensorFlow hands over the graphs of earlier functions with the next one that runs.
+        tf.function(lambda: tf.constant(0) + 1, autograph=False)()
+        context.export_run_metadata()
         yield graphs
         functions = context.export_run_metadata().function_graphs
         graphs += [Executed(each.partition_graphs) for each in functions]
@@ -48,16 +52,16 @@ class Executed:
             waiting += fresh
         return found
 
-    def variable_behind(self, name):
-        """Return the argument of the variable whose value, perhaps cast, a node passes on."""
+    def is_weight(self, name):
+        """Tell whether a node passes on the value of a variable, perhaps cast."""
         node = self.nodes[name]
         if node.op == "ReadVariableOp":
-            return self.inputs[name][0]
+            return True
         if node.op == "_Recv":
-            return self.variable_behind(self.inputs[name][-1])
+            return self.is_weight(self.inputs[name][-1])
         if node.op in ("_Send", "Identity", "Cast") and not node.input[0].startswith("^"):
-            return self.variable_behind(self.inputs[name][0])
-        return None
+            return self.is_weight(self.inputs[name][0])
+        return False
 
     def most_layers_at_once(self, device, layer_of):
         """Return the transfers of weights to a device, and the most layers whose stays may overlap.
@@ -66,11 +70,10 @@ class Executed:
         the graph's edges put one after the other, so this holds for any schedule of the threads.
         """
         stays = [
-            (layer_of(variable), self.before(name), set(self.users[name]))
+            (layer_of(self.users[name][0]), self.before(name), set(self.users[name]))
             for name in self.of_type("_Recv")
-            if self.device(name) == device and (variable := self.variable_behind(name))
+            if self.device(name) == device and self.users[name] and self.is_weight(name)
         ]
-        stays = [stay for stay in stays if stay[0] and stay[2]]
         beside = [
             {other for other, start, end in stays if not (end <= before or users <= start)}
             for _, before, users in stays

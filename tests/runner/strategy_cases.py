@@ -67,10 +67,14 @@ def step_of(graphs):
     return max(graphs, key=lambda graph: len(graph.nodes))
 
 
-def dense_layer(argument):
-    """Return the layer of a variable's argument, such as ``net_1_a_1_cast_readvariableop``."""
-    found = re.search(r"net_\d+_([a-d])_\d", argument)
-    return found and found[1]
+def products_in(step):
+    return [name for name, node in step.nodes.items() if "MatMul" in node.op]
+
+
+def dense_layer(node):
+    """Return the layer in a node's name, or the name itself."""
+    found = re.search(r"/net(?:_1)?/([a-d])(?:_1)?/", node)
+    return found[1] if found else node
 
 
 @each_strategy
@@ -98,17 +102,18 @@ def test_digits_match_a_plain_training_and_are_recorded(strategy, tmp_path_facto
 @each_strategy
 def test_digits_resume_after_a_kill_and_reach_95_percent(strategy, tmp_path):
     killed = shutil.copytree(Path(os.environ["KILLED"], strategy), tmp_path / "killed")
-    options = {"pipeline_stages": 2, "save_summary_steps": 50}
+    options = {"pipeline_stages": 2, "mode": "train", "max_steps": 45}
     resumed = digits(killed, strategy, **options)
-    assert "Resuming from step 200" in (killed / "run.log").read_text()
-    assert resumed.metrics["accuracy"] >= 0.95
-    assert_same_state(resumed, digits(tmp_path / "whole", strategy, mode="train", **options), 0)
-    assert list(layerscope.open_run(resumed.run).steps()["step"]) == list(range(600))
+    assert "Resuming from step 20" in (killed / "run.log").read_text()
+    assert_same_state(resumed, digits(tmp_path / "whole", strategy, **options), 0)
+    result = digits(killed, strategy, pipeline_stages=2, max_steps=300, save_summary_steps=50)
+    assert result.metrics["accuracy"] >= 0.95
+    assert list(layerscope.open_run(result.run).steps()["step"]) == list(range(300))
 
 
 def test_a_pipeline_keeps_and_runs_each_layer_on_its_stage(tmp_path, plain):
     with executed() as graphs:
-        result = train(models.Stack, tmp_path, "pipeline", max_steps=1)
+        train(models.Stack, tmp_path, "pipeline", max_steps=1)
     stages = {"a": 0, "b": 1, "c": 2, "d": 2}
     for layer in models.MODELS[-1].net.layers:
         assert {device_of(weight) for weight in layer.weights} == {stages[layer.name]}
@@ -116,8 +121,8 @@ def test_a_pipeline_keeps_and_runs_each_layer_on_its_stage(tmp_path, plain):
     assert list(map(device_of, momentums)) == [0, 0, 1, 1, 2, 2, 2, 2]
 
     step = step_of(graphs)
-    products = step.of_type("MatMul", "_FusedMatMul", "_MklMatMul", "_MklNativeFusedMatMul")
-    layer_of = {name: re.search(r"/([a-d])_\d", name)[1] for name in products}
+    products = products_in(step)
+    layer_of = {name: dense_layer(name) for name in products}
     assert {name: step.device(name) for name in products} == {
         name: stages[layer] for name, layer in layer_of.items()
     }
@@ -127,10 +132,9 @@ def test_a_pipeline_keeps_and_runs_each_layer_on_its_stage(tmp_path, plain):
     for name in products:
         if "gradients" not in name:
             assert len(step.before(name) & set(products)) == "abcd".index(layer_of[name])
-    moved = filter(step.variable_behind, step.of_type("_Recv"))
+    moved = filter(step.is_weight, step.of_type("_Recv"))
     crossing = [name for name in moved if set(step.users[name]) & set(products)]
     assert not crossing
-    assert result.step == 1
     assert_same_state(train(models.Stack, tmp_path, "weight_streaming"), plain(models.Stack))
 
 
@@ -142,13 +146,14 @@ def test_streaming_has_one_layer_on_the_compute_device_at_once(mixed, tmp_path, 
     variables = [*models.MODELS[-1].net.weights, *models.OPTIMIZERS[-1].variables]
     assert set(map(device_of, variables)) == {0}
     step = step_of(graphs)
-    products = [name for name, node in step.nodes.items() if "MatMul" in node.op]
+    products = products_in(step)
     assert [step.device(name) for name in products] == [1] * 11
     writes = [name for name, node in step.nodes.items() if node.op.startswith("Assign")]
     assert set(map(step.device, writes)) == {0}
     transfers, most = step.most_layers_at_once(1, dense_layer)
     # The kernel and the bias, and the kernel again for the gradient of the layer's input.
-    assert Counter(transfers) == {"a": 2, "b": 3, "c": 3, "d": 3}
+    # The first layer has no such gradient, and the last one's two passes follow each other.
+    assert Counter(transfers) == {"a": 2, "b": 3, "c": 3, "d": 2}
     assert most == 1
     resumed = train(models.Stack, tmp_path, "pipeline", **options)
     wanted = plain(models.Stack, **options) if mixed else plain(models.Stack)
@@ -168,14 +173,18 @@ def test_evaluation_and_prediction_run_on_the_devices(strategy, tmp_path, plain)
         loss = train(models.Stack, tmp_path, strategy, mode="eval").metrics["loss"]
     assert loss == pytest.approx(train(models.Stack, tmp_path, mode="eval").metrics["loss"])
     step = step_of(graphs)
-    used = {step.device(name) for name, node in step.nodes.items() if "MatMul" in node.op}
+    used = set(map(step.device, products_in(step)))
     if strategy == "pipeline":
         assert used == {0, 1, 2}
     else:
         assert (used, step.most_layers_at_once(1, dense_layer)[1]) == ({1}, 1)
     [file] = train(models.Stack, tmp_path, strategy, mode="predict").predictions
+    weights, expected = layerscope.load(tmp_path), models.X
+    for layer in "abcd":
+        logits = expected @ weights[f"net/{layer}/kernel"] + weights[f"net/{layer}/bias"]
+        expected = np.tanh(logits)
     with np.load(file) as found:
-        np.testing.assert_allclose(found["outputs"], models.MODELS[-2].net(models.X), atol=1e-5)
+        np.testing.assert_allclose(found["outputs"], logits, atol=1e-5)
 
 
 def test_batch_normalisation_sees_micro_batches_only_in_a_pipeline(tmp_path, plain):

@@ -1,8 +1,5 @@
 """Models of several styles for the tests of the execution strategies."""
 
-import os
-import signal
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -119,15 +116,3 @@ class Dropping(Stack):
             for mask in self.dropout(tf.ones(64)), tf.nn.dropout(tf.ones(64), 0.5):
                 tf.numpy_function(lambda kept: self.masks.append(kept.tobytes()), [mask], [])
         return self.net(features)
-
-
-def die_before_index_of(step):
-    """Have the process killed between the data and the index of a checkpoint."""
-    replace = os.replace
-
-    def replace_or_die(source, target):
-        if str(target).endswith(f"ckpt-{step}.index"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        replace(source, target)
-
-    os.replace = replace_or_die
