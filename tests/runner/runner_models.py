@@ -165,10 +165,7 @@ class Homeless(Plain):
         return keras.layers.Dense(2)(self.hidden(features))
 
 
-class Unregularised(Plain):
-    def build_total_loss(self, model_outputs, features, labels, mode):
-        return tf.reduce_mean(model_outputs**2)
-
+class Unoptimised(Plain):
     def build_train_ops(self, total_loss):
         return total_loss
 
@@ -182,8 +179,49 @@ class Dropping(Plain):
 
     def build_model(self, features, mode):
         if mode == "train":
-            tf.print("kept", self.drop(tf.ones(64)), summarize=-1)
+            noise = tf.random.get_global_generator().uniform([64], 0, 2, tf.int32)
+            for mask in self.drop(tf.ones(64)), tf.nn.dropout(tf.ones(64), 0.5), 2 * noise:
+                tf.print("kept", mask, summarize=-1)
         return super().build_model(features, mode)
+
+
+class Spread(keras.Layer):
+    def call(self, x):
+        self.add_loss(0.3 * tf.reduce_mean(x**2))
+        tf.summary.scalar("top", tf.reduce_mean(x[:, 0]))
+        return x
+
+
+class Penalised(Plain):
+    """Has a nested regulariser, a second one and an added loss, and adds what ``adds`` says."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.body = keras.Sequential([self.hidden, Spread()], name="body")
+        self.head = keras.layers.Dense(2, name="head", kernel_regularizer="l1")
+        if params["model"].get("adds") == "function":
+            self.penalty = tf.function(lambda: sum(self.head.losses))
+
+    def build_model(self, features, mode):
+        x = self.body(features)
+        if tf.distribute.has_strategy() and not tf.executing_eagerly():
+            # The replicas take turns here, as they do at a synchronised batch norm.
+            tf.distribute.get_replica_context().merge_call(lambda _: None)
+        return self.head(x)
+
+    def build_total_loss(self, model_outputs, features, labels, mode):
+        loss, adds = tf.reduce_mean(model_outputs**2), self.params["model"].get("adds")
+        tf.summary.scalar("loss", loss, step=0)
+        tf.compat.v1.summary.scalar("penalty", sum(self.head.losses), family="head")
+        step = tf.compat.v1.train.get_global_step()
+        if step == 1:
+            tf.summary.scalar("branch", 7)
+        with tf.summary.record_if(step == 0):
+            tf.summary.scalar(name="first", data=0.1)
+        if adds == "function":
+            return loss + self.penalty()
+        weight = {"body": 1, "double": 2}.get(adds)
+        return loss + weight * tf.add_n(self.body.losses) if weight else loss
 
 
 class Sampling(Plain):

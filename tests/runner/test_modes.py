@@ -135,12 +135,39 @@ def test_a_model_that_cannot_go_on_changes_nothing(train, folder, model, overrid
     assert contents(folder) == before
 
 
-def test_a_left_out_regulariser_and_a_missing_optimizer_are_named(train, tmp_path):
-    with (
-        pytest.warns(layerscope.LayerscopeWarning, match="total loss leaves out"),
-        pytest.raises(layerscope.LayerscopeError, match="must return a Keras optimizer"),
-    ):
-        train(tmp_path / "new", "Unregularised")
+@pytest.mark.parametrize("adds", ["nothing", "body", "double", "function", "eagerly"])
+def test_each_penalty_counts_once_with_the_weight_that_the_model_gave_it(train, tmp_path, adds):
+    options = {"model.adds": adds.replace("eagerly", "body"), "recording.snapshot_every": 100}
+    tf.config.run_functions_eagerly(adds == "eagerly")
+    try:
+        result = train(tmp_path, "Penalised", mode="train_and_eval", max_steps=3, **options)
+    finally:
+        tf.config.run_functions_eagerly(False)
+
+    def parts(weights, x):
+        name = min(name for name in weights if name.endswith("dense/kernel"))
+        hidden = np.tanh(x @ weights[name] + weights[name.replace("kernel", "bias")])
+        own = np.mean((hidden @ weights["head/kernel"] + weights["head/bias"]) ** 2)
+        body = 0.01 * np.sum(weights[name] ** 2) + 0.3 * np.mean(hidden**2)
+        head = 0.01 * np.abs(weights["head/kernel"]).sum()
+        return own, head, own + head + body * (1 + (adds == "double"))
+
+    last = {k: v for k, v in layerscope.load(result.checkpoint).items() if "optimizer" not in k}
+    assert result.metrics["loss"] == pytest.approx(parts(last, X)[2], rel=1e-5)
+    keras.utils.set_random_seed(3)
+    batch = next(iter(MODELS["train_input_fn"]({"train_input": {}}).repeat()))[0].numpy()
+    tf.random.set_seed(None)
+    found = layerscope.open_run(result.run).scalars().pivot(index="step", columns="name")["value"]
+    first = found.loc[0, ["summary/loss", "head/penalty", "loss"]]
+    assert list(first) == pytest.approx(parts(layerscope.load(result.run, step=0), batch), rel=1e-5)
+    assert found["branch"].dropna().to_dict() == {1: 7}
+    assert found["first"].dropna().to_dict() == {0: pytest.approx(0.1)}
+    assert found["top"].notna().all()
+
+
+def test_a_missing_optimizer_is_named(train, tmp_path):
+    with pytest.raises(layerscope.LayerscopeError, match="must return a Keras optimizer"):
+        train(tmp_path / "new", "Unoptimised")
     with pytest.raises(layerscope.LayerscopeError, match="no checkpoint"):
         train(tmp_path / "new", mode="eval")
     assert not (tmp_path / "new").exists()

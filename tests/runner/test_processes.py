@@ -4,6 +4,8 @@ import json
 import re
 import signal
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -74,7 +76,9 @@ def test_a_killed_training_ends_as_an_uninterrupted_one(start, params_file, mode
 @pytest.fixture(scope="module")
 def alone(params_file, model_named, tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    return runner.train(model_named("Plain"), params_file, model_dir=folder, mode="train_and_eval")
+    return runner.train(
+        model_named("Penalised"), params_file, model_dir=folder, mode="train_and_eval"
+    )
 
 
 def assert_trained_alike(result, alone):
@@ -88,8 +92,9 @@ def assert_trained_alike(result, alone):
     assert len(rows[0]) == 20 * 4
     for column in ("norm", "mean", "min", "max"):
         np.testing.assert_allclose(rows[0][column], rows[1][column], rtol=1e-4, atol=1e-6)
-    losses = [run.scalars().query("name == 'loss'")["value"] for run in runs]
-    np.testing.assert_allclose(*losses, rtol=1e-4)
+    scalars = [run.scalars().pivot(index="step", columns="name")["value"] for run in runs]
+    for name in ("loss", "summary/loss", "top", "branch"):
+        np.testing.assert_allclose(scalars[0][name], scalars[1][name], rtol=1e-4, atol=1e-6)
 
 
 def test_two_workers_match_one_process(start, alone, tmp_path):
@@ -98,7 +103,13 @@ def test_two_workers_match_one_process(start, alone, tmp_path):
     tasks = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in (0, 1)]
     # The second has a folder of its own, to show that it writes nothing.
     workers = [
-        start("runner_models:Plain", folder, "--mode", "train_and_eval", TF_CONFIG=json.dumps(task))
+        start(
+            "runner_models:Penalised",
+            folder,
+            "--mode",
+            "train_and_eval",
+            TF_CONFIG=json.dumps(task),
+        )
         for folder, task in zip((tmp_path / "chief", tmp_path / "other"), tasks, strict=True)
     ]
     chief, _ = map(finish, workers)
@@ -108,15 +119,23 @@ def test_two_workers_match_one_process(start, alone, tmp_path):
 
 
 def test_three_devices_with_a_scaled_loss_match_one(start, alone, tmp_path):
-    flags = "--mode", "train_and_eval", "--set", "optimizer.scaled=true"
-    result = finish(start("runner_devices:Plain", tmp_path, *flags))
+    flags = "--mode", "train_and_eval", "--set", "optimizer.scaled=true", "--set", "model.adds=body"
+    result = finish(start("runner_devices:Penalised", tmp_path, *flags))
     assert "replicas 3" in (tmp_path / "run.log").read_text()
     assert_trained_alike(result, alone)
 
 
-def test_each_replica_drops_other_units_in_each_step(start, tmp_path):
-    process = start("runner_devices:Dropping", tmp_path, "--set", "runconfig.max_steps=2")
-    _, err = process.communicate(timeout=900)
-    assert process.returncode == 0, err
-    masks = re.findall(r"kept \[([02 ]+)\]", err)[-6:]
-    assert len(set(masks)) == len(masks) == 6
+def test_each_replica_drops_other_units_in_each_step_and_resumes_exactly(params_file, tmp_path):
+    script = (
+        "import sys, runner_devices\nfrom layerscope.runner import train\n"
+        "for folder, steps in ('whole', 2), ('cut', 1), ('cut', 2):\n"
+        "    folder = f'{sys.argv[2]}/{folder}'\n"
+        "    train(runner_devices.Dropping, sys.argv[1], model_dir=folder, max_steps=steps)"
+    )
+    command = [sys.executable, "-c", script, params_file, tmp_path]
+    done = subprocess.run(command, cwd=ROOT / "tests" / "runner", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    masks = re.findall(r"kept \[([02 ]+)\]", done.stderr)
+    # Three sources of masks, on three replicas, in two steps.
+    assert len(masks) == 36 and len(set(masks[:18])) == 18
+    assert set(masks[18:]) == set(masks[:18])

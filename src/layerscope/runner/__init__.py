@@ -19,6 +19,7 @@ With TensorFlow:
 - ``_experiment``: the loop of each mode, with resuming and warm starts.
 - ``_built_model``: the user's model, with a name for each variable.
 - ``_trainer``, ``_inference``: a training step; evaluation and prediction.
+- ``_penalties``, ``_summaries``: the layers' regularisers; the scalars of ``tf.summary``.
 - ``_replicas``: several devices and workers.
 - ``_randomness``: random state that a checkpoint can hold.
 - ``_internals``: the private names of TensorFlow and Keras that the runner uses.

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from layerscope._files.warm_start.tensorflow import structure_of
 from layerscope._frameworks.keras.internals import Variable, stored_value
 from layerscope.runner import _internals as internals
 from layerscope.runner._model import EVAL, TRAIN, Mode, Model
+from layerscope.runner._penalties import Penalties
 from layerscope.runner._randomness import ModelRandomness, seed_everything
 
 
@@ -60,6 +62,7 @@ class BuiltModel:
         with self._construction_scope():
             self.model = construct()
         self._root = _RootLayer(name="model", dtype="float32")
+        self._penalties = Penalties(self._root)
         # The run shows the model's class name, so the wrapper takes the user's.
         self.module: Any = type(type(self.model).__name__, (_ModelAsModule,), {})()
         self.module._layerscope_forward = self.forward
@@ -83,12 +86,14 @@ class BuiltModel:
         first = EVAL if mode == TRAIN else mode
         with self._construction_scope(), tf.variable_creator_scope(note):
             outputs = self.forward(features, first)
+            self._collect_layers()
             loss = self.loss(outputs, features, labels, first) if with_loss else None
             self._collect_layers()
             if mode == TRAIN and not all(layer.built for layer in self.layers.values()):
                 with keras.StatelessScope():
                     outputs = self.forward(features, TRAIN)
-                self.loss(outputs, features, labels, TRAIN)
+                self._collect_layers()
+                self._own_loss(outputs, features, labels, TRAIN)
         keras.config.set_dtype_policy(policy)
         self._collect_layers()
         owned = {id(variable) for variable in (self.variables | self.random_state).values()}
@@ -103,6 +108,7 @@ class BuiltModel:
     def forward(self, features: Any, mode: Mode) -> Any:
         """Return the outputs of the user's ``build_model``."""
         outputs, filtering = [], keras.config.is_traceback_filtering_enabled()
+        self._penalties.begin()
 
         def action() -> None:
             with internals.keras_globals(traceback_filtering=filtering):
@@ -115,6 +121,10 @@ class BuiltModel:
         return outputs[-1]
 
     def loss(self, outputs: Any, features: Any, labels: Any, mode: Mode) -> Any:
+        """Return the loss of the last forward pass, with each of the layers' penalties once."""
+        return self._penalties.added_to(partial(self._own_loss, outputs, features, labels, mode))
+
+    def _own_loss(self, outputs: Any, features: Any, labels: Any, mode: Mode) -> Any:
         """Return the user's ``build_total_loss`` as a float32 scalar."""
         loss = _traceable(self.model.build_total_loss)(outputs, features, labels, mode)
         if not tf.is_tensor(loss) or not loss.dtype.is_floating:
@@ -161,6 +171,7 @@ class BuiltModel:
         vars(self.module).update(vars(self.model))
         self._structure = structure_of(self.module)
         internals.set_child_layers(self._root, list(self.layers.values()))
+        self._penalties.follow_new_weights()
 
     @contextmanager
     def _construction_scope(self) -> Iterator[None]:

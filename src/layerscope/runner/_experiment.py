@@ -34,6 +34,7 @@ from layerscope.runner._model_dir import ModelDir, Result
 from layerscope.runner._randomness import isolated_global_state, seed_everything
 from layerscope.runner._replicas import all_gather, choose_strategy
 from layerscope.runner._settings import ExperimentSettings, WorkerRole, typed_params
+from layerscope.runner._summaries import intercepting_summaries
 from layerscope.runner._trainer import Trainer
 from layerscope.runner._user_code import UserCode
 
@@ -64,6 +65,7 @@ class Experiment:
         with (
             isolated_global_state(deterministic=config.tf_random_seed is not None),
             _own_global_step(),
+            intercepting_summaries(),
         ):
             if config.trains:
                 self._train(strategy)
@@ -165,7 +167,7 @@ class Experiment:
             )
         self._seed = all_gather(strategy, self._choose_seed(checkpoint))[0]
         network = self._build_model(strategy)
-        trainer = Trainer(network, first_batch(self._dataset(network, TRAIN), TRAIN), folder.warn)
+        trainer = Trainer(network, first_batch(self._dataset(network, TRAIN), TRAIN))
         inference = self._inference(EVAL) if config.evaluates and self._role.is_chief else None
         if checkpoint:
             checkpoints.restore(checkpoint, trainer.state, whole=True)
@@ -221,8 +223,10 @@ class Experiment:
             show = stack.enter_context(folder.progress_bar(start, last))
             while batches is not None and not stops:
                 loss, stops = train_on(batches, step, bool(held))
+                summaries = trainer.summaries.take()
                 if recorder:
-                    recorder.log(step=step, loss=loss)
+                    wanted = _is_due(step, config.save_summary_steps)
+                    recorder.log(step=step, loss=loss, **(summaries if wanted else {}))
                 step += 1
                 _set_global_step(step)
                 show(step, loss)

@@ -4,8 +4,10 @@ Each `Feature` lists the names that it needs. If a release drops one, only that 
 off.
 """
 
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections import UserList
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -60,6 +62,19 @@ _REPEATS = Feature(
 _REPLICAS = Feature(
     "Keras", "training on several replicas", f"keras.optimizers:Optimizer.{ALL_REDUCE}"
 )
+_ADDED_LOSSES = Feature(
+    "Keras",
+    "training on several replicas",
+    "_losses",
+    sample=lambda: keras.Layer(name="layerscope"),
+)
+_SUMMARY_STATE = "tensorflow.python.ops.summary_ops_v2:_summary_state"
+_SUMMARIES = Feature(
+    "TensorFlow",
+    "`tf.summary.record_if` for the run's scalars",
+    f"{_SUMMARY_STATE}.is_recording",
+    f"{_SUMMARY_STATE}.writer",
+)
 
 
 def warn_of_missing_names() -> None:
@@ -72,6 +87,7 @@ def warn_of_missing_names() -> None:
         _OP_CALLBACKS,
         _AUTOGRAPH,
         _REPEATS,
+        _SUMMARIES,
     )
     for feature in optional:
         if not feature.works:
@@ -170,6 +186,43 @@ def skip_gradient_all_reduce(optimizer: Any, replicas: int) -> None:
         _REPLICAS.require()  # They would be summed twice.
     for member in nested_optimizers(optimizer):
         vars(member)[ALL_REDUCE] = lambda pairs: list(pairs)
+
+
+class _ListByThread(threading.local, UserList[Any]):
+    """A list of which each thread has its own."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.data[index]
+
+
+@contextmanager
+def losses_by_thread(layers: Iterable[Any]) -> Iterator[None]:
+    """Keep each replica's ``add_loss`` terms apart inside the context.
+
+    A layer has one list of them (``Layer.add_loss`` in keras/src/layers/layer.py), and the
+    replicas' threads take turns within a forward pass, as at a synchronised batch norm.
+    """
+    _ADDED_LOSSES.require()
+    attributes = [vars(layer) for layer in layers]
+    for each in attributes:
+        each["_losses"] = _ListByThread()
+    try:
+        yield
+    finally:
+        for each in attributes:
+            each["_losses"] = []
+
+
+def has_summary_writer() -> bool:
+    """Tell whether the user's code may have set a default writer for ``tf.summary``."""
+    return not _SUMMARIES.works or find(_SUMMARY_STATE).writer is not None
+
+
+def summary_condition() -> Any:
+    """Return the condition of the innermost ``tf.summary.record_if``, or else True."""
+    condition = find(_SUMMARY_STATE).is_recording if _SUMMARIES.works else None
+    condition = condition() if callable(condition) else condition
+    return True if condition is None else condition
 
 
 def set_child_layers(parent: Any, layers: list[Any]) -> None:

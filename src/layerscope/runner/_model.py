@@ -124,7 +124,8 @@ class Model(metaclass=_RestoresDtypePolicy):
             mode: ``"train"`` or ``"eval"``.
 
         Returns:
-            The mean loss over these examples, with any regularisation added.
+            The mean loss over these examples. The runner adds each of the layers' ``losses`` that
+                it was not computed from.
         """
 
     @abstractmethod

@@ -144,6 +144,11 @@ class ModelRandomness:
 
     def _make_stateless(self, replica: Any, operation: Any) -> Sequence[Any] | None:
         """Return stateless replacements for a random operation's outputs, or None to keep them."""
+        if operation.type == "RngReadAndSkip" and tf.is_tensor(replica):
+            # A tf.random.Generator made outside the strategy has the same state on every worker.
+            shift = tf.cast(replica, tf.int64) * _SEEDS_OF_A_REPLICA
+            state = operation.outputs[0]
+            return [state + tf.one_hot(1, tf.size(state), shift, tf.zeros_like(shift))]
         if operation.type not in _STATELESS and not _is_candidate_sampler(operation):
             if "seed2" in operation.node_def.attr:
                 self.unsaved.add(operation.type)

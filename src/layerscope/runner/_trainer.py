@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -15,21 +14,17 @@ from layerscope.runner._built_model import BuiltModel, split_batch
 from layerscope.runner._model import TRAIN
 from layerscope.runner._randomness import seeds_by_replica
 from layerscope.runner._replicas import as_single_replica, share_of
+from layerscope.runner._summaries import Summaries
 
 
 class Trainer:
     """A model's optimizer, and the compiled function that takes a training step with it."""
 
-    def __init__(self, network: BuiltModel, batch: Any, warn: Callable[[str], None]) -> None:
+    def __init__(self, network: BuiltModel, batch: Any) -> None:
         self.network, self._strategy = network, network.strategy
         self._replicas = self._strategy.num_replicas_in_sync
-        with _track_reads_of_losses() as reads:
-            loss = network.build(*split_batch(share_of(batch, 0, self._replicas)[0]), TRAIN)
-        if not reads and any(layer.losses for layer in network.layers.values()):
-            warn(
-                "The layers have regularisers or added losses, which the total loss leaves out. "
-                "Add sum(layer.losses) in build_total_loss."
-            )
+        loss = network.build(*split_batch(share_of(batch, 0, self._replicas)[0]), TRAIN)
+        self.summaries = Summaries(self._strategy)
         self._trainable = network.trainable
         if not self._trainable:
             raise UsageError("The model has nothing to train. Keep its layers in attributes.")
@@ -100,7 +95,7 @@ class Trainer:
             return (*share_of(batch, replica, self._replicas), tf.constant(replica))
 
         shares = self._strategy.experimental_distribute_values_from_function(share)
-        with seeds_by_replica():
+        with seeds_by_replica(), internals.losses_by_thread(self.network.layers.values()):
             results = self._strategy.run(self._on_replica, (*shares, stopping))
         return self._strategy.reduce("SUM", results, axis=None)
 
@@ -108,7 +103,11 @@ class Trainer:
         """Train on one replica's share of a batch, whose loss has this weight in the whole."""
         network, (features, labels) = self.network, split_batch(batch)
         with tf.GradientTape() as tape:
-            with as_single_replica(), network.randomness.active(replica):
+            with (
+                as_single_replica(),
+                network.randomness.active(replica),
+                self.summaries.collecting(weight),
+            ):
                 outputs = network.module(features, training=True)
                 loss = network.loss(outputs, features, labels, TRAIN) * weight
             scaled = self.optimizer.scale_loss(loss)
@@ -124,19 +123,3 @@ class Trainer:
             gradients = [None if gradient is None else next(summed) for gradient in gradients]
         self.optimizer.apply(gradients, self._trainable)
         return tf.stack([loss, stopping])
-
-
-@contextmanager
-def _track_reads_of_losses() -> Iterator[list[Any]]:
-    """Yield a list of the layers whose ``losses`` property is read inside the context."""
-    original, reads = keras.Layer.losses, list[Any]()
-
-    def losses(layer: Any) -> Any:
-        reads.append(layer)
-        return original.fget(layer)
-
-    keras.Layer.losses = property(losses)
-    try:
-        yield reads
-    finally:
-        keras.Layer.losses = original
