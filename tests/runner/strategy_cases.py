@@ -163,7 +163,12 @@ def test_streaming_has_one_layer_on_the_compute_device_at_once(mixed, tmp_path, 
 @each_strategy
 @pytest.mark.parametrize("model", [models.Skips, models.Loose])
 def test_other_models_train_as_they_do_plainly(strategy, model, tmp_path, plain):
-    assert_same_state(train(model, tmp_path, strategy), plain(model))
+    results = train(model, tmp_path, strategy), plain(model)
+    assert_same_state(*results)
+    for name in ["loss", "mean"][: 1 + (model is models.Loose)]:
+        found, wanted = (layerscope.open_run(each.run).scalars()[name] for each in results)
+        assert len(wanted) == 8
+        np.testing.assert_allclose(found, wanted, 1e-4, 1e-6)
 
 
 @each_strategy

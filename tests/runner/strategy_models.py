@@ -49,10 +49,10 @@ class Stack(runner.Model):
 
 
 class Skips(Stack):
-    """A Functional model with a skip and a shared layer, and a loss that sums."""
+    """Is Functional, with a skip and a shared layer. Its loss sums, and omits a regulariser."""
 
     def make(self):
-        inputs, shared = keras.Input((5,)), layers.Dense(6, "tanh", name="shared")
+        inputs, shared = keras.Input((5,)), layers.Dense(6, "tanh", kernel_regularizer="l2")
         first = shared(layers.Dense(6, name="a")(inputs))
         x = shared(layers.LayerNormalization(name="norm")(layers.Dense(6, name="b")(first)))
         self.net = keras.Model(inputs, layers.Dense(2, "softmax")(x + first), name="net")
@@ -66,14 +66,16 @@ class Loose(Stack):
     """Has an embedding, an RNN, a bare variable, and outputs that are a sum and a mean."""
 
     def make(self):
-        self.head = layers.Dense(2, name="head")
+        self.head = layers.Dense(2, name="head", activity_regularizer="l2")
         self.gain = tf.Variable(tf.ones(4))
         self.rnn = layers.SimpleRNN(4, name="rnn")
         self.table = layers.Embedding(9, 3, name="table")
 
     def build_model(self, features, mode):
         x = self.rnn(self.table(tf.cast(tf.abs(features) * 2, tf.int32))) * self.gain
-        return {"logits": self.head(x), "sum": tf.reduce_sum(x**2), "mean": tf.reduce_mean(x)}
+        logits, mean = self.head(x), tf.reduce_mean(x) + sum(self.head.losses)
+        tf.summary.scalar("mean", mean)
+        return {"logits": logits, "sum": tf.reduce_sum(x**2), "mean": mean}
 
     def build_total_loss(self, model_outputs, features, labels, mode):
         each = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model_outputs["logits"])

@@ -36,6 +36,7 @@ from layerscope.runner._replicas import all_gather
 from layerscope.runner._settings import ExperimentSettings, WorkerRole, running_under, typed_params
 from layerscope.runner._strategies.building import ModelBuilder, Prepared
 from layerscope.runner._strategies.trainer import PlacedTrainer
+from layerscope.runner._summaries import intercepting_summaries
 from layerscope.runner._trainer import Trainer
 from layerscope.runner._user_code import UserCode
 
@@ -69,6 +70,7 @@ class Experiment:
             isolated_global_state(deterministic=config.tf_random_seed is not None),
             _own_global_step(),
             running_under(config.execution_strategy),
+            intercepting_summaries(),
         ):
             if config.trains:
                 self._train(strategy)
@@ -175,10 +177,10 @@ class Experiment:
         network, placement, micro_batches = self._build_model(strategy, TRAIN)
         batch = first_batch(self._dataset(network, TRAIN), TRAIN)
         if placement:
-            trainer: Trainer = PlacedTrainer(network, batch, folder.warn, placement, micro_batches)
+            trainer: Trainer = PlacedTrainer(network, batch, placement, micro_batches)
             folder.info(placement.describe(network))
         else:
-            trainer = Trainer(network, batch, folder.warn)
+            trainer = Trainer(network, batch)
         inference = self._inference(EVAL) if config.evaluates and self._role.is_chief else None
         if checkpoint:
             checkpoints.restore(checkpoint, trainer.state, whole=True)
@@ -234,8 +236,10 @@ class Experiment:
             show = stack.enter_context(folder.progress_bar(start, last))
             while batches is not None and not stops:
                 loss, stops = train_on(batches, step, bool(held))
+                summaries = trainer.summaries.take()
                 if recorder:
-                    recorder.log(step=step, loss=loss)
+                    wanted = _is_due(step, config.save_summary_steps)
+                    recorder.log(step=step, loss=loss, **(summaries if wanted else {}))
                 step += 1
                 _set_global_step(step)
                 show(step, loss)

@@ -5,7 +5,6 @@ or compares examples with each other, and a regulariser counts once.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import keras
@@ -20,7 +19,8 @@ from layerscope.runner._replicas import batch_size_of, share_of
 
 # Makes one value of the whole batch from the micro-batches' values and shares of the examples.
 _Join = Callable[[Sequence[Any], Sequence[Any]], Any]
-_Forward = Callable[[Any], Any]
+# Returns the outputs for some features, which are this share of the batch.
+_Forward = Callable[[Any, Any], Any]
 
 
 class MicroBatches:
@@ -58,10 +58,11 @@ class MicroBatches:
 
     def run(self, network: BuiltModel, forward: _Forward, batch: Any, mode: Mode = TRAIN) -> Any:
         """Return the outputs for a whole batch, and leave its added losses in the layers."""
-        pieces, shares = zip(
-            *(share_of(batch, n, self._count) for n in range(self._count)), strict=True
-        )
-        found = [_results(network, forward, split_batch(piece)[0]) for piece in pieces]
+        found, shares = [], []
+        for number in range(self._count):
+            piece, share = share_of(batch, number, self._count)
+            found.append(_with_losses(network, forward(split_batch(piece)[0], share)))
+            shares.append(share)
         columns = list(zip(*map(tf.nest.flatten, found), strict=True))
         if len(columns) != len(joins := self._joins[mode]):
             self._refuse("the number of its outputs and added losses changes from call to call")
@@ -69,22 +70,27 @@ class MicroBatches:
         outputs, losses = tf.nest.pack_sequence_as(found[0], joined)
         for layer, added in zip(network.layers.values(), losses, strict=True):
             internals.added_losses(layer)[:] = added
+        for term, part in zip(tf.nest.flatten(losses), tf.nest.flatten(found[0][1]), strict=True):
+            network.penalties.note_joined(term, part)
         return outputs
 
     def _try_out(self, draft: BuiltModel, batch: Any) -> None:
         """Find the joins by doubling the batch. Check them in evaluation, which has no dropout."""
         doubled = tf.nest.map_structure(_doubled, batch)
         for mode in (EVAL, TRAIN):
-            forward = partial(draft.forward, mode=mode)
             once, twice = (
-                tf.nest.flatten(_results(draft, forward, split_batch(each)[0]))
+                tf.nest.flatten(_with_losses(draft, draft.forward(split_batch(each)[0], mode)))
                 for each in (batch, doubled)
             )
             self._joins[mode] = [self._join_for(*pair) for pair in zip(once, twice, strict=True)]
         if not self.fit(batch):
             return
-        (features, labels), forward = split_batch(batch), partial(draft.forward, mode=EVAL)
-        whole, again = (draft.loss(forward(features), features, labels, EVAL) for _ in range(2))
+        features, labels = split_batch(batch)
+
+        def forward(inputs: Any, _: Any) -> Any:
+            return draft.forward(inputs, EVAL)
+
+        whole, again = (draft.loss(forward(features, 1), features, labels, EVAL) for _ in range(2))
         joined = draft.loss(self.run(draft, forward, batch, EVAL), features, labels, EVAL)
         is_coarse = any(each.compute_dtype.endswith("float16") for each in draft.layers.values())
         if whole == again and not np.isclose(joined, whole, 1e-2 if is_coarse else 1e-4, 1e-6):
@@ -119,9 +125,8 @@ class MicroBatches:
         ) from cause
 
 
-def _results(network: BuiltModel, forward: _Forward, features: Any) -> tuple[Any, list[list[Any]]]:
-    """Return the outputs of a forward pass, and the losses that each layer added in it."""
-    outputs = forward(features)
+def _with_losses(network: BuiltModel, outputs: Any) -> tuple[Any, list[list[Any]]]:
+    """Return the outputs of the last forward pass, and the losses that each layer added in it."""
     return outputs, [list(internals.added_losses(layer)) for layer in network.layers.values()]
 
 

@@ -22,12 +22,11 @@ class PlacedTrainer(Trainer):
         self,
         network: BuiltModel,
         batch: Any,
-        warn: Callable[[str], None],
         placement: Placement,
         micro_batches: MicroBatches | None,
     ) -> None:
         self._placement, self._micro_batches = placement, micro_batches
-        super().__init__(network, batch, warn)
+        super().__init__(network, batch)
 
     def _make_optimizer(self, loss: Any) -> Any:
         # Keras puts a weight's own state beside that weight, so this places only the counters.
@@ -53,14 +52,22 @@ class PlacedTrainer(Trainer):
     ) -> Any:
         """Train on one batch. Return its loss, and whether to stop."""
         network, (features, labels) = self.network, split_batch(batch)
-        forward = partial(network.module, training=True)
+
+        def forward(inputs: Any, share: Any) -> Any:
+            # In a scope of its own, each micro-batch gives its summaries the same names.
+            with tf.name_scope("pass"), self.summaries.collecting(share):
+                return network.module(inputs, training=True)
+
         network.randomness.begin(position)
         with self._placement.tracing(network, batch) as graph:
             # The tape only tells the recorder that this pass trains.
             with tf.GradientTape(watch_accessed_variables=False):
                 with network.randomness.active():
-                    outputs = pieces.run(network, forward, batch) if pieces else forward(features)
-                    loss = network.loss(outputs, features, labels, TRAIN)
+                    outputs = (
+                        pieces.run(network, forward, batch) if pieces else forward(features, 1)
+                    )
+                    with self.summaries.collecting(1):
+                        loss = network.loss(outputs, features, labels, TRAIN)
                 scaled = self.optimizer.scale_loss(loss)
             gradients = graph.gradients(scaled, [_stored(each) for each in self._trainable])
         require_gradients(gradients)
