@@ -74,6 +74,7 @@ class Executed:
             for name in self.of_type("_Recv")
             if self.device(name) == device and self.users[name] and self.is_weight(name)
         ]
+        stays = [stay for stay in stays if stay[0]]  # A loss scale belongs to no layer.
         beside = [
             {other for other, start, end in stays if not (end <= before or users <= start)}
             for _, before, users in stays

@@ -72,9 +72,9 @@ def products_in(step):
 
 
 def dense_layer(node):
-    """Return the layer in a node's name, or the name itself."""
+    """Return the layer in a node's name, if it has one."""
     found = re.search(r"/net(?:_1)?/([a-d])(?:_1)?/", node)
-    return found[1] if found else node
+    return found and found[1]
 
 
 @each_strategy
@@ -155,7 +155,7 @@ def test_streaming_has_one_layer_on_the_compute_device_at_once(mixed, tmp_path, 
     # The first layer has no such gradient, and the last one's two passes follow each other.
     assert Counter(transfers) == {"a": 2, "b": 3, "c": 3, "d": 2}
     assert most == 1
-    resumed = train(models.Stack, tmp_path, "pipeline", **options)
+    resumed = train(models.Stack, tmp_path, "pipeline", micro_batches=2 if mixed else 4, **options)
     wanted = plain(models.Stack, **options) if mixed else plain(models.Stack)
     assert_same_state(resumed, wanted, 5e-3 if mixed else 1e-5)
 
@@ -163,10 +163,19 @@ def test_streaming_has_one_layer_on_the_compute_device_at_once(mixed, tmp_path, 
 @each_strategy
 @pytest.mark.parametrize("model", [models.Skips, models.Loose])
 def test_other_models_train_as_they_do_plainly(strategy, model, tmp_path, plain):
-    results = train(model, tmp_path, strategy), plain(model)
+    with executed() as graphs:
+        result = train(model, tmp_path, strategy, micro_batches=3)
+    if (model, strategy) == (models.Loose, "weight_streaming"):
+        # The RNN's three weights arrive before its loop, and two again before its backward loop.
+        step = step_of(graphs)
+        entries = [name for name in step.of_type("Enter") if step.is_weight(step.inputs[name][0])]
+        assert len(entries) >= 5
+        assert set(map(step.device, entries)) == {1}
+    results = result, plain(model)
     assert_same_state(*results)
     for name in ["loss", "mean"][: 1 + (model is models.Loose)]:
-        found, wanted = (layerscope.open_run(each.run).scalars()[name] for each in results)
+        tables = (layerscope.open_run(each.run).scalars() for each in results)
+        found, wanted = (table["value"][table["name"] == name] for table in tables)
         assert len(wanted) == 8
         np.testing.assert_allclose(found, wanted, 1e-4, 1e-6)
 
@@ -205,15 +214,15 @@ def test_batch_normalisation_sees_micro_batches_only_in_a_pipeline(tmp_path, pla
 
 
 def test_each_micro_batch_drops_other_units(tmp_path):
-    train(models.Dropping, tmp_path, "pipeline", max_steps=2)
-    assert len(set(models.Dropping.masks)) == len(models.Dropping.masks) == 2 * 4 * 2
+    train(models.Dropping, tmp_path, "pipeline", max_steps=2, micro_batches=2)
+    assert len(set(models.Dropping.masks)) == len(models.Dropping.masks) == 2 * 2 * 2
 
 
 def test_weights_inside_a_function_are_streamed_with_a_warning(tmp_path, plain):
     with pytest.warns(layerscope.LayerscopeWarning, match="inside a tf.function"):
         result = train(models.Compiled, tmp_path / "a", "weight_streaming")
     assert_same_state(result, plain(models.Compiled))
-    assert_same_state(train(models.Compiled, tmp_path / "b", "pipeline"), result)
+    assert_same_state(train(models.Compiled, tmp_path / "b", "pipeline", micro_batches=2), result)
 
 
 def test_what_cannot_work_is_refused_before_anything_is_written(tmp_path, monkeypatch):

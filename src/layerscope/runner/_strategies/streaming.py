@@ -74,20 +74,25 @@ class WeightStreaming(Placement):
                     graph_edits.run_after(operation, earlier)
                     continue
                 if tensor.ref() not in copies:
-                    copies[tensor.ref()] = self._after(earlier, tensor)
-                graph_edits.set_input(operation, index, copies[tensor.ref()])
+                    with tf.control_dependencies(earlier):
+                        copies[tensor.ref()] = _copy_on(self.host, tensor)
+                copy = copies[tensor.ref()]
+                # A loop leaves an input on its own device, and fetches it in every iteration.
+                copy = _copy_on(self.devices[0], copy) if has_body(operation) else copy
+                graph_edits.set_input(operation, index, copy)
         if unbounded:
             self._warn(
                 f"The weights of {listed(sorted(unbounded))} are read inside a tf.function, a loop "
                 "or a branch. They are streamed together, and stay until its backward pass."
             )
 
-    def _after(self, earlier: list[Any], weight: Any) -> Any:
-        """Return a weight as a new tensor on the host, which exists only after these operations."""
-        with tf.device(self.host), tf.control_dependencies(earlier):
-            copy = tf.raw_ops.Identity(input=weight, name="stream")
-        graph_edits.keep_as_it_is(copy.op)
-        return copy
+
+def _copy_on(device: str, weight: Any) -> Any:
+    """Return a weight as a new tensor on a device. On the weight's own, they share their memory."""
+    with tf.device(device):
+        copy = tf.raw_ops.Identity(input=weight, name="stream")
+    graph_edits.keep_as_it_is(copy.op)
+    return copy
 
 
 def _is_streamed(tensor: Any, user: Any) -> bool:
