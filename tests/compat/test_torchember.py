@@ -144,6 +144,32 @@ def test_arming_only_around_log_model_records_what_that_call_finds(model, has_op
     assert list(run.steps()["recorded"]) == [False, True, False, True]
 
 
+@pytest.mark.parametrize("has_optimizer", [True, False])
+@pytest.mark.parametrize("mode", ["eval", "no_grad", "both"])
+def test_marks_split_off_each_validation(model, mode, has_optimizer):
+    ember, optimizer, expected = torchEmber(model), has_optimizer and sgd(model), []
+    for epoch in range(3):
+        ember.mark(phase="train", epoch=epoch)
+        output = model.train()(torch.randn(5, 4))
+        output.sum().backward()
+        if optimizer:
+            optimizer.step()
+        ember.log_model()
+        expected.append((epoch, epoch, "train", output.mean().item()))
+        model.train(mode == "no_grad")
+        for phase, batches in ("valid", 6), ("test", 2):
+            ember.mark(phase=phase)
+            with torch.set_grad_enabled(mode == "eval"):
+                means = [model(torch.randn(5, 4)).mean().item() for _ in range(batches)]
+            expected += [(epoch, epoch, phase, mean) for mean in means]
+    run = finished(ember)
+    rows = run.stats("activation", "")
+    assert rows[["step", "epoch", "phase"]].values.tolist() == [list(row[:3]) for row in expected]
+    np.testing.assert_allclose(rows["mean"], [row[3] for row in expected], rtol=1e-4, atol=1e-6)
+    assert set(run.stats(phase="train")["phase"]) == set(run.stats("grad")["phase"]) == {"train"}
+    assert set(run.stats(phase="validation")["phase"]) == {"valid", "test"}
+
+
 def test_metrics_of_each_type(model):
     ember, optimizer = torchEmber(model), sgd(model)
 

@@ -1,7 +1,7 @@
 """``open_run`` and ``Run``: the public way to read a recorded run."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -189,7 +189,7 @@ class Run:
         name: str | Iterable[str] | None = None,
         steps: Steps = None,
         *,
-        phase: str = "train",
+        phase: str | None = None,
     ) -> pd.DataFrame:
         """Return the recorded statistics of the chosen tensors.
 
@@ -202,7 +202,8 @@ class Run:
             steps: A step's number, or a range, slice or list of them. By default, all.
             phase: ``"train"``, or ``"validation"`` for the inputs and activations of the first
                 batches of PyTorch's validation passes. There, ``step`` is the step that the pass
-                follows, and ``call`` is the batch's number.
+                follows, and ``call`` is the batch's number. The default is the training's rows, and
+                the validation that torchember's ``mark`` has tagged.
 
         Returns:
             One row for each tensor, step and call, sorted by step and then in the order observed.
@@ -217,14 +218,29 @@ class Run:
             0     0  head.weight    120
             1     5  head.weight    120
         """
-        if not (isinstance(phase, str) and (table := _PHASE_TABLES.get(phase))):
+        if not (phase is None or (isinstance(phase, str) and phase in _PHASE_TABLES)):
             raise UsageError(f"phase must be 'train' or 'validation'; got {phase!r:.80}.")
-        stored = self._source.reader.schema(table).names
-        columns = [column for column in stored if column != "histogram"]
-        rows = TensorSelection(self._source, kind, name, table).read(columns, steps)
-        frame = frames.to_frame(rows, ["step", "order"])
-        frame["sampled"] = frame["sample"] < frame["count"]
-        return frames.with_tags(frame, self._source.catalog().tags)
+        catalog = self._source.catalog()
+        marks = catalog.validation_tags
+        # An iterator could not be read for both tables.
+        kind = list(kind) if isinstance(kind, Iterator) else kind
+        name = list(name) if isinstance(name, Iterator) else name
+        steps = list(steps) if isinstance(steps, Iterator) else steps
+
+        def read(table: TableName) -> pd.DataFrame:
+            stored = self._source.reader.schema(table).names
+            columns = [column for column in stored if column != "histogram"]
+            rows = TensorSelection(self._source, kind, name, table).read(columns, steps)
+            frame = frames.to_frame(rows, ["step", "order"])
+            frame["sampled"] = frame["sample"] < frame["count"]
+            if marks:
+                frame["mark"] = frames.marks_of(frame, marks) if table == "validation" else -1
+            return frame
+
+        frame = read(_PHASE_TABLES[phase or "train"])
+        if marks and phase is None and len(marked := read("validation").query("mark >= 0")):
+            frame = pd.concat([frame, marked]).sort_values("step", kind="stable", ignore_index=True)
+        return frames.with_tags(frame, catalog.tags, marks.values())
 
     def scalars(self) -> pd.DataFrame:
         """Return the values that were logged with ``Recorder.log``.

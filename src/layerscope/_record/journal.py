@@ -45,6 +45,10 @@ class Journal:
         self._latest_gaps: dict[str, _Gap] = {}
         self._gap_lock = threading.Lock()
         self._unobserved: set[tuple[str, str]] = set()
+        # The latest tags, the step from which they hold, and the tags of the step before that.
+        self.tags: dict[str, Any] = {}
+        self._tagged_from = 0
+        self._earlier_tags = self.tags
 
     def scalar(self, step: int, name: str, value: float, source: str = "recorder") -> None:
         """Add a number for a step. ``source`` says whose it is, such as ``"user"``."""
@@ -55,6 +59,18 @@ class Journal:
     def event(self, step: int, event: str, **data: Any) -> None:
         """Add an event of the given type. Its data is stored as JSON."""
         self._events.append((step, event, data))
+
+    def set_tags(self, step: int, tags: dict[str, Any]) -> None:
+        """Put these tags in force from a step on."""
+        if tags != self.tags:
+            if step != self._tagged_from:
+                self._tagged_from, self._earlier_tags = step, self.tags
+            self.tags = tags
+            self.event(step, "tags", tags=tags)
+
+    def tags_since(self, step: int) -> dict[str, Any] | None:
+        """Return the tags in force if they have changed since this step, the last to complete."""
+        return self.tags if step < self._tagged_from and self.tags != self._earlier_tags else None
 
     def tensor(
         self, step: int, series: Series, shape: list[Any] | None, dtype: str, aliases: Sequence[str]

@@ -58,7 +58,6 @@ class Recorder:
         self._session = session
         self._guard = session.boundary.guard
         self._catch_up = session.catch_up
-        self._tags: dict[str, Any] = {}
         self._last_logged: dict[str, int] = {}
 
     @property
@@ -248,11 +247,10 @@ class Recorder:
         self._session.log(number, storable(name), value)
 
     def _mark(self, changes: dict[str, Any]) -> None:
-        merged = self._tags | {name: _as_tag(value) for name, value in changes.items()}
+        journal = self._session.journal
+        merged = journal.tags | {name: _as_tag(value) for name, value in changes.items()}
         tags = {name: value for name, value in merged.items() if value is not None}
-        if tags != self._tags:
-            self._tags = tags
-            self._session.journal.event(self._session.steps.upcoming, "tags", tags=tags)
+        journal.set_tags(self._session.steps.upcoming, tags)
 
 
 def storage_options_of(recorder: Recorder) -> Any:

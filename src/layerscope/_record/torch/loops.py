@@ -61,6 +61,7 @@ class LoopPolicy:
     Attributes:
         reads_loss: Whether the loss is taken from ``backward``, since nobody logs it.
         records_inference: Whether calls without gradients are steps, while nothing is trained.
+        marks_validation: Whether tags that are set after a step name the validation that follows.
         shares_parameters: Whether a parameter that two optimizers hold is observed with each.
         ends_at_once: Whether each update ends the step too. Otherwise a step ends at the next
             forward pass, and other optimizers that step before then still join it.
@@ -68,6 +69,7 @@ class LoopPolicy:
 
     reads_loss = False
     records_inference = True
+    marks_validation = False
     shares_parameters = False
     ends_at_once = False
 
@@ -320,6 +322,7 @@ class AdoptingLoop(RoundsLoop):
     """
 
     records_inference = True
+    marks_validation = True
 
     def __init__(self, watcher: "TorchWatcher", undo: ExitStack) -> None:
         super().__init__(watcher, undo)

@@ -3,6 +3,9 @@
 Here a *pass* is all the calls of the models between two steps that are not trained on, and its rows
 belong to the step that it follows. They have series of their own, which the flusher writes to the
 table ``validation``. They share no state with the training's, and a NaN in them is only counted.
+
+Under torchember, a batch is *marked* if the tags have changed since the step. The user has then
+asked for it, so no schedule applies.
 """
 
 from collections.abc import Callable
@@ -24,6 +27,7 @@ from layerscope._stats.rows import Series, withdrawal_of
 
 # How many batches of a pass are recorded.
 BATCHES = 4
+_MARKED_BATCHES = 256
 # Recorded passes are this many steps apart if they come at every step, as acting or sampling does,
 # and in any case once this many have been recorded.
 _SPACING = 16
@@ -57,7 +61,11 @@ class ValidationRecorder:
     """
 
     def __init__(
-        self, shared: CallState, registry: HookRegistry, hook_level: Callable[[], HookLevel | None]
+        self,
+        shared: CallState,
+        registry: HookRegistry,
+        hook_level: Callable[[], HookLevel | None],
+        marks: bool,
     ) -> None:
         self._state, self._registry, self._hook_level = shared, registry, hook_level
         self._observer = shared.observer
@@ -66,7 +74,10 @@ class ValidationRecorder:
         # By `training`, so that sampling in train mode cannot crowd out the validation proper.
         self._schedules = {True: _Schedule(), False: _Schedule()}
         # The latest recorded pass: its step, its mode, and the number of its current batch.
-        self._plan, self._in_train_mode, self._batch = StepPlan(-1), False, BATCHES
+        self._plan, self._in_train_mode, self._batch = StepPlan(-1), False, 0
+        # The number of the first batch not to record, and the tags if the batch is marked.
+        self._end, self._marks = 0, marks
+        self._tags: dict[str, Any] | None = None
         # The layers that the user's code has called in that batch, and the tensors taken in it.
         self._entries: list[LayerProbe] = []
         self._taken: set[tuple[TensorSeries, int]] = set()
@@ -104,19 +115,22 @@ class ValidationRecorder:
         if step < steps.first or (steps.state is OPEN and not steps.counts_calls):
             return
         schedule = self._schedules[in_train_mode]
+        tags = session.journal.tags_since(step) if self._marks else None
         # A transform or a metric that the training calls without gradients begins no pass.
-        if schedule.seen_at != step and (
-            is_evaluating or self._registry.is_trained(probe.layer.module)
-        ):
-            self._begin_pass(schedule, step, in_train_mode)
+        may_begin = schedule.seen_at != step or (tags is not None and tags != self._tags)
+        if may_begin and (is_evaluating or self._registry.is_trained(probe.layer.module)):
+            if tags is None:
+                self._begin_pass(schedule, step, in_train_mode)
+            elif not session.paused:
+                self._begin_marked(tags, step, in_train_mode)
         is_same_pass = (step, in_train_mode) == (self._plan.step, self._in_train_mode)
-        if not is_same_pass or self._batch >= BATCHES:
+        if not is_same_pass or self._batch >= self._end or self._tags not in (None, tags):
             return
         if probe in self._entries and (probe is self._entries[0] or probe.takes_batch):
             self._batch, self._entries, self._taken = self._batch + 1, [], set()
         if probe not in self._entries:
             self._entries.append(probe)
-        if self._batch < BATCHES and not session.paused:
+        if self._batch < self._end and not session.paused:
             self._state.listener, self._has_gradients = self, torch.is_grad_enabled()
             self._add_hooks()
 
@@ -129,7 +143,7 @@ class ValidationRecorder:
 
     def withdraw(self, only_with_gradients: bool = False) -> None:
         """Remove the rows of the latest pass, unless the next step has already opened."""
-        rows, self._rows, self._batch = self._rows, [], BATCHES
+        rows, self._rows, self._end = self._rows, [], 0
         if (step := self._plan.step) == self._session.steps.upcoming - 1:
             for series, batch, has_gradients in rows:
                 if has_gradients or not only_with_gradients:
@@ -141,12 +155,26 @@ class ValidationRecorder:
         session = self._session
         # The budget measures a step's cost, so under it each batch stands for a recorded step.
         stride = session.stride * (BATCHES if session.stride > session.options.every else 1)
-        if session.paused or (in_train_mode and step == self._plan.step):
+        is_taken = step == self._plan.step and (in_train_mode or self._tags is not None)
+        if session.paused or is_taken:
             schedule.seen_at = step
         elif schedule.admit(step, stride):
             self.withdraw()
             self._plan, self._in_train_mode = StepPlan(step, True), in_train_mode
             self._batch, self._entries, self._taken = 0, [], set()
+            self._end, self._tags = BATCHES, None
+
+    def _begin_marked(self, tags: dict[str, Any], step: int, in_train_mode: bool) -> None:
+        """Start on the batches that have these tags, after any earlier ones of the same pass."""
+        self._schedules[in_train_mode].seen_at = step
+        if step == self._plan.step:
+            self._batch += bool(self._entries)
+        else:
+            self._batch, self._rows = 0, []
+        self._plan, self._in_train_mode = StepPlan(step, True), in_train_mode
+        self._entries, self._taken = [], set()
+        self._end, self._tags = self._batch + _MARKED_BATCHES, tags
+        self._session.journal.event(step, "validation_tags", call=self._batch, tags=tags)
 
     def _may_change_hooks(self) -> bool:
         """Tell whether the inner layers have no hooks, and no compiled graph depends on that."""

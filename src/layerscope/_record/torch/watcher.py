@@ -151,7 +151,7 @@ class TorchWatcher(Watcher):
             self.registry = HookRegistry(self.models, self.optimizers, self._call_state)
             undo.callback(self._unhook_models)
             self._validation = ValidationRecorder(
-                self._call_state, self.registry, lambda: self._hook_level
+                self._call_state, self.registry, lambda: self._hook_level, policy.marks_validation
             )
             self._light = LightRecorder(self._call_state, self.registry)
             self._set_hooks(HookLevel.ALL)

@@ -47,6 +47,8 @@ class Catalog:
     parameter_states: dict[str, list[tuple[int, Record]]] = field(default_factory=dict)
     training: dict[str, list[tuple[int, bool]]] = field(default_factory=dict)
     tags: list[tuple[int, Record]] = field(default_factory=list)
+    # By step and first batch, the tags that torchember's ``mark`` gave to a validation pass.
+    validation_tags: dict[tuple[int, int], Record] = field(default_factory=dict)
     dataflow: dict[str, Record] = field(default_factory=dict)
     # For each layer that is a stage of a pipeline, its ``index`` and the ``count`` of stages.
     stages: dict[str, Record] = field(default_factory=dict)
@@ -83,6 +85,8 @@ class Catalog:
                     self.training.setdefault(name, []).append((step, training))
             case "tags":
                 self.tags.append((step, data["tags"]))
+            case "validation_tags":
+                self.validation_tags[step, data["call"]] = data["tags"]
             case "dataflow":
                 self.dataflow.update(data["outputs"])
             case "layers_removed":

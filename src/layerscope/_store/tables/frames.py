@@ -1,11 +1,12 @@
 """Builds the pandas DataFrames that a `Run` returns, from Arrow rows and from the catalog."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from layerscope._store.reader import RunReader
 from layerscope._store.tables.catalog import Catalog, Matches, Record
@@ -48,9 +49,28 @@ def under_asked_names(batch: pa.RecordBatch, matches: Matches) -> pa.RecordBatch
     return batch.take(rows).set_column(index, batch.schema.field(index), labels)
 
 
-def with_tags(frame: pd.DataFrame, tags: Sequence[tuple[int, Record]]) -> pd.DataFrame:
-    """Return a frame with a column for each tag, holding the value in force at each row's step."""
+def marks_of(frame: pd.DataFrame, marks: Mapping[tuple[int, int], Record]) -> NDArray[np.int64]:
+    """Return the place in ``marks`` of each validation row's tags, or -1 if it has none."""
+    places = np.full(len(frame), -1)
+    calls, by_step = frame["call"].to_numpy(), frame.groupby("step").indices
+    for (step, first), place in sorted((key, place) for place, key in enumerate(marks)):
+        rows = by_step.get(step, places[:0])
+        places[rows[calls[rows] >= first]] = place
+    return places
+
+
+def with_tags(
+    frame: pd.DataFrame, tags: Sequence[tuple[int, Record]], marks: Iterable[Record] = ()
+) -> pd.DataFrame:
+    """Return a frame with a column for each tag, holding the value in force at each row's step.
+
+    If the frame has the column ``mark``, from `marks_of`, that chooses among ``marks`` instead.
+    """
     in_force = np.searchsorted([step for step, _ in tags], frame["step"], side="right") - 1
+    if "mark" in frame:
+        own, frame = frame["mark"].to_numpy(), frame.drop(columns="mark")
+        in_force = np.where(own < 0, in_force, len(tags) + own)
+        tags = [*tags, *((0, values) for values in marks)]
     keys = dict.fromkeys(key for _, values in tags for key in values)
     columns: dict[str, Any] = {}
     for key in keys:

@@ -77,6 +77,8 @@ class torchEmber:
     def mark(self, /, **kwargs: Any) -> None:
         """Tag the steps from here on, so that the dashboard can split them.
 
+        Validation that follows new tags has them too, and ``run.stats()`` includes its rows.
+
         Args:
             **kwargs: The tags, such as ``phase="train"``.
         """
