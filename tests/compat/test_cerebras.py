@@ -1,7 +1,9 @@
 """Cerebras's common.tf names, against TensorFlow's own reader and writer."""
 
 import argparse
+import datetime
 import logging
+import random
 import re
 import runpy
 import sys
@@ -172,6 +174,96 @@ def test_predictions_are_stacked_by_key(tmp_path):
     with np.load(tmp_path / "predict" / "outputs.npz", allow_pickle=False) as found:
         assert found["scores"].tolist() == [[0, 0.5], [1, 0.5]]
         assert found["file"].tolist() == ["0.png", "1.png"]
+
+
+def test_ragged_predictions_are_saved_under_the_name_given(tmp_path):
+    columns = {
+        "tokens": [[1, 2, 3], [], [4]],
+        "words": [["a"], ["bb", "c"], []],
+        "boxes": [np.ones((2, 4)), np.zeros((0, 4)), np.full((1, 4), 2.0)],
+        "masks": [np.ones((1, 2), bool), np.zeros((2, 3), bool), np.ones((1, 1), bool)],
+        "spans": [[[1], [2, 3]], [[4, 5, 6]], [[], [7]]],
+        "ragged": [tf.ragged.constant(rows) for rows in ([[1], [2, 3]], [[4], [5]], [[6, 7]])],
+    }
+    found_things = [[{"score": 0.5}], [], [{"score": 1.0}, {"score": 2.0}]]
+    rows = [
+        {"label": n, "things": found_things[n]}
+        | {key: column[n] for key, column in columns.items()}
+        for n in range(3)
+    ]
+    run_utils.save_predictions(tmp_path, iter(rows), "mine.npy")
+    assert [file.name for file in (tmp_path / "predict").iterdir()] == ["mine.npy"]
+    with np.load(tmp_path / "predict" / "mine.npy", allow_pickle=False) as found:
+        assert found["label"].tolist() == [0, 1, 2] and found["tokens.values"].dtype.kind == "i"
+        assert found["things.values.score"].tolist() == [0.5, 1, 2]
+        assert found["words.values"].tolist() == ["a", "bb", "c"]
+        for key in columns.keys() - {"words"}:
+            lengths = [found[name] for name in found if name.startswith(f"{key}.row_lengths")]
+            rebuilt = tf.RaggedTensor.from_nested_row_lengths(found[f"{key}.values"], lengths)
+            given = [x.to_list() if key == "ragged" else x for x in columns[key]]
+            assert rebuilt.to_list() == [x if type(x) is list else x.tolist() for x in given], key
+    for bad in [{"a": 1}, {"b": 1}], [{"a": 1}, {"a": [1, 2]}]:
+        with pytest.raises(layerscope.LayerscopeError, match="predictions differ"):
+            run_utils.save_predictions(tmp_path, bad)
+
+
+TEXTS = [
+    *["no", "Yes", "1", "-0", "1e3", "1.10", "007", ".inf", "null", "~"],
+    *["<<", "=", "true", "data_dir", "version", "2024-01-02", "1:30", "0x1f"],
+    *["", " ", " 1 ", "a: b", "- x", "#", "!!str", "*a", "'", '"', "\\", "é漢😀", "a b " * 40],
+    *[
+        "\n",
+        "\t",
+        "\r\n",
+        "\0",
+        "\x85",
+        "\xa0",
+        ", \u200b",
+        "\ufeff",
+        "\u3000:",
+        "\u2028",
+        "\ud800",
+    ],
+]
+OTHERS = [None, True, False, 0, 1, -7, 10**40, 0.1, -0.0, 1e17, 5e-324, np.inf, b"\0no"]
+OTHERS += [datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 2, 3, 4, 5, 6)]
+
+
+def any_value(rng, depth, hashable=False):
+    kinds = ["text", "other"] + (depth > 0) * ([tuple] if hashable else [tuple, list, dict, set])
+    kind, count = rng.choice(kinds), range(rng.randrange(4))
+    if kind in ("text", "other"):
+        text = "".join(rng.choices(TEXTS, k=rng.choice([1, 1, 1, 3])))
+        return text if kind == "text" else rng.choice(OTHERS)
+    if kind is dict:
+        return {any_value(rng, 1, True): any_value(rng, depth - 1) for _ in count}
+    return kind(any_value(rng, depth - 1, hashable or kind is set) for _ in count)
+
+
+def with_types(value):
+    if isinstance(value, dict | list | tuple | set):
+        members = map(with_types, value.items() if isinstance(value, dict) else value)
+        return type(value), (sorted(members, key=repr) if type(value) is set else list(members))
+    return type(value), repr(value)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_saved_params_come_back_as_they_were(tmp_path, seed):
+    rng = random.Random(seed)
+    params = {any_value(rng, 1, True): any_value(rng, 4) for _ in range(300)}
+    params |= {"version": OTHERS, "texts": TEXTS, "twins": {1: np.nan, "1": 1, "null": 2, None: 3}}
+    run_utils.save_params(params, tmp_path)
+    assert with_types(run_utils.get_params(tmp_path / "params.yaml")) == with_types(params)
+
+
+@pytest.mark.slow
+def test_large_saved_params_are_read_here_and_by_plain_yaml(tmp_path):
+    params = {"classes": [*map(str, range(21_000))], "version": 2}
+    run_utils.save_params(params, tmp_path)
+    assert run_utils.get_params(tmp_path / "params.yaml") == params
+    run_utils.save_params({"size": (1, "no"), "version": 2}, tmp_path)
+    text = (tmp_path / "params.yaml").read_text()
+    assert yaml.safe_load(text) == {"size": [1, "no"], "version": 2}
 
 
 def test_a_seed_makes_the_process_repeatable():

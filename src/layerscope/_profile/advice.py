@@ -195,7 +195,7 @@ def _usual_batch_size(setup: TrainingSetup, unmeasured: str) -> Advice:
     usual = 64 if summary.parameters < 1e7 else 32 if summary.parameters < 1e8 else 8
     if samples:
         usual = min(usual, _power_of_two(samples // 10))
-    size, each = current or usual, _bytes_per_sample(summary)
+    size, each = current or usual, 0 if summary.input_guessed else sample_bytes(summary)
     fixed = sum(summary.memory[part] or 0 for part in ("weights", "gradients", "optimizer_state"))
     if setup.memory_limit and (need := fixed + each * size) > setup.memory_limit:
         value = _power_of_two(int((setup.memory_limit - fixed) / each)) if each else 1
@@ -215,11 +215,13 @@ def _usual_batch_size(setup: TrainingSetup, unmeasured: str) -> Advice:
     return advice(value=size, message=message, reason=reason)
 
 
-def _bytes_per_sample(summary: ModelSummary) -> float:
+def sample_bytes(summary: ModelSummary) -> float:
     """Return the memory for one sample's inputs and activations, or 0 if it is not known."""
-    if not summary.input_shape or summary.input_guessed:
+    if not summary.input_shape:
         return 0
-    total = sum(summary.memory[part] or 0 for part in ("inputs", "activations"))
+    # An output takes memory even if the backward pass does not keep it.
+    outputs = summary.layers["output_bytes"].dropna() if "output_bytes" in summary.layers else ()
+    total = (summary.memory["inputs"] or 0) + max([summary.memory["activations"] or 0, *outputs])
     return total / max(summary.input_shape[0], 1)
 
 

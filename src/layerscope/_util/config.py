@@ -14,7 +14,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args
 
 import yaml
 from pydantic import (
@@ -41,14 +41,26 @@ _Word = TypeVar("_Word")
 
 # 1. Reading YAML
 
-_MAX_BYTES = 1_000_000
-_MAX_VALUES = 20_000
-_MAX_DEPTH = 20
+
+class SizeLimits(NamedTuple):
+    """The most that a YAML file may hold."""
+
+    megabytes: int = 1
+    values: int = 20_000
+    levels: int = 20
+
+
+_USUAL_LIMITS = SizeLimits()
+YAML_TAG = "tag:yaml.org,2002:"
 # Text copied from a web page has Unicode spaces where YAML needs plain ones, and zero-width marks.
 _SPACES = "\u00a0\u2000-\u200a\u202f\u205f\u3000"
 _INVISIBLE = "\u200b\u200e\u200f\u2060\ufeff"
 _WHITESPACE = re.compile(f"[ {_SPACES}{_INVISIBLE}]+")
-_KEPT_TYPES = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_KEPT_TYPES = (f"{YAML_TAG}null", f"{YAML_TAG}merge")
+
+
+class TaggedText(str):
+    """Text that a file marks as such with ``!!str``, so that nothing is guessed from it."""
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -63,15 +75,31 @@ class _TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # Only the event tells a tag that was written from one that was inferred.
+        written = getattr(self.peek_event(), "tag", None)  # type: ignore[no-untyped-call]
+        node: Any = super().compose_node(parent, index)
+        if written in (f"{YAML_TAG}str", f"{YAML_TAG}seq"):
+            node.tag = f"written:{written}"
+        return node
+
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
+                if (key.tag, key.value) in seen:
                     problem = f"{key.value!r:.60} is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
+                seen.add((key.tag, key.value))
         return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_constructor(
+    f"written:{YAML_TAG}str", lambda loader, node: TaggedText(loader.construct_scalar(node))
+)
+_TextLoader.add_constructor(
+    f"written:{YAML_TAG}seq", lambda loader, node: tuple(loader.construct_sequence(node, True))
+)
 
 
 def given_options(config: object) -> Mapping[str, Any]:
@@ -85,13 +113,15 @@ def given_options(config: object) -> Mapping[str, Any]:
     return config or {}
 
 
-def read_config(path: str | os.PathLike[str], keep_empty: bool = False) -> dict[str, Any]:
+def read_config(
+    path: str | os.PathLike[str], keep_empty: bool = False, limits: SizeLimits = _USUAL_LIMITS
+) -> dict[str, Any]:
     """Return the mapping in a YAML file, with every value as text.
 
     A key without a value is dropped, so that its default applies. With ``keep_empty`` it is None.
     """
     name = os.path.expanduser(os.fspath(path))
-    document = parse_yaml(_read_bytes(name), name)
+    document = parse_yaml(_read_bytes(name, limits.megabytes), name, limits)
     if not isinstance(document, dict | None):
         raise FormatError(
             f"The config {name} must hold one option a line, as in 'every: 10', "
@@ -100,13 +130,13 @@ def read_config(path: str | os.PathLike[str], keep_empty: bool = False) -> dict[
     return (document or {}) if keep_empty else _without_empty(document or {})
 
 
-def parse_yaml(data: bytes | str, name: str) -> Any:
+def parse_yaml(data: bytes | str, name: str, limits: SizeLimits = _USUAL_LIMITS) -> Any:
     """Return a YAML document with every value as text. Errors call the document ``name``."""
     try:
         # PyYAML's reader tells UTF-8 from UTF-16 by the byte order mark.
         content = yaml.reader.Reader(data).prefix(len(data)).rstrip("\0")
         content = _WHITESPACE.sub(_plain_spaces, content)
-        _check_size(content, name)
+        _check_size(content, name, limits)
         return yaml.load(content, _TextLoader)
     except FormatError:
         raise
@@ -116,18 +146,28 @@ def parse_yaml(data: bytes | str, name: str) -> Any:
         raise FormatError(f"The config {name} is not valid YAML: {reason}") from None
 
 
-def _read_bytes(name: str) -> bytes:
+def escape_odd_spaces(document: str) -> str:
+    """Return YAML with escapes for the characters that `parse_yaml` would take for plain spaces.
+
+    They must all be within double quotes.
+    """
+    return re.sub(f"[{_SPACES}{_INVISIBLE}]", lambda odd: f"\\u{ord(odd[0]):04x}", document)
+
+
+def _read_bytes(name: str, megabytes: int) -> bytes:
     try:
         with open(name, "rb") as file:
-            content = file.read(_MAX_BYTES + 1)
+            content = file.read(megabytes * 10**6 + 1)
     except (FileNotFoundError, ValueError):
         raise NotFoundError(f"There is no config file {name!r:.200}. Check the path.") from None
     except OSError as error:
         raise StorageError(
             f"Cannot read the config {name!r:.200}: {error.strerror}. Give the path of a YAML file."
         ) from None
-    if len(content) > _MAX_BYTES:
-        raise FormatError(f"The config {name} is over the limit of 1 MB. Is it the right file?")
+    if len(content) > megabytes * 10**6:
+        raise FormatError(
+            f"The config {name} is over the limit of {megabytes} MB. Is it the right file?"
+        )
     return content
 
 
@@ -143,7 +183,7 @@ def _plain_spaces(run: re.Match[str]) -> str:
     return run[0]
 
 
-def _check_size(content: str, name: str) -> None:
+def _check_size(content: str, name: str, limits: SizeLimits) -> None:
     """Refuse a document that would be huge or very deep once its aliases were expanded.
 
     This counts the parser's events, and so expands nothing itself.
@@ -154,7 +194,7 @@ def _check_size(content: str, name: str) -> None:
     for event in yaml.parse(content, _TextLoader):
         if isinstance(event, yaml.AliasEvent):
             inside_itself = any(anchor == event.anchor for anchor, _ in begun)
-            total += _MAX_VALUES if inside_itself else sizes.get(event.anchor, 1)
+            total += limits.values if inside_itself else sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.ScalarEvent):
             sizes[event.anchor] = 1 + len(event.value) // 100
             total += sizes[event.anchor]
@@ -164,10 +204,10 @@ def _check_size(content: str, name: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = begun.pop()
             sizes[anchor] = total - before
-        if total > _MAX_VALUES or len(begun) > _MAX_DEPTH:
+        if total > limits.values or len(begun) > limits.levels:
             raise FormatError(
-                f"The config {name} expands to over {_MAX_VALUES:,} values or {_MAX_DEPTH} levels. "
-                "Shorten it, or write its aliases out."
+                f"The config {name} expands to over {limits.values:,} values or {limits.levels} "
+                "levels. Shorten it, or write its aliases out."
             )
 
 

@@ -84,7 +84,7 @@ if TYPE_CHECKING:
     from layerscope._api.advise import check_settings
     from layerscope._api.profile import check_counts, check_is_torch
     from layerscope._frameworks.torch.memory import stored_elements
-    from layerscope._profile.advice import Advice, TrainingSetup, advice_for
+    from layerscope._profile.advice import Advice, TrainingSetup, advice_for, sample_bytes
     from layerscope._profile.checkup import Checkup
     from layerscope._profile.formatting import milliseconds, scaled
     from layerscope._profile.plots import gradient_norms, step_breakdown
@@ -103,7 +103,7 @@ if TYPE_CHECKING:
     from layerscope.runner import _predictions as predictions
     from layerscope.runner import _settings as settings
     from layerscope.runner._entry import execute
-    from layerscope.runner._model_dir import write_params
+    from layerscope.runner._params_writer import write_params
     from layerscope.runner._randomness import seed_everything
     from layerscope.runner._replicas import choose_strategy
     from layerscope.runner._user_code import UserCode

@@ -11,6 +11,7 @@ Without TensorFlow:
 - ``_entry``: `train`.
 - ``_model``: `Model`.
 - ``_settings``: the params file, its overrides, and ``TF_CONFIG``.
+- ``_params_writer``: writes params so that they read back the same.
 - ``_user_code``: imports the model class, and calls its input functions.
 - ``_model_dir``, ``_checkpoints``, ``_predictions``: the files in ``model_dir``, and `Result`.
 

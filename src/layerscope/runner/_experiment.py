@@ -82,13 +82,13 @@ class Experiment:
 
     def _build_model(self, strategy: Any) -> BuiltModel:
         # Each instance gets a copy, since a model may change its params.
-        construct = partial(self._code.construct, typed_params(self._settings.params))
+        construct = partial(self._code.construct, typed_params(self._settings.params, guess=False))
         return BuiltModel(construct, self._seed, strategy)
 
     def _dataset(self, network: BuiltModel, mode: Mode) -> Any:
         seed_everything(self._seed)
         return self._code.dataset(
-            network.model, _INPUT_FUNCTIONS[mode], typed_params(self._settings.params)
+            network.model, _INPUT_FUNCTIONS[mode], typed_params(self._settings.params, guess=False)
         )
 
     def _inference(self, mode: Mode) -> Inference:

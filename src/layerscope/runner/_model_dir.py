@@ -10,16 +10,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from rich import progress
 from rich.console import Console
 
 from layerscope._errors import FormatError, LayerscopeWarning
 from layerscope._util import strict_json
-from layerscope._util.config import read_config
 from layerscope._util.output_files import replacing
 from layerscope._util.text import printable
-from layerscope.runner._settings import ExperimentSettings, flat_params, plain_params, typed_params
+from layerscope.runner._params_writer import write_params
+from layerscope.runner._settings import (
+    ExperimentSettings,
+    flat_params,
+    plain_params,
+    read_params,
+    typed_params,
+)
 
 _PARAMS = "params.yaml"
 
@@ -55,12 +60,9 @@ class Result:
     predictions: list[str] = field(default_factory=list)
 
 
-def write_params(params: Mapping[str, Any], path: Path) -> None:
-    """Write params as a YAML file, atomically."""
-    with replacing(path, make_folder=True) as file:
-        yaml.safe_dump(
-            plain_params(params), file, encoding="utf-8", allow_unicode=True, sort_keys=False
-        )
+def _as_text(value: Any) -> str:
+    """Return a param as text to compare. Older folders have a list for each tuple."""
+    return repr(list(map(_as_text, value)) if isinstance(value, list | tuple) else value)
 
 
 class ModelDir:
@@ -90,22 +92,18 @@ class ModelDir:
         file = self._params_file(training=True)
         file = file if file.is_file() else self.path / _PARAMS
         try:
-            return (
-                flat_params(typed_params(read_config(file, keep_empty=True)))
-                if file.is_file()
-                else {}
-            )
+            return flat_params(typed_params(read_params(file))) if file.is_file() else {}
         except FormatError:
             return {}
 
     def warn_of_changes(self) -> None:
         """Warn if the params of the model, input or seed differ from the earlier training's."""
-        before, now = self.trained_with(), flat_params(typed_params(self._params))
+        before, now = self.trained_with(), flat_params(self._params)
         changes = [
             f"{key} from {before.get(key)!r:.60} to {now.get(key)!r:.60}"
             for key in {**before, **now}
             if not key.startswith(("runconfig.", "recording.")) or key.endswith("random_seed")
-            if repr(before.get(key)) != repr(now.get(key))
+            if _as_text(before.get(key)) != _as_text(now.get(key))
         ]
         if before and changes:
             self.warn(f"The training goes on with changed params: {'; '.join(changes)}.")

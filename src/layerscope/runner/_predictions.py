@@ -33,17 +33,65 @@ def write_batches(batches: Iterable[Any], folder: Path) -> list[str]:
     return [str(file) for file in files]
 
 
-def stacked(examples: Iterable[Any]) -> dict[str, Array]:
-    """Stack the outputs of single examples along a new first axis, one array for each name."""
-    rows = [named_arrays(example) for example in examples]
-    forms = [{name: array.shape for name, array in row.items()} for row in rows]
-    for index, form in enumerate(forms):
-        if form != forms[0]:
+def stacked(examples: Iterable[Any], name: str = "") -> dict[str, Array]:
+    """Stack the outputs of single examples along a new first axis, one array for each name.
+
+    An output whose shape varies is stored as a ragged tensor is: its values, and its rows' lengths.
+    """
+    rows = [row._asdict() if hasattr(row, "_asdict") else row for row in examples]
+    are_tuples = all(isinstance(row, tuple) and len(row) == len(rows[0]) for row in rows)
+    if are_tuples and not all(np.isscalar(part) for row in rows for part in row):
+        name, rows = name or "outputs", [dict(enumerate(row)) for row in rows]
+    if rows and all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+        found: dict[str, Array] = {}
+        for key in rows[0]:
+            found |= stacked([row[key] for row in rows], f"{name}.{key}" if name else str(key))
+        return found
+    if (regular := _regular(rows, name) if rows else {}) is not None:
+        return regular
+    name, lengths = name or "outputs", list[Array]()
+    while True:
+        if not all(map(_is_sequence, rows)):
             raise UsageError(
-                f"Prediction {index} has the shapes {form}, and the first {forms[0]}. "
-                "Pad them to one shape, or save them apart."
+                f"The predictions differ in the keys or the number of axes of {name!r}. "
+                "Give every example the same ones, or save them apart."
             )
-    return {name: np.stack([row[name] for row in rows]) for name in (rows[0] if rows else ())}
+        rows = [row.numpy() if hasattr(row, "numpy") else row for row in rows]
+        lengths.append(np.array([len(row) for row in rows], np.int64))
+        if (values := _joined(rows, f"{name}.values")) is not None:
+            return values | named_arrays({"row_lengths": lengths}, name)
+        rows = [part for row in rows for part in row]
+
+
+def _regular(rows: list[Any], name: str) -> dict[str, Array] | None:
+    """Return the rows stacked, or None unless they all have the same names and shapes."""
+    if any(hasattr(row, "nested_row_lengths") for row in rows):
+        return None
+    arrays = [named_arrays(row, name) for row in rows]
+    forms = [{key: array.shape for key, array in row.items()} for row in arrays]
+    if any(form != forms[0] for form in forms):
+        return None
+    return {key: np.stack([row[key] for row in arrays]) for key in arrays[0]}
+
+
+def _joined(rows: list[Any], name: str) -> dict[str, Array] | None:
+    """Return sequences joined end to end, or None if their members differ in shape."""
+    # An empty list has neither a dtype nor the other axes.
+    filled = [row for row in rows if len(row)]
+    if filled and all(isinstance(part, Mapping) for row in filled for part in row):
+        return stacked([part for row in filled for part in row], name)
+    try:
+        arrays = [np.asarray(row) for row in filled] or [np.zeros(0)]
+        if any(array.dtype.hasobject and _is_sequence(array.flat[0]) for array in arrays):
+            return None
+        joined = np.concatenate(arrays)
+    except ValueError:
+        return None
+    return named_arrays(joined, name)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
 
 
 def write_arrays(arrays: Mapping[str, Array], path: Path) -> None:

@@ -3,6 +3,7 @@
 Nothing here loads TensorFlow, so that a mistake in the params is reported at once.
 """
 
+import datetime
 import difflib
 import json
 import os
@@ -37,6 +38,9 @@ _TF_CONFIG_EXAMPLE = (
 )
 # Under these keys a value such as 2024 or "no" is a name, and stays text.
 _TEXT_KEYS = re.compile(r"(?:.*_)?(?:dir|path|file|name|version)")
+# Params may hold a vocabulary or the names of all classes.
+_LIMITS = configs.SizeLimits(megabytes=50, values=1_000_000, levels=100)
+_YAML_SCALARS = (bool, int, float, type(None), bytes, datetime.date, datetime.datetime)
 
 
 class ParamsSection(dict[Any, Any]):
@@ -113,12 +117,17 @@ class ExperimentSettings:
     file: Path | None
 
 
+def read_params(file: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the sections of a params file, before `typed_params` has converted their text."""
+    return configs.read_config(file, keep_empty=True, limits=_LIMITS)
+
+
 def resolve_settings(source: ParamsSource, overrides: Mapping[str, Any]) -> ExperimentSettings:
     """Read the params, apply the overrides, and refuse settings that cannot work."""
     file = None
     if isinstance(source, str | os.PathLike):
         file = Path(os.path.expanduser(source))
-        source = configs.read_config(source, keep_empty=True)
+        source = read_params(source)
     if not isinstance(source, Mapping):
         raise UnsupportedError(
             f"params must be a dict or the path of a YAML file, not {type(source).__name__}."
@@ -219,18 +228,28 @@ def _watch_options(params: Mapping[str, Any], config: RunConfig) -> dict[str, An
     return options
 
 
-def typed_params(value: Any, path: str = "") -> Any:
-    """Return a copy of nested params, with text converted to numbers and booleans."""
+def typed_params(value: Any, path: str = "", guess: bool = True) -> Any:
+    """Return a copy of nested params, with text converted to numbers and booleans.
+
+    Params that have been converted once are copied without ``guess``, so that their text stays.
+    """
     if isinstance(value, Mapping):
         section = ParamsSection(
-            (_typed_key(key), typed_params(member, f"{path}.{key}" if path else str(key)))
+            (
+                typed_key(key) if guess else key,
+                typed_params(member, f"{path}.{key}" if path else str(key), guess),
+            )
             for key, member in value.items()
         )
         section.path = path
         return section
     if type(value) in (list, tuple):
-        return type(value)(typed_params(member, path) for member in value)
-    if not isinstance(value, str):
+        return type(value)(typed_params(member, path, guess) for member in value)
+    if type(value) is set:
+        return set(map(typed_key, value)) if guess else set(value)
+    if isinstance(value, configs.TaggedText):
+        return str(value)
+    if not (guess and isinstance(value, str)):
         return value
     is_name = _TEXT_KEYS.fullmatch(path.rpartition(".")[2])
     if is_name and value.strip().lower() not in ("true", "false"):
@@ -238,8 +257,22 @@ def typed_params(value: Any, path: str = "") -> Any:
     return configs.guess_value(value)
 
 
-def _typed_key(key: Any) -> Any:
+def typed_key(key: Any) -> Any:
+    """Return a key of the params, as a whole number if it spells one."""
+    if isinstance(key, configs.TaggedText):
+        return str(key)
+    if type(key) is tuple:
+        return tuple(map(typed_key, key))
     return int(key) if isinstance(key, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", key) else key
+
+
+def tagged_params(value: Any) -> Any:
+    """Return a copy of converted params, whose text `typed_params` will leave as it is."""
+    if isinstance(value, Mapping):
+        return {tagged_params(key): tagged_params(member) for key, member in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(map(tagged_params, value))
+    return configs.TaggedText(value) if type(value) is str else value
 
 
 def flat_params(params: Mapping[Any, Any], path: str = "") -> dict[str, Any]:
@@ -258,9 +291,10 @@ def plain_params(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {plain_params(key): plain_params(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_params(member) for member in value]
-    return value if type(value) in (bool, int, float, type(None)) else str(value)
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind(map(plain_params, value))
+    return value if type(value) in _YAML_SCALARS else str(value)
 
 
 class WorkerRole(NamedTuple):

@@ -12,7 +12,9 @@ import psutil
 import pytest
 
 from layerscope import LayerscopeError, system
+from layerscope._system.limits import ResourceLimits
 from layerscope.compat import trainsense as ts
+from layerscope.compat.trainsense import _advice
 from layerscope.compat.trainsense._advice import advice_on_load
 from tests.system.conftest import driver  # noqa: F401
 
@@ -141,6 +143,22 @@ def test_hyperparameters_are_checked_and_adjusted():
     size, rate, epochs = analyzer.check_hyperparameters()
     assert ("normalisation" in size, "0.1 is high" in rate, "overfitting" in epochs) == (True,) * 3
     assert analyzer.auto_adjust() == {"batch_size": 32, "learning_rate": 1e-3, "epochs": 10}
+
+
+def test_a_batch_must_fit_in_the_machine_or_its_container(torch, monkeypatch):
+    def advised(size, **known):
+        return ts.TrainingAnalyzer(size, 1e-3, 5, **known).auto_adjust()["batch_size"]
+
+    # Its input is small, and its output takes 400 kB for each sample.
+    info = ts.ArchitectureAnalyzer(torch.nn.Linear(2, 100_000)).analyze()
+    known = {"arch_info": info, "system_config": ts.SystemConfig()}
+    assert advised(10**9, **known) * 400_000 < psutil.virtual_memory().total
+    assert advised(10**12) < 10**12
+    assert advised(512, **known) == 512
+    limits = ResourceLimits()
+    limits.memory_bytes = 100 * 10**6
+    monkeypatch.setattr(_advice, "ResourceLimits", lambda: limits)
+    assert 64 <= advised(512, **known) == advised(512, arch_info=info) <= 250
 
 
 def test_suggestions_name_pytorch_classes(torch):

@@ -144,7 +144,7 @@ def run_appliance(
     params = parse_args_and_params(os.path.dirname(os.path.abspath(sys.argv[0])), default_params_fn)
     if "skip_steps" in (params.get("train_input") or {}):
         params["train_input"]["skip_steps"] = 0  # The runner finds the place in the input itself.
-    resolved = settings.resolve_settings(params, {})
+    resolved = settings.resolve_settings(settings.tagged_params(params), {})
     if run_utils.is_cs(params):
         settings.refuse_hardware("The environment variable K8S_CS_IP")
     inputs = SimpleNamespace(train_input_fn=train_input_fn, eval_input_fn=eval_input_fn)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from layerscope import load, save
 from layerscope.compat._bridge import (
     checkpoints,
-    configs,
     errors,
     import_tensorflow,
     local_path,
@@ -222,7 +221,7 @@ def get_params(params_file: _PathLike) -> dict[str, Any]:
         {'optimizer': {'learning_rate': 0.001}}
     """
     params: dict[str, Any] = settings.plain_params(
-        settings.typed_params(configs.read_config(params_file, keep_empty=True))
+        settings.typed_params(settings.read_params(params_file))
     )
     return params
 
@@ -230,7 +229,9 @@ def get_params(params_file: _PathLike) -> dict[str, Any]:
 def save_params(
     params: Mapping[str, Any], model_dir: _PathLike, fname: str = "params.yaml"
 ) -> None:
-    """Write params as a YAML file.
+    """Write params as a YAML file, from which `get_params` returns the same values.
+
+    An array is written as a list, and an object that YAML has no type for, such as a path, as text.
 
     Args:
         params: The sections to write.
@@ -391,10 +392,13 @@ def save_predictions(
 ) -> None:
     """Write predictions as an npz file, with one stacked array for each key.
 
+    A key whose shape varies is stored as ``KEY.values``, with ``KEY.row_lengths.0`` and so on for
+    the axes that vary, as ``tf.RaggedTensor.from_nested_row_lengths`` takes them.
+
     Args:
         model_dir: The experiment's folder. The file goes into ``predict`` inside it.
         outputs: A dict of outputs for each example.
-        name: The file's name.
+        name: The file's name. ``np.load`` reads it whatever its suffix.
 
     Examples:
         >>> import numpy as np
@@ -404,9 +408,8 @@ def save_predictions(
         ...     file["label"]
         array([1, 7])
     """
-    file = name if name.endswith(".npz") else f"{name}.npz"
     folder = local_path(model_dir, "model_dir") / predictions.FOLDER
-    predictions.write_arrays(predictions.stacked(outputs), folder / file)
+    predictions.write_arrays(predictions.stacked(outputs), folder / name)
 
 
 class GetWeights:

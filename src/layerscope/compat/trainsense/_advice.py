@@ -4,6 +4,7 @@ Advice on hyperparameters comes from the rules of ``layerscope.advise``, fed fro
 dicts. The rules on gradients and on load are here, since they judge a single reading and not a run.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,8 @@ from layerscope.compat._bridge import (
     advice_for,
     check_settings,
     errors,
+    sample_bytes,
+    scaled,
 )
 from layerscope.compat.trainsense._results import GB, MB
 
@@ -31,6 +34,8 @@ ARCHITECTURES = {
     "other": "Unknown",
 }
 _FLOAT32_BYTES = 4
+# What a sample is taken to need if nothing is known of the model's input.
+_SMALL_SAMPLE_BYTES = 1024
 _LOWEST_NORM, _HIGHEST_NORM = 1e-6, 100.0
 _FULL_PERCENT, _IDLE_PERCENT = 90.0, 30.0
 
@@ -50,6 +55,8 @@ def summary_of(analysis: Mapping[str, Any] | None) -> ModelSummary:
     count = int(analysis.get("total_parameters") or 0)
     trainable = int(analysis.get("trainable_parameters", count))
     kind = str(analysis.get("primary_architecture_type")).lower()
+    shape = tuple(analysis.get("estimated_input_shape") or ())[1:]
+    inputs = _FLOAT32_BYTES * math.prod(size or 1 for size in shape) if shape else None
     return ModelSummary(
         name="the model",
         architecture=next(
@@ -59,7 +66,7 @@ def summary_of(analysis: Mapping[str, Any] | None) -> ModelSummary:
         trainable_parameters=trainable,
         layer_types=analysis.get("layer_types_summary") or {},
         layers=pd.DataFrame(),
-        input_shape=None,
+        input_shape=(1, *shape) if shape else None,
         input_guessed=True,
         flops=None,
         training_flops=None,
@@ -68,10 +75,17 @@ def summary_of(analysis: Mapping[str, Any] | None) -> ModelSummary:
             "weights": _FLOAT32_BYTES * count,
             "gradients": _FLOAT32_BYTES * trainable,
             "optimizer_state": 2 * _FLOAT32_BYTES * trainable,
+            "inputs": analysis.get("estimated_bytes_per_sample") or inputs,
+            "activations": None,
             "peak": None,
         },
         notes=(),
     )
+
+
+def bytes_per_sample(summary: ModelSummary) -> int | None:
+    """Return the memory for one sample's inputs and activations, even if its shape is a guess."""
+    return math.ceil(sample_bytes(summary)) or None
 
 
 def advice_by_topic(
@@ -86,6 +100,15 @@ def advice_by_topic(
 ) -> dict[str, Advice]:
     """Return the advice on these settings. ``machine`` is a ``SystemConfig``'s summary."""
     given = check_settings(batch_size, learning_rate, epochs, samples)
+    guess = ""
+    if summary.input_guessed:  # TrainSense's calls take no input, so a guess is all there is.
+        each = bytes_per_sample(summary) or _SMALL_SAMPLE_BYTES
+        shape = f", for inputs of shape {summary.input_shape[1:]}" if summary.input_shape else ""
+        guess = f"A sample is guessed to take {scaled(each, 'B')}{shape}."
+        memory = {**summary.memory, "inputs": each, "activations": None}
+        summary = replace(
+            summary, input_shape=(1,), input_guessed=False, memory=memory, layers=pd.DataFrame()
+        )
     setup = TrainingSetup(
         summary=summary,
         optimizer=optimizer,
@@ -93,7 +116,7 @@ def advice_by_topic(
         scheduled=False,
         memory_limit=_memory_limit(machine or {}),
         rates="",
-        sizes="",
+        sizes=guess,
     )
     # Drop the hint to pass `samples`, an argument that TrainSense's calls do not have.
     return {
@@ -112,7 +135,10 @@ def _memory_limit(machine: Mapping[str, Any]) -> int:
     on_gpus = [gpu.get("memory_total_mb") for gpu in machine.get("gpu_info") or ()]
     if any(on_gpus):
         return int(min(filter(None, on_gpus)) * MB)
-    return int((machine.get("total_memory_gb") or 0) * GB) or ResourceLimits().memory_bytes
+    limits, total = ResourceLimits(), machine.get("total_memory_gb")
+    # A summary of this machine gives all its memory, of which a container may have only a part.
+    is_this_machine = total == round(limits.total_bytes / GB, 2)
+    return int(total * GB) if total and not is_this_machine else limits.memory_bytes
 
 
 def advice_on_gradients(health: Mapping[str, Any]) -> Iterator[Advice]:

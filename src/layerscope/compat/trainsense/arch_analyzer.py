@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from layerscope import summarize
 from layerscope.compat._bridge import check_is_torch
-from layerscope.compat.trainsense._advice import ARCHITECTURES, advice_by_topic
+from layerscope.compat.trainsense._advice import ARCHITECTURES, advice_by_topic, bytes_per_sample
 from layerscope.compat.trainsense._results import Result
 
 if TYPE_CHECKING:
@@ -48,7 +48,8 @@ class ArchitectureAnalyzer:
 
         Returns:
             The counts of parameters and layers, ``layer_types_summary``, ``estimated_input_shape``,
-                ``primary_architecture_type``, ``complexity_category`` and a ``recommendation``.
+                ``estimated_bytes_per_sample``, ``primary_architecture_type``,
+                ``complexity_category`` and a ``recommendation``.
         """
         found = summarize(self.model)
         advice = advice_by_topic(found)
@@ -59,6 +60,7 @@ class ArchitectureAnalyzer:
             "layer_count": found.layer_count,
             "layer_types_summary": dict(found.layer_types),
             "estimated_input_shape": found.input_shape,
+            "estimated_bytes_per_sample": bytes_per_sample(found),
             "primary_architecture_type": ARCHITECTURES[found.architecture],
             "complexity_category": _COMPLEXITIES[found.size_class],
             "recommendation": f"{advice['learning_rate'].message} {advice['optimizer'].reason}",
