@@ -221,7 +221,7 @@ def _model_parts(value: Any) -> _Parts | None:
         }
         return list((dict(value.state_dict()) | absent).items())
     if is_a(value, "tensorflow", "Module"):
-        from layerscope._files.warm_start.tensorflow import structure_of
+        from layerscope._frameworks.keras.module_proxies import structure_of
 
         return _variables(structure_of(value))
     if is_a(value, "flax.nnx", "Variable") or is_a(value, "flax.core.meta", "AxisMetadata"):

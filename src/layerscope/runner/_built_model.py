@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from layerscope._errors import UsageError
-from layerscope._files.warm_start.tensorflow import structure_of
 from layerscope._frameworks.keras.internals import Variable, stored_value
+from layerscope._frameworks.keras.module_proxies import structure_of
 from layerscope.runner import _internals as internals
 from layerscope.runner._model import EVAL, TRAIN, Mode, Model
 from layerscope.runner._randomness import ModelRandomness, seed_everything

@@ -7,14 +7,7 @@ import numpy as np
 from layerscope._errors import UsageError
 from layerscope._files.warm_start.loading import AssignableWeight
 from layerscope._frameworks.keras.internals import stored_value
-from layerscope._frameworks.keras.module_proxies import ModuleProxies
-from layerscope._frameworks.keras.structure import ModelStructure
-
-
-def structure_of(module: Any) -> ModelStructure:
-    """Name the layers and variables of a ``tf.Module``, by presenting it as a Keras model."""
-    cast = ModuleProxies(lambda layer, args, kwargs: layer.module(*args, **kwargs))
-    return ModelStructure({"": cast.of(module, "")})
+from layerscope._frameworks.keras.module_proxies import structure_of
 
 
 def weights_of(module: Any) -> list[AssignableWeight]:

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from layerscope._frameworks.keras.internals import Variable
+from layerscope._frameworks.keras.structure import ModelStructure
 from layerscope._frameworks.tensorflow import internals
 
 
@@ -141,3 +142,9 @@ def _members(path: str, value: Any, around: tuple[int, ...]) -> Iterator[tuple[s
         for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
             if not isinstance(member, int | float | str):
                 yield from _members(f"{path}/{key}", member, (*around, id(value)))
+
+
+def structure_of(module: Any) -> ModelStructure:
+    """Name the layers and variables of a ``tf.Module``, by presenting it as a Keras model."""
+    cast = ModuleProxies(lambda layer, args, kwargs: layer.module(*args, **kwargs))
+    return ModelStructure({"": cast.of(module, "")})
