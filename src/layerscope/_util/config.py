@@ -83,6 +83,13 @@ class _TextLoader(yaml.SafeLoader):
             node.tag = f"written:{written}"
         return node
 
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if node.tag == f"written:{YAML_TAG}str":
+            return TaggedText(self.construct_scalar(node))
+        if node.tag == f"written:{YAML_TAG}seq":
+            return tuple(self.construct_sequence(node, deep=True))
+        return super().construct_object(node, deep)
+
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
@@ -92,14 +99,6 @@ class _TextLoader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add((key.tag, key.value))
         return super().construct_mapping(node, deep)
-
-
-_TextLoader.add_constructor(
-    f"written:{YAML_TAG}str", lambda loader, node: TaggedText(loader.construct_scalar(node))
-)
-_TextLoader.add_constructor(
-    f"written:{YAML_TAG}seq", lambda loader, node: tuple(loader.construct_sequence(node, True))
-)
 
 
 def given_options(config: object) -> Mapping[str, Any]:

@@ -54,7 +54,7 @@ def marks_of(frame: pd.DataFrame, marks: Mapping[tuple[int, int], Record]) -> ND
     places = np.full(len(frame), -1)
     calls, by_step = frame["call"].to_numpy(), frame.groupby("step").indices
     for (step, first), place in sorted((key, place) for place, key in enumerate(marks)):
-        rows = by_step.get(step, places[:0])
+        rows = np.asarray(by_step.get(step, ()), np.int64)
         places[rows[calls[rows] >= first]] = place
     return places
 

@@ -42,6 +42,16 @@ _FULL_PERCENT, _IDLE_PERCENT = 90.0, 30.0
 _warning = partial(Advice, basis="rule of thumb", severity="warning")
 
 
+class Analysis(dict[str, Any]):
+    """TrainSense's description of a model. None of its keys can hold the memory of a sample.
+
+    Attributes:
+        sample_bytes: That memory, by the input shape for which it was measured.
+    """
+
+    sample_bytes: Mapping[tuple[int, ...] | None, int | None]
+
+
 def check_dicts(**values: Any) -> None:
     """Raise an error if one of these arguments is neither a dict nor None."""
     for name, value in values.items():
@@ -55,7 +65,8 @@ def summary_of(analysis: Mapping[str, Any] | None) -> ModelSummary:
     count = int(analysis.get("total_parameters") or 0)
     trainable = int(analysis.get("trainable_parameters", count))
     kind = str(analysis.get("primary_architecture_type")).lower()
-    shape = tuple(analysis.get("estimated_input_shape") or ())[1:]
+    batch = tuple(analysis.get("estimated_input_shape") or ())
+    shape, measured = batch[1:], getattr(analysis, "sample_bytes", {}).get(batch)
     inputs = _FLOAT32_BYTES * math.prod(size or 1 for size in shape) if shape else None
     return ModelSummary(
         name="the model",
@@ -75,7 +86,7 @@ def summary_of(analysis: Mapping[str, Any] | None) -> ModelSummary:
             "weights": _FLOAT32_BYTES * count,
             "gradients": _FLOAT32_BYTES * trainable,
             "optimizer_state": 2 * _FLOAT32_BYTES * trainable,
-            "inputs": analysis.get("estimated_bytes_per_sample") or inputs,
+            "inputs": measured or inputs,
             "activations": None,
             "peak": None,
         },

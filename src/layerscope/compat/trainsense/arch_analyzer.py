@@ -4,7 +4,12 @@ from typing import TYPE_CHECKING
 
 from layerscope import summarize
 from layerscope.compat._bridge import check_is_torch
-from layerscope.compat.trainsense._advice import ARCHITECTURES, advice_by_topic, bytes_per_sample
+from layerscope.compat.trainsense._advice import (
+    ARCHITECTURES,
+    Analysis,
+    advice_by_topic,
+    bytes_per_sample,
+)
 from layerscope.compat.trainsense._results import Result
 
 if TYPE_CHECKING:
@@ -48,23 +53,24 @@ class ArchitectureAnalyzer:
 
         Returns:
             The counts of parameters and layers, ``layer_types_summary``, ``estimated_input_shape``,
-                ``estimated_bytes_per_sample``, ``primary_architecture_type``,
-                ``complexity_category`` and a ``recommendation``.
+                ``primary_architecture_type``, ``complexity_category`` and a ``recommendation``.
         """
         found = summarize(self.model)
         advice = advice_by_topic(found)
-        return {
+        facts = {
             "total_parameters": found.parameters,
             "trainable_parameters": found.trainable_parameters,
             "non_trainable_parameters": found.frozen_parameters,
             "layer_count": found.layer_count,
             "layer_types_summary": dict(found.layer_types),
             "estimated_input_shape": found.input_shape,
-            "estimated_bytes_per_sample": bytes_per_sample(found),
             "primary_architecture_type": ARCHITECTURES[found.architecture],
             "complexity_category": _COMPLEXITIES[found.size_class],
             "recommendation": f"{advice['learning_rate'].message} {advice['optimizer'].reason}",
         }
+        analysis = Analysis(facts)
+        analysis.sample_bytes = {found.input_shape: bytes_per_sample(found)}
+        return analysis
 
     def get_summary(self) -> Result:
         """Describe the model.
