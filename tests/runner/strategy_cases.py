@@ -228,6 +228,8 @@ def test_weights_inside_a_function_are_streamed_with_a_warning(tmp_path, plain):
 def test_what_cannot_work_is_refused_before_anything_is_written(tmp_path, monkeypatch):
     with pytest.raises(layerscope.LayerscopeError, match=r"mixes the examples.*micro_batches to 1"):
         train(models.Centred, tmp_path, "pipeline")
+    with pytest.raises(layerscope.LayerscopeError, match="does not return"):
+        train(models.Keeping, tmp_path, "pipeline")
     with pytest.raises(layerscope.LayerscopeError, match="of which TensorFlow has 3"):
         train(models.Stack, tmp_path, "pipeline", pipeline_stages=4)
     cluster = '{"cluster": {"worker": ["", ""]}, "task": {"type": "worker"}}'

@@ -95,6 +95,17 @@ class Centred(Stack):
         return self.net(features - tf.reduce_mean(features, 0))
 
 
+class Keeping(Stack):
+    """Is random in evaluation too, and hands its loss a tensor in an attribute, as a VAE may."""
+
+    def build_model(self, features, mode):
+        self.code = self.net(features + tf.random.normal(tf.shape(features)))
+        return self.code * 2
+
+    def build_total_loss(self, model_outputs, features, labels, mode):
+        return tf.reduce_mean(model_outputs) + tf.reduce_mean(self.code**2)
+
+
 class Compiled(Stack):
     def build_model(self, features, mode):
         self.compiled = vars(self).get("compiled") or tf.function(lambda x: self.net(x))

@@ -88,7 +88,7 @@ class Experiment:
     def _build_model(self, strategy: Any, mode: Mode) -> Prepared:
         # Each instance gets a copy, since a model may change its params.
         def construct() -> Model:
-            return self._code.construct(typed_params(self._settings.params))
+            return self._code.construct(typed_params(self._settings.params, guess=False))
 
         instance = partial(BuiltModel, construct, self._seed, strategy)
         return self._builder.prepare(instance, partial(self._dataset, mode=mode), mode)
@@ -96,7 +96,7 @@ class Experiment:
     def _dataset(self, network: BuiltModel, mode: Mode) -> Any:
         seed_everything(self._seed)
         return self._code.dataset(
-            network.model, _INPUT_FUNCTIONS[mode], typed_params(self._settings.params)
+            network.model, _INPUT_FUNCTIONS[mode], typed_params(self._settings.params, guess=False)
         )
 
     def _inference(self, mode: Mode) -> Inference:

@@ -148,7 +148,7 @@ def run_appliance(
     role, runconfig = settings.read_worker_role(), params["runconfig"]
     if supported_strategies and role.workers == 1 and not runconfig.get("execution_strategy"):
         runconfig["execution_strategy"] = supported_strategies[0]
-    resolved = settings.resolve_settings(params, {})
+    resolved = settings.resolve_settings(settings.tagged_params(params), {})
     chosen = resolved.config.execution_strategy
     if supported_strategies and chosen not in (None, *supported_strategies):
         raise errors.UsageError(

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from layerscope._errors import UnsupportedError
+from layerscope._frameworks.tensorflow.internals import seeing_operations
 from layerscope.runner import _internals as internals
 from layerscope.runner._built_model import BuiltModel, split_batch
 from layerscope.runner._model import EVAL, TRAIN, Mode
@@ -85,6 +86,7 @@ class MicroBatches:
             self._joins[mode] = [self._join_for(*pair) for pair in zip(once, twice, strict=True)]
         if not self.fit(batch):
             return
+        self._refuse_kept_tensors(draft, batch)
         features, labels = split_batch(batch)
 
         def forward(inputs: Any, _: Any) -> Any:
@@ -95,9 +97,30 @@ class MicroBatches:
         is_coarse = any(each.compute_dtype.endswith("float16") for each in draft.layers.values())
         if whole == again and not np.isclose(joined, whole, 1e-2 if is_coarse else 1e-4, 1e-6):
             self._refuse(
-                f"its loss is then {float(joined):.6g}, not {float(whole):.6g}. Either build_model "
-                "mixes the examples, or it hands the loss a tensor that is not among its outputs"
+                f"its loss is then {float(joined):.6g}, not {float(whole):.6g}, so build_model "
+                "mixes the examples"
             )
+
+    def _refuse_kept_tensors(self, draft: BuiltModel, batch: Any) -> None:
+        """Refuse a loss that uses a tensor of one micro-batch, as one kept in an attribute is."""
+        made: dict[int, Any] = {}
+        used: list[Any] = []
+
+        def forward(features: Any, _: Any) -> Any:
+            given = set(map(id, tf.nest.flatten(features, expand_composites=True)))
+
+            def follow(_: str, inputs: Any, attributes: Any, outputs: Any) -> None:
+                if any(id(each) in given or id(each) in made for each in tf.nest.flatten(inputs)):
+                    made.update((id(each), each) for each in outputs)
+
+            with seeing_operations(follow):
+                return draft.forward(features, TRAIN)
+
+        outputs = self.run(draft, forward, batch)
+        with seeing_operations(lambda _, inputs, *rest: used.extend(tf.nest.flatten(inputs))):
+            draft.loss(outputs, *split_batch(batch), TRAIN)
+        if made.keys() & set(map(id, used)) - set(map(id, tf.nest.flatten(outputs))):
+            self._refuse("its loss uses a tensor that build_model computes and does not return")
 
     def _join_for(self, once: Any, twice: Any) -> _Join:
         """Return the join of a value, given it for a batch and for that batch twice over."""
