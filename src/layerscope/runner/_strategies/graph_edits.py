@@ -39,6 +39,17 @@ def is_stateful(operation: Any) -> bool:
     return bool(operation._is_stateful)
 
 
+def loop_invariants(operation: Any) -> dict[Any, Any]:
+    """Return the inputs that a loop passes on unchanged, by the references of those outputs.
+
+    Its backward loop uses the outputs (``_resolve_grad_captures`` in ops/while_v2.py).
+    """
+    if (body := getattr(operation, "_body_graph", None)) is None:
+        return {}
+    slots = zip(operation.inputs, body.inputs, body.outputs, operation.outputs, strict=False)
+    return {output.ref(): given for given, before, after, output in slots if before is after}
+
+
 def keep_as_it_is(operation: Any) -> None:
     """Keep the graph optimizer from removing an operation, or merging it with an equal one.
 

@@ -51,15 +51,18 @@ class WeightStreaming(Placement):
         """
         needed, unbounded = _needed(graph), set[str]()
         layers, copies = frozenset[str](), dict[Any, Any]()
+        passed_on: dict[Any, Any] = {}
         earlier: list[Any] = []
         users: list[Any] = []
         for operation in graph.operations:
             computes = operation in graph.from_batch and operation.device == self.devices[0]
             if not (computes and operation in needed):
                 continue
+            inputs = [passed_on.get(tensor.ref(), tensor) for tensor in operation.inputs]
+            passed_on |= graph_edits.loop_invariants(operation)
             weights = {
                 index: tensor
-                for index, tensor in enumerate(operation.inputs)
+                for index, tensor in enumerate(inputs)
                 if tensor.op in graph.from_weights and _is_streamed(tensor, operation)
             }
             if not weights:
