@@ -10,8 +10,8 @@ class Listener:
         self.heard, self.paused = [], False
         self.steps = StepCounter(first, self)
 
-    def on_open(self, is_new):
-        self.heard.append(("open" if is_new else "open again", self.steps.number))
+    def on_open(self):
+        self.heard.append(("open", self.steps.number))
         return not self.paused
 
     def before_complete(self):
@@ -55,7 +55,7 @@ def test_a_step_that_opened_in_a_pause_is_offered_again():
     listener.paused = False
     listener.steps.open()
     listener.steps.open()
-    assert listener.heard == [("open", 0), ("open again", 0)]
+    assert listener.heard == [("open", 0), ("open", 0)]
 
 
 def test_a_step_by_hand_stops_the_counting_of_calls():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from layerscope._query.buckets import Buckets, StatRows
 from layerscope._query.summaries import SummaryBuilder
 from layerscope._util.text import number
-from layerscope._views.overview_terminal import sparkline
+from layerscope._views.sparkline import sparkline
 
 
 def summary_of(values, order=None, every=1):

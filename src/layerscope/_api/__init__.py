@@ -6,7 +6,8 @@ use.
 - Recording: `watch` (with `track`) and `tap`.
 - Reading: `run` (`Run` and `open_run`), `plots` (``run.plot``), `incident`, `versions`
   and `list_runs`.
-- Analysis: `diagnose`, `compare` and `compare_models`. `cluster` runs them on threads or on Dask.
+- Analysis: `diagnose`, `assert_healthy`, `compare` and `compare_models`. `cluster` runs them on
+  threads or on Dask.
 - Tensor files: `files` (`load`, `save` and `warm_start`).
 - Tuning: `profile` (with `summarize`), `advise` and `checkup`.
 """

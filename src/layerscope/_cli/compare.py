@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 from layerscope._cli.options import (
     AsJson,
     Exclude,
+    Names,
     Scheduler,
     StorageOptions,
     parse_storage_options,
@@ -28,10 +29,6 @@ _REPORTS = (".html", ".md")
 
 Target = Annotated[str, typer.Argument(metavar="TARGET", help="What is being checked.")]
 Reference = Annotated[str, typer.Argument(metavar="REFERENCE", help="What it should match.")]
-Names = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[NAME]...", help="Only these tensors. * and ? are wildcards."),
-]
 Similarity = Annotated[
     str | None,
     typer.Option("--tolerance", "-t", metavar="C,E", help="Least cosine and euclid: 0.99,0.90."),

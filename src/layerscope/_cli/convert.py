@@ -5,7 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from layerscope._cli.options import AsJson, Exclude, Kind, StorageOptions, parse_storage_options
+from layerscope._cli.options import (
+    AsJson,
+    Exclude,
+    Kind,
+    Names,
+    StorageOptions,
+    parse_storage_options,
+)
 from layerscope._cli.output import print_json, print_stderr, print_view
 from layerscope._errors import UsageError
 from layerscope._util.text import counted, listed, printable
@@ -23,10 +30,6 @@ Target = Annotated[
         metavar="TARGET",
         help="A .safetensors, .npz, .npy, .pt or TensorFlow .index; for ParamLake, a new run.",
     ),
-]
-Names = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[NAME]...", help="Only these tensors. * and ? are wildcards."),
 ]
 
 

@@ -1,6 +1,4 @@
-"""The ``layerscope demo`` command, which records and diagnoses one healthy and two faulty
-trainings.
-"""
+"""The ``layerscope demo`` command, which diagnoses one healthy and two faulty trainings."""
 
 import importlib.util
 import linecache

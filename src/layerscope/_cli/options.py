@@ -43,6 +43,10 @@ Name = Annotated[
     str | None,
     typer.Option("--name", metavar="GLOB", help="Only these names. * and ? are wildcards."),
 ]
+Names = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME]...", help="Only these tensors. * and ? are wildcards."),
+]
 Scheduler = Annotated[
     str | None,
     typer.Option("--scheduler", metavar="ADDRESS", help="Do the work on this Dask cluster."),

@@ -12,7 +12,9 @@ findings so that the root cause comes first.
 - `history`, `grid`, `structure`: what rules read, namely curves, statistics and the model's layers.
 - `wiring`, `graph`: the records of the loss, the data and the loop, and a traced step's operations.
 - `faults`: what the rules over those share. `singularities`: which operation made a NaN.
-- `onsets`, `loss_progress`, `weight_setup`, `replicas`: calculations that rules share.
+- `light_steps`: what a budget keeps of its light steps. `nan_origins`: where a NaN began in one.
+- `onsets`, `trends`, `loss_progress`, `learning_rates`, `weight_setup`, `withheld`, `replicas`:
+  calculations that rules share.
 - `coverage`: which kinds of evidence a run holds, in words, for preflight.
 - `precision`: the separate report on what float16 and float8 would lose.
 """

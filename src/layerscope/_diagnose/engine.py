@@ -208,7 +208,7 @@ def diagnose_run(
             findings = _apply_rules(history)
         findings = _with_causes(history, _without(findings, ignore), ignore)
 
-    findings += _blind_spots(history, reader)
+    findings += _unrecorded_parts(history, reader)
     return rank(_without([*findings, *others], ignore), _usual_stride(history))
 
 
@@ -276,11 +276,10 @@ def _accounts_for(cause: Finding, symptom: Finding) -> bool:
     return is_soon and explains(cause, symptom)
 
 
-def _blind_spots(history: RunHistory, reader: RunReader) -> list[Finding]:
+def _unrecorded_parts(history: RunHistory, reader: RunReader) -> list[Finding]:
     """Return "not_checked" findings for the layers, steps and ranks that the run does not hold."""
     findings = []
-    options = history.meta.get("options", {})
-    if filters := [name for name in ("include", "exclude", "include_types") if options.get(name)]:
+    if filters := history.layer_filters:
         findings.append(not_checked(f"Could not check the layers that {filters[0]} left out.", []))
     if history.catalog.gaps or reader.damaged:
         message = "Could not check what was lost to gaps or damaged files; run.meta lists them."

@@ -191,7 +191,7 @@ class Graph:
             is_squared = any(user.name in ("pow", "square", "abs") for user in operation.users)
             is_loss = operation.name != "sub" or (is_squared and operation.layer is None)
             if is_loss and len(operation.inputs) >= 2 and operation.has_gradient:
-                pair = sorted(operation.inputs[:2], key=lambda side: _distance_to_model(side))
+                pair = sorted(operation.inputs[:2], key=_distance_to_model)
                 found.append(Comparison(operation, *pair))
         return found
 

@@ -122,9 +122,7 @@ class RunHistory:
         self._read(self.steps)
 
     def look_closer(self, onsets: Iterable[int]) -> bool:
-        """Read the steps that sampling skipped just before each onset. Return whether there were
-        any.
-        """
+        """Read the steps that sampling skipped just before each onset. Tell if there were any."""
         wanted = [np.zeros(0, np.int64)]
         for onset in onsets:
             earlier = self.steps[self.steps < onset][-1:]
@@ -148,9 +146,7 @@ class RunHistory:
         return self._grids[kind]
 
     def need(self, kind: str, steps: int = 1) -> StatsGrid:
-        """Return `grid`, or raise `CannotCheckError` if it is empty or has fewer than ``steps``
-        steps.
-        """
+        """Return `grid`, or raise `CannotCheckError` if it is empty or has too few steps."""
         grid = self.grid(kind)
         if not len(grid):
             raise CannotCheckError(f"no {kind} statistics were recorded")
@@ -209,6 +205,12 @@ class RunHistory:
     def logs_validation(self) -> bool:
         """Whether the user logs a value that is named like a validation's, such as ``val_loss``."""
         return any(map(is_validation, self.logged))
+
+    @property
+    def layer_filters(self) -> list[str]:
+        """The names of the options that left layers out of the recording."""
+        options = self.meta.get("options", {})
+        return [name for name in ("include", "exclude", "include_types") if options.get(name)]
 
     def need_loss(self, steps: int) -> ScalarCurve:
         """Return `loss`, or raise `CannotCheckError` if it has fewer than ``steps`` values."""

@@ -45,7 +45,7 @@ def optimizer_of(history: RunHistory, parameter: str) -> tuple[str, dict[str, An
 def update_ratios(history: RunHistory) -> tuple[list[str], Floats]:
     """Return the matrices, and their updates over their weights."""
     updates, weights = history.need("update", 2), history.need("weight")
-    rows = [row for row, name in enumerate(updates.names) if history.model.is_matrix(name)]
+    rows = history.model.matrix_rows(updates.names)
     rows = rows or list(range(len(updates)))
     names = [updates.names[row] for row in rows]
     return names, updates.rms[rows] / _sizes(weights.aligned(weights.rms, names))
@@ -84,7 +84,7 @@ def _excess(history: RunHistory, parameter: str, rates: Floats) -> Floats:
     elif "adagrad" in kind or "rmsprop" in kind:
         moves = moves / 5  # Their first steps are far larger than those that follow.
     roots = np.sqrt(weights.aligned(weights.count, names))
-    rows = [row for row, name in enumerate(names) if model.is_matrix(name)] or slice(None)
+    rows = model.matrix_rows(names) or slice(None)
     ratio = across((moves / roots)[rows] / _sizes(weights.aligned(weights.rms, names)[rows]))
     excess: Floats = ratio / _SOUND_RATIO
     if len(history.loss.steps) and history.loss.values.min() > 0:

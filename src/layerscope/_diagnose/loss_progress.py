@@ -31,9 +31,7 @@ class LossProgress(NamedTuple):
         return (self.start - self.end) / self.size
 
     def beyond_noise(self, share: float) -> bool:
-        """Tell whether the loss fell by more than ``share`` of its size, and by more than its
-        noise.
-        """
+        """Tell whether the loss fell by more than both ``share`` of its size and its noise."""
         return self.start - self.end > max(share * self.size, 3 * self.error)
 
 

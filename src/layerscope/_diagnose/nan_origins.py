@@ -12,7 +12,7 @@ from layerscope._diagnose.structure import RecordedModel
 Row = dict[str, Any]
 
 BAD_BATCH = "Find this step's samples in the data, and drop or fill their missing values."
-BAD_LOSS = "Check the targets, and the loss for log(0) or a division by an empty count."
+_BAD_LOSS = "Check the targets, and the loss for log(0) or a division by an empty count."
 BAD_OPERATION = "Look there for a division by zero, the root or log of a negative, or an overflow."
 BAD_PENALTY = "Check penalties on the weights, and clipping, which spreads one NaN to all."
 
@@ -30,6 +30,12 @@ class Attribution(NamedTuple):
     ranks: tuple[int, ...] = ()
 
 
+def made_in_loss() -> Attribution:
+    """Return the source of a loss that is not finite although the model's output is."""
+    message = "The model's output is finite, but the loss computed from it is not."
+    return Attribution("loss", "", message, [_BAD_LOSS, REPLAY_LOSS])
+
+
 def light_origin(history: RunHistory, step: int, loss_is_finite: bool | None) -> Attribution | None:
     """Return the source of a step's NaN or infinity, if that was a light step and shows one."""
     model, records = history.model, origins_at(history.reader, step)
@@ -42,8 +48,7 @@ def light_origin(history: RunHistory, step: int, loss_is_finite: bool | None) ->
     if forward and (has_nan or loss_is_finite is not True):
         found = forward
     elif loss_is_finite is False:
-        message = "The model's output is finite, but the loss computed from it is not."
-        found = Attribution("loss", "", message, [BAD_LOSS, REPLAY_LOSS])
+        found = made_in_loss()
     else:
         found = backward or _from_norms(history, step, True) or forward
     for layer in records[0]["partial"]:

@@ -47,6 +47,13 @@ def kept_samples(step: int) -> str:
     )
 
 
+# These are the same in every framework.
+RAW_SCORES = "Remove the last {}, and give the loss the raw scores."
+ONE_UNIT = (
+    "For two classes, use one sigmoid unit with a binary cross-entropy. "
+    "For more, use one unit for each class."
+)
+
 _WHERE = {"torch": "torch.where", "keras": "where", "jax": "jnp.where"}
 _SINGULAR_OPERATIONS = "for sqrt, norm or pow at zero, or {} over a branch that is NaN."
 BAD_DERIVATIVE_IN_LAYER = _fill_in(f"Look there {_SINGULAR_OPERATIONS}", **_WHERE)

@@ -63,30 +63,30 @@ def precision_report(batches: Iterable[pa.RecordBatch], scale: float) -> pd.Data
     """Return one row for each floating-point tensor and format."""
     if isinstance(scale, bool) or not (isinstance(scale, Real) and 1e-30 <= scale <= 1e30):
         raise UsageError(f"scale must be a number from 1e-30 to 1e30, not {scale!r:.40}.")
-    tallies: dict[tuple[str, str, str], _LossTotals] = {}
+    by_tensor: dict[tuple[str, str, str], _LossTotals] = {}
     for batch in batches:
         wanted = ["float" in dtype for dtype in batch["dtype"].dictionary.to_pylist()]
         floats = batch.filter(np.array(wanted, np.bool_)[to_numpy(batch["dtype"].indices)])
         for start in range(0, len(floats), _ROWS_AT_ONCE):
-            _add(tallies, floats.slice(start, _ROWS_AT_ONCE), float(scale))
+            _add(by_tensor, floats.slice(start, _ROWS_AT_ONCE), float(scale))
     rows = [
         (
             *key,
             name,
-            *(lost / (tally.count or np.nan)),
-            tally.abs_max,
+            *(lost / (totals.count or np.nan)),
+            totals.abs_max,
             int(step) if step < np.inf else None,
-            tally.count,
-            tally.sampled,
+            totals.count,
+            totals.sampled,
         )
-        for key, tally in sorted(tallies.items(), key=lambda t: (KINDS.index(t[0][0]), t[0]))
-        for name, lost, step in zip(FORMATS, tally.lost, tally.first_overflow, strict=True)
+        for key, totals in sorted(by_tensor.items(), key=lambda t: (KINDS.index(t[0][0]), t[0]))
+        for name, lost, step in zip(FORMATS, totals.lost, totals.first_overflow, strict=True)
     ]
     return pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
 
 
 def _add(
-    tallies: dict[tuple[str, str, str], _LossTotals], batch: pa.RecordBatch, scale: float
+    by_tensor: dict[tuple[str, str, str], _LossTotals], batch: pa.RecordBatch, scale: float
 ) -> None:
     """Add a batch of rows, with their values multiplied by ``scale``, to each tensor's totals."""
     step, count, nans, infs, low, high, sample = (to_numpy(batch[name]) for name in _FIGURES)
@@ -130,12 +130,14 @@ def _add(
     for tensor, (head, start, stop) in enumerate(
         zip(heads, starts, [*starts[1:], len(batch)], strict=True)
     ):
-        tally = tallies.setdefault((head["kind"], head["name"], head["layer"] or ""), _LossTotals())
-        tally.count += int(finite[start:stop].sum())
-        tally.abs_max = np.fmax.reduce(abs_max[start:stop], initial=tally.abs_max)
-        tally.sampled |= bool((sample[start:stop] < count[start:stop]).any())
-        tally.lost += lost[tensor]
-        tally.first_overflow = np.minimum(tally.first_overflow, first_overflow[tensor])
+        totals = by_tensor.setdefault(
+            (head["kind"], head["name"], head["layer"] or ""), _LossTotals()
+        )
+        totals.count += int(finite[start:stop].sum())
+        totals.abs_max = np.fmax.reduce(abs_max[start:stop], initial=totals.abs_max)
+        totals.sampled |= bool((sample[start:stop] < count[start:stop]).any())
+        totals.lost += lost[tensor]
+        totals.first_overflow = np.minimum(totals.first_overflow, first_overflow[tensor])
 
 
 def _share_below(limit: float) -> Floats:

@@ -96,9 +96,7 @@ class RecordedModel:
         return [] if handed_on else [op.lower() for op in self.flow(activation, "ops")]
 
     def feeder(self, layer: str) -> str:
-        """Return the name of the activation that a layer receives unchanged, or "" if there is
-        none.
-        """
+        """Return the name of the activation that a layer receives unchanged, or else ""."""
         return self._feeders.get(layer, "")
 
     @cached_property
@@ -107,9 +105,7 @@ class RecordedModel:
         return {layer: name for name in flows for layer in self.flow(name, "into")}
 
     def entries(self, layers: Iterable[str]) -> set[str]:
-        """Return those of these layers that begin a branch: they feed a layer, and none
-        feeds them.
-        """
+        """Return those of these layers that begin a branch: they feed a layer, but are not fed."""
         fed = {layer for name in self._catalog.dataflow for layer in self.flow(name, "feeds")}
         return {layer for layer in layers if layer not in fed and self.flow(layer, "feeds")}
 
@@ -130,10 +126,18 @@ class RecordedModel:
         named_so = "weight" in parameter or parameter.endswith("kernel")
         return sum(side > 1 for side in shape) > 1 or (len(shape) == 2 and named_so)
 
+    def matrix_rows(self, parameters: Iterable[str]) -> list[int]:
+        """Return the places of the matrices among some parameters."""
+        return [row for row, name in enumerate(parameters) if self.is_matrix(name)]
+
     def state(self, parameter: str, step: int) -> dict[str, Any]:
         """Return whether a parameter was frozen at a step, and its optimizer and group."""
         changes = self._catalog.parameter_states.get(parameter, [])
         return next((state for since, state in reversed(changes) if since <= step), {})
+
+    def has_optimizer(self, parameter: str, step: int) -> bool:
+        """Tell whether a watched optimizer held a parameter at a step."""
+        return self.state(parameter, step).get("optimizer") is not None
 
     def frozen(self, parameter: str, steps: NDArray[np.int64]) -> NDArray[np.bool_]:
         frozen = np.zeros(len(steps), np.bool_)

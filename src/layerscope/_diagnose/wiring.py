@@ -74,6 +74,11 @@ class Wiring:
         """Each optimizer's type and its first group's settings."""
         return list(self.loop.get("optimizers", ()))
 
+    @property
+    def is_bootstrapped(self) -> bool:
+        """Whether any traced step has a bootstrapped target, as in reinforcement learning."""
+        return any(graph.bootstraps for graph in self.graphs)
+
     def times(self, what: str) -> int:
         """Return how often the loop did something."""
         return sum(c.times * sum(event.what == what for event in c.events) for c in self.cycles)

@@ -24,7 +24,7 @@ class Withheld:
         non_finite: The skipped steps in a series in which a NaN or infinity was seen or scaled for.
         other: The rest of the skipped steps, such as those whose gradient was too large.
         repaired: The steps whose gradient was not finite, but whose update was.
-        futile: Those of ``non_finite`` that are not a loss scaler's search for its scale.
+        unexplained: Those of ``non_finite`` that are not a loss scaler's search for its scale.
         bad_losses: The steps whose loss was not finite.
         last: The run's last step.
     """
@@ -43,11 +43,11 @@ class Withheld:
         series = np.cumsum(np.diff(skipped, prepend=-2) > 1)
         is_bad = np.isin(series, series[np.isin(skipped, seen)]) | (scale is not None)
         self.non_finite, self.other = skipped[is_bad], skipped[~is_bad]
-        self.futile = steps = self.non_finite
+        self.unexplained = steps = self.non_finite
         if scale:
             # Some scalers wait for a second overflow before they lower the scale.
             is_stuck = scale.at(steps + 2) >= scale.at(steps - 1)
-            self.futile = steps[is_stuck | (scale.at(steps) <= 1)]
+            self.unexplained = steps[is_stuck | (scale.at(steps) <= 1)]
         self.repaired = np.setdiff1d(bad[bad <= _last_sound_update(history)], history.skipped_steps)
 
     @property
@@ -55,12 +55,12 @@ class Withheld:
         """The steps whose NaN or infinity a guard other than a loss scaler has made harmless."""
         return self.repaired if self._scale else np.union1d(self.repaired, self.non_finite)
 
-    def hopeless(self) -> Steps:
+    def long_series(self) -> Steps:
         """Return the first long series of skips for a NaN or infinity, or no steps."""
         for series in series_of(self.non_finite):
             if self._scale and self._scale.at(series).min() < _TINY_SCALE:
                 return series
-            is_long = len(series) >= LONG and np.isin(series, self.futile).sum() >= LONG
+            is_long = len(series) >= LONG and np.isin(series, self.unexplained).sum() >= LONG
             if is_long and not self.may_be_first_search(series):
                 return series
         return self.non_finite[:0]

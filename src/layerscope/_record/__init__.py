@@ -48,7 +48,7 @@ Writing
     resources.py          Samples of the CPU, memory, disk and GPUs.
     flusher.py            The thread that writes the buffers.
     live.py               Diagnosis while the training runs.
-    alerts/               Sends its findings to the user's receivers.
+    alerts/               Sends its findings to the user, notices hangs, and stops the training.
     convert_paramlake.py  Writes a run from one that ParamLake recorded.
 
 Experiment trackers

@@ -89,7 +89,7 @@ def _copy(contents: ParamLakeRun, writer: RunWriter, snapshots: SnapshotWriter) 
         key: Series(index, KINDS[key.tensor_type], _tensor_name(key), key.layer)
         for index, key in enumerate(contents.tensors)
     }
-    sheet, journal, tabulator = RowBuffer(), Journal(), RowTableBuilder(list(series.values()))
+    buffer, journal, table_builder = RowBuffer(), Journal(), RowTableBuilder(list(series.values()))
     _write_model_events(contents, series, journal)
     writer.append("events", journal.take_events())
     for epoch in contents.epochs:
@@ -97,14 +97,14 @@ def _copy(contents: ParamLakeRun, writer: RunWriter, snapshots: SnapshotWriter) 
         for key, tensor in contents.tensors.items():
             if epoch in tensor.epochs:
                 values, own = tensor.read(epoch), series[key]
-                sheet.add_array(epoch, own, 0, values)
+                buffer.add_array(epoch, own, 0, values)
                 entries.append(snapshots.put(epoch, own.kind, own.name, 0, values))
         snapshots.commit(epoch, entries)
         journal.scalar(epoch, "recorded", float(bool(entries)))
         for name, by_epoch in contents.metrics.items():
             if epoch in by_epoch:
                 journal.scalar(epoch, name, by_epoch[epoch], "user")
-        writer.append("stats", tabulator.table(sheet.collect(sheet.length)))
+        writer.append("stats", table_builder.table(buffer.collect(buffer.length)))
         writer.append("scalars", journal.take_scalars())
 
 

@@ -155,9 +155,8 @@ class Options(_FrozenModel):
     @property
     def skipping(self) -> tuple[str, ...]:
         """The names of the options that ask for updates to be skipped."""
-        return ("on_spike",) * (self.on_spike == "skip") + ("on_non_finite",) * (
-            self.on_non_finite == "skip"
-        )
+        choices = {"on_spike": self.on_spike, "on_non_finite": self.on_non_finite}
+        return tuple(name for name, choice in choices.items() if choice == "skip")
 
     def shareable(self) -> dict[str, Any]:
         """Return the options to store in the run: all but the path, secrets and functions."""

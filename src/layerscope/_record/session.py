@@ -19,7 +19,7 @@ from layerscope._errors import NonFiniteError
 from layerscope._record.alerts.dispatch import Dispatcher
 from layerscope._record.alerts.hangs import Watchdog
 from layerscope._record.alerts.receivers import Log, is_logging_set_up, receivers_for
-from layerscope._record.alerts.relay import Outpost, RankRelay
+from layerscope._record.alerts.relay import RankRelay, RankReporter
 from layerscope._record.alerts.stopping import Stopper
 from layerscope._record.boundary import ErrorBoundary
 from layerscope._record.budget import Budget, StepCost, Suspicion
@@ -158,7 +158,7 @@ class Session:
         self._watchdog: Watchdog | None = None
         # Rank 0 tells the user. Other ranks only look for NaN and hangs, and tell rank 0.
         self._live: LiveDiagnosis | None = None
-        self._outpost = Outpost(job.rank)
+        self._rank_reporter = RankReporter(job.rank)
         receivers = receivers_for(options) if job.rank == 0 else []
         self._forwarding: Forwarding | None = None
         if job.rank == 0 and options.forward:
@@ -172,7 +172,7 @@ class Session:
             )
             parts = self.writer, self.boundary, alerts, self.stopper
             self._live = LiveDiagnosis(*parts, options.quiet, is_awaited, self.suspicion.notice)
-        listener = self._live or self._outpost
+        listener = self._live or self._rank_reporter
         notice = self.boundary.sibling().guard("live findings", listener.notice)
         # From when a NaN is written at once, and whether one waits for its step to complete.
         is_wanted = is_awaited or options.webhook or options.on_finding or options.forward
@@ -416,7 +416,7 @@ class Session:
 
     # The next five methods are the `StepListener`, and only `steps` calls them.
 
-    def on_open(self, is_new: bool) -> bool:
+    def on_open(self) -> bool:
         """Make the step's plan and have the watcher start on it, unless the session is paused."""
         if self._started is None and not self.paused:
             self.plan = self._started = self.plan_for(self.steps.number)
@@ -507,6 +507,10 @@ class Session:
 
     def shut_down(self, ending: Ending, deadline: float | None = None) -> None:
         """Write what is left, and the run's status. Any thread may call it, even during a step."""
+
+        def seconds_left(share: float = 1.0) -> float | None:
+            return None if deadline is None else share * _seconds_until(deadline)
+
         guard, self.ending = self._background.guard, (ending := self.stopper.ending(ending))
         self.boundary.open = False
         self.stopper.close()
@@ -517,16 +521,12 @@ class Session:
         if self._budget:
             self._budget.close()
         # With a deadline, the snapshots must leave time for the status.
-        share = None if deadline is None else _seconds_until(deadline) / 2
-        guard("a snapshot", self.snapshots.close)(self.step, share)
-        seconds = None if deadline is None else _seconds_until(deadline)
-        guard("the last steps", self.flusher.close)(*ending, seconds)
+        guard("a snapshot", self.snapshots.close)(self.step, seconds_left(0.5))
+        guard("the last steps", self.flusher.close)(*ending, seconds_left())
         if self._live:
-            seconds = None if deadline is None else _seconds_until(deadline)
-            guard("live findings", self._live.summarise)(ending, seconds)
+            guard("live findings", self._live.summarise)(ending, seconds_left())
         if self._forwarding:
-            seconds = None if deadline is None else _seconds_until(deadline)
-            guard("forwarding", self._forwarding.close)(seconds)
+            guard("forwarding", self._forwarding.close)(seconds_left())
         self._background.open = False
 
     def _last_findings(self) -> list[Finding]:
@@ -541,11 +541,11 @@ class Session:
         if job.size > 1:
             name = self._name_in_job()
             relay = RankRelay(find_store, f"layerscope/{job.token}/alerts/{name}/")
-            self._outpost.relay = relay if job.rank else None
+            self._rank_reporter.relay = relay if job.rank else None
             if self.options.stop_on:
                 agreement = RankAgreement(find_store, f"{name}-stop", job, self.boundary)
                 self.stopper.agree_through(agreement, lambda: find_store() is not None)
-        self._watchdog = Watchdog(self, job.rank, relay, (self._live or self._outpost).report)
+        self._watchdog = Watchdog(self, job.rank, relay, (self._live or self._rank_reporter).report)
 
     def _name_in_job(self) -> str:
         """Return a name for this recording that is the same on all ranks."""
@@ -554,7 +554,7 @@ class Session:
     def _hurry_nan(self) -> None:
         """Have a complete step with a NaN written now, so that its alert does not wait."""
         self._has_nan = self.device_rows.has_nan = False
-        is_first = (self._live or self._outpost).nans.harm is None
+        is_first = (self._live or self._rank_reporter).nans.harm is None
         if is_first and (now := time.monotonic()) >= self._hurry_from:
             self._hurry_from = now + _HURRY_SECONDS
             self.flusher.hurry()

@@ -31,7 +31,7 @@ IDLE, OPEN, COMPLETE = StepState.IDLE, StepState.OPEN, StepState.COMPLETE
 class StepListener(Protocol):
     """The callbacks through which a `StepCounter` drives its `Session`."""
 
-    def on_open(self, is_new: bool) -> bool:
+    def on_open(self) -> bool:
         """Start observing the step. Return False to be called again, as while it is paused."""
 
     def before_complete(self) -> None:
@@ -103,9 +103,8 @@ class StepCounter:
         if self.state is COMPLETE:
             self.end()
         if not self._is_observed:
-            is_new = self.state is IDLE
             self.state = OPEN
-            self._is_observed = self._listener.on_open(is_new)
+            self._is_observed = self._listener.on_open()
 
     def complete(self) -> None:
         """Report that the step's update is done. Calling it again does nothing."""

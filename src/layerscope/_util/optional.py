@@ -7,9 +7,7 @@ from layerscope._errors import MissingPackageError
 
 
 def import_optional(package: str, extra: str, needers: str) -> Any:
-    """Import a package that the named extra installs. ``needers`` says what needs it, in the
-    plural.
-    """
+    """Import a package that the named extra installs. ``needers`` is what needs it, as a plural."""
     try:
         return importlib.import_module(package)
     except ImportError as error:

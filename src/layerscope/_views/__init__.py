@@ -4,6 +4,7 @@ The views get their figures from `_query`, and draw with `_render`. The web view
 `_dashboard`.
 
 - `overview`, `overview_terminal`: gather and lay out ``layerscope show``.
+- `sparkline`: a curve as a line of characters. `status`: how a run ended, in words.
 - `findings`, `verdicts`, `precision`: what ``layerscope diagnose`` prints.
 - `notebook`: the card for a `Run`.
 - `sweeps/`: the list of a folder's runs.

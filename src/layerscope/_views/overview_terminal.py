@@ -3,24 +3,23 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from rich.cells import cell_len
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from layerscope._query.results import Curve
 from layerscope._query.signal_summaries import SignalSummary
 from layerscope._query.signals import index_of, look_of
-from layerscope._query.statistics import ESTIMATE_MARK, ESTIMATE_MEANING, Array
+from layerscope._query.statistics import ESTIMATE_MARK, ESTIMATE_MEANING
 from layerscope._query.summaries import Summary
 from layerscope._render import palette
 from layerscope._store.tables.missing_ranks import name_ranks
 from layerscope._store.tables.recorder_scalars import StepTimeBreakdown, duration
 from layerscope._util.text import counted, layer_name, listed, number, printable
 from layerscope._views.overview import Overview
+from layerscope._views.sparkline import ASCII, UNICODE, Glyphs, sparkline
 from layerscope._views.status import describe_status
 
 _GAP = 2
@@ -30,26 +29,6 @@ _MOST_NOTES = 4
 # The pale colours are backgrounds, since text in them could not be read on a light terminal.
 _NAN, _INFINITY = f"bold {palette.NAN}", f"black on {palette.INFINITY}"
 _ZERO = f"black on {palette.ZERO}"
-
-
-class Glyphs(NamedTuple):
-    """The characters of a sparkline: its heights from lowest to highest, and three special
-    marks.
-    """
-
-    levels: str
-    zero: str
-    non_finite: str
-    missing: str
-
-
-UNICODE = Glyphs("▁▂▃▄▅▆▇█", "0", "!", "·")
-ASCII = Glyphs("_,-~=+*#", "0", "!", ".")
-
-# A series that moves by less than this share of its size does not fill the height.
-_LEAST_SPAN = 0.1
-# Positive values that span more than this factor get a logarithmic scale.
-_LOG_RANGE = 100
 
 
 def render(overview: Overview, width: int, *, ascii_only: bool = False) -> RenderableType:
@@ -306,9 +285,8 @@ def _extremes(summary: Summary) -> tuple[str, str]:
 
 def _marked_number(summary: Summary, value: float) -> str:
     """Format one of a summary's values, with a mark in front if it is an estimate."""
-    return (ESTIMATE_MARK if summary.curve.estimated and math.isfinite(value) else "") + number(
-        value
-    )
+    mark = ESTIMATE_MARK if summary.curve.estimated and math.isfinite(value) else ""
+    return mark + number(value)
 
 
 def _sparkline_width(room: int) -> int:
@@ -321,57 +299,3 @@ def _widest(texts: Sequence[str]) -> int:
 
 def _label(name: str) -> str:
     return printable(layer_name(name))
-
-
-def sparkline(curve: Curve, width: int, glyphs: Glyphs = UNICODE, linear: bool = False) -> str:
-    """Return a character for each bucket of a curve, joining buckets to fit in ``width``."""
-    low, mean, high, non_finite = _joined_to_fit(curve, width)
-    marks = np.full(len(mean), glyphs.missing)
-    zero = (low == 0) & (high == 0)
-    drawn = np.isfinite(mean) & ~zero & ~non_finite
-    if drawn.any():
-        values = _representatives(low[drawn], mean[drawn], high[drawn])
-        levels = np.minimum(_heights(values, linear) * len(glyphs.levels), len(glyphs.levels) - 1)
-        marks[drawn] = np.array(list(glyphs.levels))[levels.astype(int)]
-    marks[zero] = glyphs.zero
-    marks[non_finite] = glyphs.non_finite
-    return "".join(marks)
-
-
-@np.errstate(all="ignore")
-def _joined_to_fit(curve: Curve, width: int) -> tuple[Array, Array, Array, Array]:
-    """Return a curve's four arrays, with neighbours joined so that none is longer than this."""
-    size = min(width, len(curve.mean))
-    starts = np.arange(size) * len(curve.mean) // size
-    filled = ~np.isnan(curve.mean)
-    low, high = np.fmin.reduceat(curve.low, starts), np.fmax.reduceat(curve.high, starts)
-    total = np.nan_to_num(np.add.reduceat(np.where(filled, curve.mean, 0), starts))
-    mean = np.clip(total / np.add.reduceat(filled, starts), low, high)
-    return low, mean, high, np.logical_or.reduceat(curve.non_finite, starts)
-
-
-def _representatives(low: Array, mean: Array, high: Array) -> Array:
-    """Return the value to draw for each bucket, scaled to a magnitude of at most 1.
-
-    That is the bucket's mean, or its extreme if it spreads far more than most do, so that a spike
-    of one step shows.
-    """
-    size = max(np.abs(low).max(), np.abs(high).max())
-    low, mean, high = np.nan_to_num([low, mean, high]) / min(size, np.finfo(float).max)
-    spread, middle = high - low, np.quantile(mean, 0.5, method="lower")
-    extreme = np.where(high - middle >= middle - low, high, low)
-    usual = np.quantile(spread, 0.5, method="lower")
-    chosen: Array = np.where(spread > 2 * usual, extreme, mean)
-    return chosen
-
-
-def _heights(values: Array, linear: bool) -> Array:
-    """Return each value's height from 0 to 1, on a logarithmic scale if the values span much."""
-    if not linear and values.min() > 0 and values.max() > _LOG_RANGE * values.min():
-        values = np.log(values) - np.log(values.min())
-    low, high = values.min(), values.max()
-    span = max(high - low, _LEAST_SPAN * np.abs(values).max()) or 1.0
-    # Centred just below the middle, so that a flat line does not flicker between two levels.
-    floor = low - (span - (high - low)) * 7 / 16
-    heights: Array = (values - floor) / span
-    return heights

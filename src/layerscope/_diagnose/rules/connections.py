@@ -1,4 +1,4 @@
-"""Gradients that do not go where they should: cut paths, stray parameters and live targets."""
+"""Gradients that do not go where they should: cut paths, stray parameters and collapse."""
 
 from collections.abc import Iterator
 
@@ -86,10 +86,10 @@ def detached_loss(history: RunHistory, graph: Graph) -> Iterator[Fault]:
             if cut and not (cut.inputs[0].size == 1 and cut.inputs[0] in graph.trained):
                 words, advice = _explain(cut)
                 message = f"One term of the loss has no gradient, and so no effect: it {words}."
-                yield Fault(cut, message, advice, _starved_layer(cut, graph))
+                yield Fault(cut, message, advice, _layer_without_gradient(cut, graph))
 
 
-def _starved_layer(cut: Operation, graph: Graph) -> str | None:
+def _layer_without_gradient(cut: Operation, graph: Graph) -> str | None:
     """Return the last layer before a cut, if that leaves it with no gradient at all."""
     weight = cut.comes_from("parameter")
     return None if weight is None or weight in graph.trained else weight.record.get("owner")

@@ -165,8 +165,7 @@ def sorted_data(history: RunHistory) -> Iterator[Finding]:
 def validation_mismatch(history: RunHistory) -> Iterator[Finding]:
     """Find validation inputs that are scaled or centred otherwise than the training's."""
     name, windows = main_input(history) or ("", [])
-    graphs = history.wiring.graphs
-    if not windows or len(history.wiring.optimizers) > 1 or any(g.bootstraps for g in graphs):
+    if not windows or len(history.wiring.optimizers) > 1 or history.wiring.is_bootstrapped:
         return
     if not any(series[0]["kind"] != "values" for series in history.wiring.targets()):
         return

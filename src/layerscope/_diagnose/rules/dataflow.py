@@ -1,4 +1,4 @@
-"""Values that go astray in a step: dropped results, a tensor met by itself, no non-linearity."""
+"""Faults in a step's flow of values: dropped results, self-comparisons and no non-linearity."""
 
 from collections.abc import Iterator
 

@@ -174,9 +174,7 @@ def _surged(history: RunHistory) -> Iterator[Finding]:
 
 
 def _is_faint_by_design(history: RunHistory, layer: str) -> bool:
-    """Tell whether a later weight that starts at zero, or a tiny gain, explains a faint
-    gradient.
-    """
+    """Tell whether a tiny gain, or a later weight that starts at zero, explains a low gradient."""
     weights, back, model = history.grid("weight"), history.grid("activation_grad"), history.model
     multiplied = any("mul" in model.functional_uses(name) for name in back.names)
     for row, name in enumerate(weights.names):
@@ -193,7 +191,7 @@ def _is_faint_by_design(history: RunHistory, layer: str) -> bool:
 def vanishing_gradient(history: RunHistory) -> Iterator[Finding]:
     """Find early layers that get almost no gradient, while the last ones get a normal one."""
     grads, back = history.need("grad", 5), history.grid("activation_grad")
-    rows = [row for row, name in enumerate(grads.names) if history.model.is_matrix(name)]
+    rows = history.model.matrix_rows(grads.names)
     if len(rows) < 2:
         return
     strongest = across(grads.norm, 1)
@@ -217,7 +215,7 @@ def vanishing_gradient(history: RunHistory) -> Iterator[Finding]:
 
 def _vanished(history: RunHistory, layers: list[str], shares: Floats, onset: int) -> Finding:
     window = slice(onset, onset + 25)
-    starved = [
+    barely_reached = [
         layer
         for layer, values in zip(layers, shares, strict=True)
         if typical(values[window]) < 1e-3
@@ -228,8 +226,11 @@ def _vanished(history: RunHistory, layers: list[str], shares: Floats, onset: int
         layer=layers[0],
         step=int(history.steps[onset]),
         message="The gradient fades on its way back, "
-        f"and barely reaches the first {counted(len(starved), 'layer')}.",
-        evidence={"share_of_largest_gradient": typical(shares[0, window]), "layers": starved},
+        f"and barely reaches the first {counted(len(barely_reached), 'layer')}.",
+        evidence={
+            "share_of_largest_gradient": typical(shares[0, window]),
+            "layers": barely_reached,
+        },
         advice=_against_fading(history, onset),
     )
 
@@ -256,7 +257,7 @@ def no_gradient(history: RunHistory) -> Iterator[Finding]:
 def _none_at_all(history: RunHistory) -> Iterator[Finding]:
     """Find an optimizer that steps while none of its weights has a gradient."""
     options, steps, model = history.meta.get("options", {}), history.steps, history.model
-    is_whole = not any(options.get(name) for name in ("include", "exclude", "include_types"))
+    is_whole = not history.layer_filters
     weights, grads = history.grid("weight"), history.grid("grad")
     stepping = history.facts.get("optimizer_seconds")
     if not (is_whole and stepping and "grad" in options.get("kinds", ()) and len(weights)):
@@ -266,7 +267,7 @@ def _none_at_all(history: RunHistory) -> Iterator[Finding]:
     held = [
         ~model.frozen(name, steps)
         for name in weights.names
-        if model.state(name, int(steps[-1])).get("optimizer") is not None
+        if model.has_optimizer(name, int(steps[-1]))
     ]
     known = np.isin(steps, stepping.steps[stepping.values > 0]) & np.any(held, 0)
     # Some optimizers need no gradients, and others have used them up before their step.
@@ -315,7 +316,7 @@ def _some_without(history: RunHistory) -> Iterator[Finding]:
             continue
         rows = [row for row, other in enumerate(outputs.layers) if other == layer]
         ran = not rows or (outputs.count[rows, onset:] > 0).any(0).mean() > 0.5
-        held = any(model.state(name, last).get("optimizer") is not None for name in names)
+        held = any(model.has_optimizer(name, last) for name in names)
         meant = (held or not history.meta.get("optimizers")) and "pooler" not in layer
         excused = len(outputs) > 0 and _is_unchosen(history, layer)
         (cut_off if meant and ran and not excused else idle)[layer] = int(history.steps[onset])

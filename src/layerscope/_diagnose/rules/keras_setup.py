@@ -33,11 +33,9 @@ def unsuited_targets(history: RunHistory, graph: Graph) -> Iterator[Fault]:
         least, most, whole = (target.value(figure) for figure in ("min", "max", "whole"))
         span, width = f"from {least:.3g} to {most:.3g}", scores.shape[-1] if scores.shape else 1
         is_sparse = loss.name in CLASS_LOSSES and len(target.shape) < len(scores.shape)
+        continuous = f"{name} is a loss for classes, but the targets are continuous values, {span}."
         if is_sparse and whole == 0:
-            message = (
-                f"{name} is a loss for classes, but the targets are continuous values, {span}."
-            )
-            yield Fault(loss, message, _REGRESS)
+            yield Fault(loss, continuous, _REGRESS)
         elif is_sparse and width > 1 and whole == 1:
             is_negative = least < 0 and least != loss.record.get("ignore_index")
             if most >= width or is_negative:
@@ -54,10 +52,7 @@ def unsuited_targets(history: RunHistory, graph: Graph) -> Iterator[Fault]:
                 history.phrase(phrases.ONE_UNIT_FOR_EACH_CLASS),
             )
         elif loss.name in BINARY_LOSSES and whole == 0 and most > 2 and width == 1:
-            message = (
-                f"{name} is a loss for classes, but the targets are continuous values, {span}."
-            )
-            yield Fault(loss, message, _REGRESS)
+            yield Fault(loss, continuous, _REGRESS)
         elif whole == 1 and (least, most) == (0, 1) and target.value("row_sum") > 1.1:
             if maker.name == "softmax" and maker.axis == len(maker.shape) - 1:
                 cause = "the last softmax makes the labels compete, since its outputs sum to 1"

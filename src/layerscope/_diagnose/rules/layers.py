@@ -76,7 +76,7 @@ def noisy_teacher(history: RunHistory, graph: Graph) -> Iterator[Fault]:
 def same_weights(history: RunHistory) -> Iterator[Finding]:
     """Find hidden layers whose weights all start with one value, so their units stay alike."""
     weights = history.grid("weight")
-    rows = [row for row, name in enumerate(weights.names) if history.model.is_matrix(name)]
+    rows = history.model.matrix_rows(weights.names)
     alike = [row for row in rows if weights.std[row, 0] < 1e-6 * abs(weights.mean[row, 0])]
     if len(alike) > 1 and 2 * len(alike) > len(rows):
         yield warning(
@@ -129,7 +129,7 @@ def frozen_head(history: RunHistory) -> Iterator[Finding]:
         )
 
 
-def _twins(history: RunHistory) -> Iterator[tuple[str, str, list[tuple[str, str]]]]:
+def _untrained_copies(history: RunHistory) -> Iterator[tuple[str, str, list[tuple[str, str]]]]:
     """Yield each untrained model with the same weights' names as a trained one, and those pairs."""
     weights, last = history.grid("weight"), int(history.steps[-1])
     groups: dict[str, dict[str, str]] = {}
@@ -137,9 +137,7 @@ def _twins(history: RunHistory) -> Iterator[tuple[str, str, list[tuple[str, str]
         prefix, _, rest = name.replace("/", ".").partition(".")
         groups.setdefault(prefix, {})[rest] = name
     is_held = {
-        prefix: any(
-            history.model.state(name, last).get("optimizer") is not None for name in names.values()
-        )
+        prefix: any(history.model.has_optimizer(name, last) for name in names.values())
         for prefix, names in groups.items()
     }
     for follower in (prefix for prefix in groups if not is_held[prefix]):
@@ -157,7 +155,7 @@ def stale_target(history: RunHistory) -> Iterator[Finding]:
     weights = history.grid("weight")
     if len(history.steps) < 20 or not history.meta.get("optimizers"):
         return
-    for follower, leader, pairs in _twins(history):
+    for follower, leader, pairs in _untrained_copies(history):
         own, theirs = (weights.aligned(weights.rms, names) for names in zip(*pairs, strict=True))
         is_bootstrap = any(
             output.record["model"] == follower
@@ -205,7 +203,7 @@ def strong_regularisation(history: RunHistory) -> Iterator[Finding]:
     if len(optimizers) != 1 or len(history.steps) < 10 or not len(weights):
         return
     step, decay = int(history.steps[0]), optimizers[0].get("weight_decay", 0)
-    rows = [row for row, name in enumerate(weights.names) if history.model.is_matrix(name)]
+    rows = history.model.matrix_rows(weights.names)
     left = across(weights.rms[rows] / weights.rms[rows, :1])[-1]
     limit = history.wiring.loop.get("clip_limit", np.inf)
     total = total_norm(history)

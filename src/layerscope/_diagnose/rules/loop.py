@@ -44,11 +44,11 @@ def wrong_mode(history: RunHistory) -> Iterator[Finding]:
     first_weights = min(map(model.place, owners), default=0)
     found: dict[str, tuple[int, list[str]]] = {}
     for layer, record in history.catalog.layers.items():
-        asleep = model.in_eval(layer, steps) if record.get("mode_matters") else None
-        if asleep is None or not asleep.any():
+        in_eval = model.in_eval(layer, steps) if record.get("mode_matters") else None
+        if in_eval is None or not in_eval.any():
             continue
         # The outermost part that went into eval mode along with it.
-        parts = [p for p in model.ancestors(layer) if model.in_eval(p, steps)[asleep].any()]
+        parts = [p for p in model.ancestors(layer) if model.in_eval(p, steps)[in_eval].any()]
         if not parts:
             continue
         inside = [
@@ -59,7 +59,7 @@ def wrong_mode(history: RunHistory) -> Iterator[Finding]:
         ]
         if first_weights < model.place(layer) or model.has_parameters(layer):
             inside = [row for row in inside if places[row] <= model.place(layer)]
-        flags = asleep & model.in_eval(parts[-1], steps) & learning[inside].any(0)
+        flags = in_eval & model.in_eval(parts[-1], steps) & learning[inside].any(0)
         onset = first_stretch(flags, np.ones_like(flags), min(3, len(steps)), 1)
         if onset is not None:
             found.setdefault(parts[-1], (int(steps[onset]), []))[1].append(layer)

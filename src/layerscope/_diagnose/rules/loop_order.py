@@ -216,7 +216,7 @@ def validation_in_train_mode(history: RunHistory) -> Iterator[Finding]:
     layers = [name for name, layer in history.catalog.layers.items() if layer.get("mode_matters")]
     total = sum(cycle.times for cycle in wiring.cycles)
     cycles = [cycle for cycle in wiring.cycles if cycle.find("no_grad") and not cycle.find("again")]
-    is_supervised = len(wiring.optimizers) == 1 and not any(g.bootstraps for g in wiring.graphs)
+    is_supervised = len(wiring.optimizers) == 1 and not wiring.is_bootstrapped
     # A call in every step makes targets or actions, and is no evaluation.
     if not (cycles and 3 * sum(cycle.times for cycle in cycles) < total and is_supervised):
         return

@@ -6,15 +6,11 @@ from math import inf
 from layerscope._diagnose.faults import Fault, graph_rule
 from layerscope._diagnose.graph import BINARY_LOSSES, CLASS_LOSSES, LOSSES, MOVES, Graph, Operation
 from layerscope._diagnose.history import RunHistory
+from layerscope._diagnose.phrases import ONE_UNIT, RAW_SCORES
 
 # A temperature or a dropout leaves probabilities what they are.
 _KEEPS_KIND = MOVES | {"div", "dropout"}
 _RANGES = {"sigmoid": (0, 1), "softmax": (0, 1), "tanh": (-1, 1), "relu": (0, inf)}
-_RAW_SCORES = "Remove the last {}, and give the loss the raw scores."
-_ONE_UNIT = (
-    "For two classes, use one sigmoid unit with a binary cross-entropy. "
-    "For more, use one unit for each class."
-)
 
 
 @graph_rule("output_mismatch")
@@ -32,11 +28,11 @@ def _single_class(graph: Graph) -> Iterator[Fault]:
     for operation in graph.named("softmax", "log_softmax"):
         if operation.axis_size == 1 and operation.is_last and operation.size > 1:
             message = f"The softmax{operation.at} is over a single unit, so the output is always 1."
-            yield Fault(operation, message, _ONE_UNIT)
+            yield Fault(operation, message, ONE_UNIT)
     for loss in graph.named("cross_entropy"):
         if loss.inputs[0].shape[1:2] == (1,):
             message = f"{loss.title}{loss.at} is over a single unit, so it is always 0."
-            yield Fault(loss, message, _ONE_UNIT)
+            yield Fault(loss, message, ONE_UNIT)
 
 
 def _squashed_twice(graph: Graph) -> Iterator[Fault]:
@@ -59,7 +55,7 @@ def _squashed_twice(graph: Graph) -> Iterator[Fault]:
                 f"{operation.title}{operation.at} expects logits and applies its own {function}, "
                 f"but gets the probabilities of the {maker.title}{maker.at}. {again}, the model "
                 "can never be confident.",
-                _RAW_SCORES.format(maker.name),
+                RAW_SCORES.format(maker.name),
             )
         elif maker.name in ("relu", "tanh") and operation.name != "softmax" and not is_sharpened:
             harm = "can never be negative" if maker.name == "relu" else "stay within -1 and 1"
@@ -68,7 +64,7 @@ def _squashed_twice(graph: Graph) -> Iterator[Fault]:
                 maker,
                 f"The logits go through a {name}{maker.at} before {operation.title}, so they "
                 f"{harm}.",
-                _RAW_SCORES.format(name),
+                RAW_SCORES.format(name),
             )
 
 

@@ -43,16 +43,16 @@ def _is_spike(history: RunHistory, index: int, gained: float) -> tuple[float, fl
     size = max(gained, abs(level))
     abrupt = level + height - before[-1] > 0.7 * height
     stands_out = height > max(_SIGMAS * noise, 3 * rival, 0.15 * size)
-    towers = height > max(2 * size, 4 * float(jumps.max()))
+    is_huge = height > max(2 * size, 4 * float(jumps.max()))
     rare = not _is_often_as_high(before, level, height)
-    outlier = towers or _is_outlier_by_ratio(np.concatenate([before, after]), level, height)
+    outlier = is_huge or _is_outlier_by_ratio(np.concatenate([before, after]), level, height)
     if abrupt and stands_out and rare and outlier:
         return level, height
     # One hard batch can set a fit back a little too, but then the loss jumps before the weights.
     if abrupt and _undoes_a_fit(before, ahead, gained):
         is_vast = np.median(ahead[:5]) > 100 * level
         is_first = values[index - 1] <= before[:-1].max()
-        if is_vast or (is_first and _were_weights_jolted(history, int(history.loss.steps[index]))):
+        if is_vast or (is_first and _did_weights_jump(history, int(history.loss.steps[index]))):
             return level, height
     return None
 
@@ -107,8 +107,7 @@ def _find_spikes(history: RunHistory) -> list[tuple[int, float, float]]:
 
 
 def _is_new_task(history: RunHistory, index: int, level: float, height: float) -> bool:
-    """Tell whether a jump in the loss looks like new data, targets or loss terms, and so is no
-    fault.
+    """Tell whether a jump in the loss looks like new data, targets or terms, and so is no fault.
 
     Those are learned bit by bit, while a bad batch ends all at once. Harm to the weights heals
     slowly too, but then the weights show it.
@@ -121,36 +120,32 @@ def _is_new_task(history: RunHistory, index: int, level: float, height: float) -
     lifted = len(excess) >= 15 and excess[:20].min() > 0 and height < 3 * abs(level)
     lifted = lifted and np.median(excess[10:20]) > 0.15 * height
     step = int(history.loss.steps[index])
-    lifted = lifted or (height < 3 * abs(level) and _pulls_harder(history, step))
-    return bool(gradual or lifted) and not _were_weights_jolted(history, step)
+    lifted = lifted or (height < 3 * abs(level) and _has_gradient_risen(history, step))
+    return bool(gradual or lifted) and not _did_weights_jump(history, step)
 
 
-def _pulls_harder(history: RunHistory, step: int) -> bool:
-    """Tell whether the gradient at the output stays larger after a step, as when the loss is
-    rescaled.
-    """
+def _has_gradient_risen(history: RunHistory, step: int) -> bool:
+    """Tell whether the output's gradient stays larger after a step, as under a rescaled loss."""
     back = history.grid("activation_grad")
-    pull = across(back.norm[[history.model.is_root(layer) for layer in back.layers]], 1)
+    norms = across(back.norm[[history.model.is_root(layer) for layer in back.layers]], 1)
     now = int(np.searchsorted(history.steps, step))
-    before, after = pull[max(now - 10, 0) : now], pull[now + 5 : now + 25]
+    before, after = norms[max(now - 10, 0) : now], norms[now + 5 : now + 25]
     return len(after) >= 10 and typical(after) > 1.4 * typical(before)
 
 
-def _were_weights_jolted(history: RunHistory, step: int) -> bool:
-    """Tell whether the weights moved unusually far just before a step, or were changed by other
-    code.
-    """
+def _did_weights_jump(history: RunHistory, step: int) -> bool:
+    """Tell whether the weights moved unusually far just before a step, or were changed by hand."""
     updates, weights = history.grid("update"), history.grid("weight")
     now = int(np.searchsorted(history.steps, step))
-    held = [history.model.state(name, step).get("optimizer") is not None for name in updates.names]
+    held = [history.model.has_optimizer(name, step) for name in updates.names]
     if not any(held) or not 4 <= now < len(history.steps):
         return False
     moves = across(updates.norm[held, max(now - 20, 0) : now])
     sizes = weights.aligned(weights.norm, updates.names)[held]
     # A weight's norm cannot change by more than its updates, unless something else changed it.
     allowed = 2 * (history.steps[now] - history.steps[now - 1]) * updates.norm[held, now - 1]
-    tampered = np.abs(sizes[:, now] - sizes[:, now - 1]) > allowed + 0.01 * sizes[:, now]
-    return bool(moves[-3:].max() > 3 * moves[:-3].max() or (tampered & (allowed > 0)).any())
+    changed_by_hand = np.abs(sizes[:, now] - sizes[:, now - 1]) > allowed + 0.01 * sizes[:, now]
+    return bool(moves[-3:].max() > 3 * moves[:-3].max() or (changed_by_hand & (allowed > 0)).any())
 
 
 def _target_refreshes(history: RunHistory) -> set[int]:
@@ -159,14 +154,14 @@ def _target_refreshes(history: RunHistory) -> set[int]:
     That is how a target network is refreshed in reinforcement learning.
     """
     updates, last = history.grid("update"), int(history.recorded_steps.max(initial=0))
-    outside = [history.model.state(name, last).get("optimizer") is None for name in updates.names]
+    outside = [not history.model.has_optimizer(name, last) for name in updates.names]
     moved = np.asarray((updates.norm[outside] > 0).any(0))
     if 2 * moved.sum() >= len(history.steps):
         return set()
     refreshes = set((history.steps[moved] + 1).tolist())
     # A change between two recorded steps may have come in any step between them.
     weights, steps = history.grid("weight"), history.steps
-    loose = [history.model.state(name, last).get("optimizer") is None for name in weights.names]
+    loose = [not history.model.has_optimizer(name, last) for name in weights.names]
     changed = (np.abs(np.diff(weights.norm[loose])) > 0).any(0) & (np.diff(steps) > 1)
     for index in np.flatnonzero(changed & ~moved[:-1]):
         refreshes.update(range(steps[index] + 1, steps[index + 1] + 1))
@@ -174,9 +169,7 @@ def _target_refreshes(history: RunHistory) -> set[int]:
 
 
 def _follows_restart(history: RunHistory, step: int) -> bool:
-    """Tell whether the learning rate has just jumped back to an earlier level, as in a warm
-    restart.
-    """
+    """Tell whether the learning rate has just jumped back up, as in a warm restart."""
     rates = history.facts.get("lr")
     if rates is None:
         return False
@@ -193,7 +186,7 @@ def _is_passing_rise(history: RunHistory, index: int, level: float, height: floa
     is_smooth = np.diff(ahead[:6], prepend=level).max() < 0.35 * height
     is_gain = ahead.max() < 4 * level and np.median(ahead[-5:]) < 0.75 * level
     step = int(history.loss.steps[index])
-    return bool(is_smooth and is_gain) and not _were_weights_jolted(history, step)
+    return bool(is_smooth and is_gain) and not _did_weights_jump(history, step)
 
 
 def _are_epoch_starts(history: RunHistory, spikes: list[tuple[int, float, float]]) -> bool:
@@ -222,9 +215,7 @@ def _is_one_hard_sample(history: RunHistory, index: int, level: float, height: f
 
 
 def loss_spike(history: RunHistory) -> Iterator[Finding]:
-    """Find a sudden jump in the loss, far beyond its noise. One with a harmless cause is only
-    noted.
-    """
+    """Find a sudden jump in the loss, far beyond its noise. A harmless one is only noted."""
     steps = history.need_loss(15).steps
     spikes = _find_spikes(history)
     changes = history.model.deliberate_changes() | _target_refreshes(history)
@@ -257,7 +248,7 @@ def loss_spike(history: RunHistory) -> Iterator[Finding]:
         " Neither the inputs' size nor the weights changed unusually.",
         "Correct the targets of that step's batch.",
     )
-    if _were_weights_jolted(history, step):
+    if _did_weights_jump(history, step):
         why = " The weights moved unusually far just before."
         advice = f"Go back to the weights and the optimizer's state from before step {step - 3}."
     elif not (len(history.grid("update")) and step in history.steps):
@@ -295,8 +286,7 @@ def divergence(history: RunHistory) -> Iterator[Finding]:
     loss = history.need_loss(15)
     overall = progress(loss) if loss_should_fall(history) else None
     # A bootstrapped loss grows with the values that are learned, but not without bound.
-    is_bootstrapped = any(graph.bootstraps for graph in history.wiring.graphs)
-    if overall and is_bootstrapped and overall.end < 100 * abs(overall.start):
+    if overall and history.wiring.is_bootstrapped and overall.end < 100 * abs(overall.start):
         return
     if overall is None or overall.end - overall.start < max(
         2 * abs(overall.start), 6 * overall.error

@@ -25,7 +25,7 @@ _MOST_GPUS = 32
 _STRETCHES = (0.9, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.02)
 _HOST_AVAILABLE = "memory_available_bytes"
 # What can grow, and the reading that tells how much room it has.
-_GAUGES = {STEP_MEMORY: _HOST_AVAILABLE} | {
+_LIMITS = {STEP_MEMORY: _HOST_AVAILABLE} | {
     f"gpu/{index}/memory_bytes": f"gpu/{index}/memory_limit_bytes" for index in range(_MOST_GPUS)
 }
 
@@ -42,7 +42,7 @@ def memory_growth(history: RunHistory) -> Iterator[Finding]:
     """Report the steepest climb on the host, and on a GPU. Each process is judged alone."""
     found: dict[bool, list[Finding]] = defaultdict(list)
     for (_, rank), curves in _read(history).items():
-        for name in sorted(curves.keys() & _GAUGES.keys()):
+        for name in sorted(curves.keys() & _LIMITS.keys()):
             on_host = name == STEP_MEMORY
             least = _LEAST_BYTES if on_host else _LEAST_GPU_BYTES
             if climb := find_climb(curves[name], least):
@@ -98,10 +98,10 @@ def _finding(
     evidence |= {"grown_bytes": climb.grown, "memory_bytes": now}
     evidence |= {"rank": rank} if history.reader.merges_ranks else {}
     is_urgent = False
-    if gauge := curves.get(_GAUGES[name]):
+    if limit := curves.get(_LIMITS[name]):
         # What the host had left was read a little earlier or later than the last step.
-        then = float(np.interp(gauge.steps[-1], steps, values)) if on_host else 0.0
-        steps_left = max(then + gauge.values[-1] - now, 0) / climb.bytes_per_step
+        then = float(np.interp(limit.steps[-1], steps, values)) if on_host else 0.0
+        steps_left = max(then + limit.values[-1] - now, 0) / climb.bytes_per_step
         evidence["runs_out_at_step"] = end = int(steps[-1] + steps_left)
         message += f" At this rate it runs out near step {end:,}"
         if clock := history.facts.get("time"):
@@ -137,7 +137,7 @@ def _read(history: RunHistory) -> dict[tuple[int, int], dict[str, ScalarCurve]]:
         "scalars",
         columns=["attempt", "rank", "name", "step", "value"],
         kinds=[SYSTEM_SOURCE],
-        names=[*_GAUGES, *_GAUGES.values()],
+        names=[*_LIMITS, *_LIMITS.values()],
         merged=False,
     ):
         # A batch comes from one file, and so from one process.

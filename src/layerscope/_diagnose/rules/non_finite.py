@@ -13,12 +13,12 @@ from layerscope._diagnose.grid import Steps
 from layerscope._diagnose.history import RunHistory
 from layerscope._diagnose.nan_origins import (
     BAD_BATCH,
-    BAD_LOSS,
     BAD_OPERATION,
     BAD_PENALTY,
     Attribution,
     Row,
     light_origin,
+    made_in_loss,
 )
 from layerscope._diagnose.phrases import REPLAY, REPLAY_LOSS, Phrase
 from layerscope._diagnose.singularities import Singularity, find_singularity
@@ -55,11 +55,11 @@ def non_finite(history: RunHistory) -> Iterator[Finding]:
     withheld = Withheld(history)
     if (step := _first_harm(history, withheld)) is None:
         return
-    hopeless = withheld.hopeless()
+    long_series = withheld.long_series()
     # A guard that gives up lets through what began with its first skip.
     before = [each for each in series_of(withheld.caught) if each[-1] == step - 1]
-    if step in hopeless or (before and step - 1 in withheld.non_finite):
-        series = hopeless if step in hopeless else before[0]
+    if step in long_series or (before and step - 1 in withheld.non_finite):
+        series = long_series if step in long_series else before[0]
         found = explain_series(history, series)
         yield dataclasses.replace(
             found,
@@ -224,7 +224,7 @@ def _first_harm(history: RunHistory, withheld: Withheld) -> int | None:
                 steps.append(np.array([step]))
                 break
     others = np.setdiff1d(np.concatenate(steps[2:]), left_out)
-    harmful = np.concatenate([steps[0], steps[1], others, withheld.hopeless()[:1]])
+    harmful = np.concatenate([steps[0], steps[1], others, withheld.long_series()[:1]])
     return int(harmful.min()) if len(harmful) else None
 
 
@@ -268,8 +268,7 @@ def _find_origin(
     if forward and (loss_is_finite is False or (loss_is_finite is None and reached_output)):
         return forward
     if loss_is_finite is False:
-        message = "The model's output is finite, but the loss computed from it is not."
-        return Attribution("loss", "", message, [BAD_LOSS, REPLAY_LOSS])
+        return made_in_loss()
     if forward and forward.row and (forward.row["nans"] or _is_rectified(model, forward.row)):
         return forward  # Masked out of the loss, it still spoils the gradients: 0 times NaN is NaN.
     if origin := _backward_origin(model, rows, first):
@@ -323,9 +322,7 @@ def _is_rectified(model: RecordedModel, row: Row) -> bool:
 
 
 def _first_input(rows: list[Row], outputs: list[Row]) -> Row | None:
-    """Return the first layer's input, which stands for the batch where `forward` is called
-    directly.
-    """
+    """Return the first layer's input, which is the batch where `forward` is called directly."""
     row = next((row for row in rows if row["kind"] == "input"), None)
     return row if row and outputs and row["order"] < outputs[0]["order"] else None
 
@@ -365,9 +362,7 @@ def _blame_forward(
 
 
 def _blame_own_loss(rows: list[Row], loss: Row) -> Attribution:
-    """Return the source for a model that computes a bad loss itself, as Hugging Face's
-    models can.
-    """
+    """Return the source for a model that computes a bad loss itself, as Hugging Face's can."""
     message = f"The model's layers are finite, but its output {loss['name']} is not."
     advice = "Check the labels, and the loss for log(0) or a division by an empty count."
     inputs = (row for row in rows if row["kind"] == "input" and row["layer"] == loss["layer"])

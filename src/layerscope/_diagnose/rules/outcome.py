@@ -29,12 +29,13 @@ _PREFLIGHT = (
 def crashed(history: RunHistory) -> Iterator[Finding]:
     """Find a run that an exception, a signal or ``stop_on`` ended, or that has not one step."""
     steps = history.facts["time"].steps if "time" in history.facts else history.steps[:0]
+    end = int(steps[-1]) + 1 if len(steps) else None
     if history.status == "failed":
         what = f"with {history.error}" if history.error else "with an error"
         yield Finding(
             kind="crashed",
             severity="error",
-            step=int(steps[-1]) + 1 if len(steps) else None,
+            step=end,
             message=f"The training ended {what}, after {len(steps):,} steps.",
             evidence={"error": history.error} if history.error else {},
             advice="Read the traceback in the training's own output.",
@@ -43,7 +44,7 @@ def crashed(history: RunHistory) -> Iterator[Finding]:
         yield Finding(
             kind="crashed",
             severity="error",
-            step=int(steps[-1]) + 1 if len(steps) else None,
+            step=end,
             message=f"The process was killed or crashed, after {len(steps):,} steps.",
             advice="Look in the job's or the kernel's log for why, such as a lack of memory.",
         )
@@ -51,7 +52,7 @@ def crashed(history: RunHistory) -> Iterator[Finding]:
         yield Finding(
             kind="interrupted",
             severity="info",
-            step=int(steps[-1]) + 1 if len(steps) else None,
+            step=end,
             message=f"The process was stopped by {history.error}, after {len(steps):,} steps.",
             advice="If nobody cancelled the job, look in its log for a time limit or a preemption.",
         )
@@ -60,7 +61,7 @@ def crashed(history: RunHistory) -> Iterator[Finding]:
         yield Finding(
             kind="interrupted",
             severity="info",
-            step=int(steps[-1]) + 1 if len(steps) else None,
+            step=end,
             message=f"stop_on ended the training because of {cause}, after {len(steps):,} steps.",
             evidence={"stop_on": history.error} if history.error else {},
             advice="Mend that fault, or leave its kind out of stop_on.",
@@ -76,11 +77,10 @@ def crashed(history: RunHistory) -> Iterator[Finding]:
 
 def _is_supervised(history: RunHistory) -> bool:
     """Tell whether the loss should fall, as those of GANs and reinforcement learning need not."""
-    is_bootstrapped = any(graph.bootstraps for graph in history.wiring.graphs)
     return (
         len(history.meta.get("optimizers", ())) <= 1
         and loss_should_fall(history)
-        and not is_bootstrapped
+        and not history.wiring.is_bootstrapped
     )
 
 

@@ -8,11 +8,11 @@ from layerscope._diagnose.finding import Finding
 from layerscope._diagnose.grid import Floats
 from layerscope._diagnose.history import RunHistory
 from layerscope._diagnose.onsets import typical
+from layerscope._diagnose.phrases import ONE_UNIT, RAW_SCORES
 
 _SOFTMAXES = {"Softmax", "LogSoftmax"}
 # The names under which Keras's losses are among the operations that use an output.
 _BINARY, _CATEGORICAL, _ON_LOGITS = "BinaryCrossentropy", "CategoricalCrossentropy", "WithLogits"
-_RAW_SCORES = "Remove the last {}, and give the loss the raw scores."
 
 # A message and its advice.
 _Fault = tuple[str, str]
@@ -91,15 +91,13 @@ def _one_unit(history: RunHistory, row: int, made_by: str) -> _Fault | None:
     """Check for a softmax or a categorical loss over a single unit."""
     grid = history.grid("activation")
     losses = _losses(history, grid.names[row])
-    advice = "For two classes, use one sigmoid unit with a binary cross-entropy. "
-    advice += "For more, use one unit for each class."
     # Further outputs may be attention weights, which can rightly be over a single key.
     is_scored = losses or len(_outputs(history)) == 1
     # The mean of a softmax is 1 / units, but a fast kernel can round it to just under 1.
     if made_by == "softmax" and is_scored and typical(grid.mean[row]) > 0.99:
-        return "The softmax is over a single unit, so the output is always 1.", advice
+        return "The softmax is over a single unit, so the output is always 1.", ONE_UNIT
     if typical(grid.units[row]) == 1 and any(_CATEGORICAL in loss for loss in losses):
-        return "A categorical cross-entropy over a single unit is always 0.", advice
+        return "A categorical cross-entropy over a single unit is always 0.", ONE_UNIT
     return None
 
 
@@ -132,14 +130,14 @@ def _not_logits(history: RunHistory, row: int, made_by: str) -> _Fault | None:
         return f"Softmax is applied twice in a row, {weak}", "Remove one of the two."
     if made_by in ("softmax", "sigmoid") and has_softmax:
         message = f"The loss applies its own softmax to the output of a {made_by}, {weak}"
-        return message, _RAW_SCORES.format(made_by)
+        return message, RAW_SCORES.format(made_by)
     if made_by == "relu" and has_softmax:
         message = "The scores go through a ReLU, so a class whose score is negative cannot learn."
-        return message, _RAW_SCORES.format("ReLU")
+        return message, RAW_SCORES.format("ReLU")
     steps = history.steps[[0, len(history.steps) // 2, -1]]
     if made_by == "sigmoid" and all(_has_sigmoid_in_loss(history, name, step) for step in steps):
         message = f"The loss applies its own sigmoid to the output of a sigmoid, {weak}"
-        return message, _RAW_SCORES.format(made_by)
+        return message, RAW_SCORES.format(made_by)
     return None
 
 

@@ -102,9 +102,7 @@ def _onsets(found: Replicas, least: float = _ROUNDING) -> dict[str, int]:
 
 
 def _rejoins(gaps: ReplicaDistances, onset: int) -> bool:
-    """Tell whether the copies become exactly equal again, which only an exchange of weights
-    does.
-    """
+    """Tell whether the copies become exactly equal again, as only exchanged weights do."""
     return bool(((gaps.widest == 0) & (gaps.compared >= gaps.compared[onset]))[onset:].any())
 
 
@@ -156,7 +154,7 @@ def _finding(
 ) -> Finding:
     model = history.model
     name = min(names, key=lambda name: (model.place(model.layer_of(name)), name))
-    ranks = _dissenters(history, name, step)
+    ranks = _differing_ranks(history, name, step)
     return Finding(
         kind="replicas_diverged",
         severity=severity,
@@ -168,7 +166,7 @@ def _finding(
     )
 
 
-def _dissenters(history: RunHistory, name: str, step: int) -> list[int]:
+def _differing_ranks(history: RunHistory, name: str, step: int) -> list[int]:
     """Return the ranks that differ from most of their replicas; in a tie, from the lowest."""
     gaps: dict[int, float] = {}
     for replicas in figures_by_rank(history.reader, name, step):

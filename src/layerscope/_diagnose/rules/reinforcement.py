@@ -44,7 +44,7 @@ def target_not_detached(history: RunHistory, graph: Graph) -> Iterator[Fault]:
 
 @graph_rule("bootstrap")
 def bootstrap(history: RunHistory, graph: Graph) -> Iterator[Fault]:
-    """Find a bootstrapped target with an inverted mask, or that passes its target network by."""
+    """Find a bootstrapped target with an inverted mask, or that bypasses its target network."""
     for (_, prediction, target), output in graph.bootstraps:
         for product in _products(target, output):
             masks = [op for op in product.inputs if not op.comes_from("output", depth=8)]

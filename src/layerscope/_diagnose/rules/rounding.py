@@ -107,7 +107,7 @@ def _stuck_gains(history: RunHistory) -> Iterator[Finding]:
         and not name.endswith(("bias", "beta"))
         and sizes[row] > 0.1
         and known[row].sum() >= 20
-        and model.state(name, last).get("optimizer") is not None
+        and model.has_optimizer(name, last)
     ]
     stuck = [row for row in gains if np.nanmean(updates.zero_share[row, known[row]]) > 0.999]
     if 2 * len(stuck) <= len(gains):

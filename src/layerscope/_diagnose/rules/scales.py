@@ -119,9 +119,7 @@ def _against_growth(history: RunHistory, layer: str) -> str:
 
 
 def _is_normalised_at_once(history: RunHistory, row: int) -> bool:
-    """Tell whether the first layer with weights is a norm, or is followed by a working batch
-    norm.
-    """
+    """Tell whether the first layer with weights is a norm, or a working batch norm follows it."""
     outputs = history.grid("activation")
     first, *second = (history.model.type_of(name).lower() for name in outputs.layers[row : row + 2])
     restored = any("batchnorm" in kind for kind in second) and typical(outputs.std[row + 1]) > 0.8

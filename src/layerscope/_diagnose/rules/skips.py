@@ -39,8 +39,8 @@ def withheld_updates(history: RunHistory) -> Iterator[Finding]:
     withheld = Withheld(history)
     is_scaled = "loss_scale" in history.facts
     # The series that leads up to spoiled weights is part of that finding.
-    series = [each for each in series_of(withheld.futile) if each[-1] + 1 < history.end]
-    if series and not len(withheld.hopeless()):
+    series = [each for each in series_of(withheld.unexplained) if each[-1] + 1 < history.end]
+    if series and not len(withheld.long_series()):
         steps = np.concatenate(series)
         later = steps[len(series[0]) * withheld.may_be_first_search(series[0]) :]
         is_frequent = _is_frequent(later, withheld.last + 1)

@@ -168,11 +168,7 @@ def unscaled_targets(history: RunHistory) -> Iterator[Finding]:
     for windows in history.wiring.targets():
         last = windows[-1]
         size = hypot(last.get("mean", 0), last.get("std", 0))
-        if (
-            last["kind"] != "values"
-            or size < _LARGE_TARGET
-            or any(g.bootstraps for g in history.wiring.graphs)
-        ):
+        if last["kind"] != "values" or size < _LARGE_TARGET or history.wiring.is_bootstrapped:
             continue
         scored = [window for window in windows if "loss" in window]
         if not scored or scored[-1]["loss"] > scored[-1].get("baseline", 0):

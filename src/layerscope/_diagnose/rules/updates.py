@@ -65,7 +65,7 @@ def not_updated(history: RunHistory) -> Iterator[Finding]:
         if onset is None or not known[-10:].any():
             continue
         rates = learning_rate(history, name)
-        if model.state(name, int(history.steps[-1])).get("optimizer") is None:
+        if not model.has_optimizer(name, int(history.steps[-1])):
             stuck[name] = onset, "outside" if history.meta.get("optimizers") else "unmoved"
         elif typical(rates[onset:]) == 0:
             if len(rates) - onset > len(rates) // 4:  # A schedule may well end at zero.
@@ -116,8 +116,8 @@ def _is_all_frozen(history: RunHistory) -> bool:
 
     A frozen model that gradients pass through serves another one, and is not meant.
     """
-    frozen, options = frozen_layers(history), history.meta.get("options", {})
-    is_whole = not any(options.get(name) for name in ("include", "exclude", "include_types"))
+    frozen = frozen_layers(history)
+    is_whole = not history.layer_filters
     is_fitted = history.meta.get("framework") == "keras" and bool(history.meta.get("optimizers"))
     is_idle = not (len(history.grid("grad")) or len(history.grid("activation_grad")))
     is_stuck = len(history.loss.steps) >= 15 and not has_fallen(history.loss, 0.02)
@@ -171,27 +171,27 @@ def _loss_suffers(history: RunHistory, index: int, stop: int, ratios: Floats, ra
     lost = best > level + (0.1 if is_new else -0.1) * size
     lost &= best > start - 0.95 * size  # A loss that is all but gone has no further to fall.
     window = ratios[:, index : min(index + 10, int(np.searchsorted(history.steps, stop - 1)))]
-    violence, worst = (float(np.nanmax(across(window, q), initial=0)) for q in (0.5, 1))
+    usual_ratio, worst = (float(np.nanmax(across(window, q), initial=0)) for q in (0.5, 1))
     # A lone matrix, such as a soft prompt, is often meant to be written afresh.
     settled = len(ratios) > 1 and len(loss.between(step, np.inf)) >= 20
-    stuck = violence > _REWRITTEN and failed
-    # A wrecked network still learns how common each class is, but little more.
-    wrecked = len(ratios) > 3 and violence > 4 * _REWRITTEN and final > level - 0.5 * size
-    violent = violence > 2 * _REWRITTEN or worst > 10 * _REWRITTEN
+    stuck = usual_ratio > _REWRITTEN and failed
+    # A ruined network still learns how common each class is, but little more.
+    is_ruined = len(ratios) > 3 and usual_ratio > 4 * _REWRITTEN and final > level - 0.5 * size
+    is_extreme = usual_ratio > 2 * _REWRITTEN or worst > 10 * _REWRITTEN
     if not loss_should_fall(history):
         # Nothing shows the harm here, so the steps must leave no doubt.
-        return settled and violence > 2 * _REWRITTEN and not reward_rises(history)
+        return settled and usual_ratio > 2 * _REWRITTEN and not reward_rises(history)
     # Batches differ most while the loss is high, so a rise on the way to a good fit is their noise.
     converges = best < level - 0.75 * size
-    if converges and not raised and rise <= 10 and (len(ratios) == 1 or not violent):
+    if converges and not raised and rise <= 10 and (len(ratios) == 1 or not is_extreme):
         return False
-    # A linear model cannot be wrecked, and one batch's loss may be many times another's.
+    # A linear model cannot be ruined, and one batch's loss may be many times another's.
     if len(ratios) == 1 and not raised and (len(later) < 20 or final < level + 0.5 * size):
         return rise > 30
     return (
-        (settled and (stuck or wrecked))
+        (settled and (stuck or is_ruined))
         or rise > 10
-        or (rise > 0.5 and (lost or raised or violent))
+        or (rise > 0.5 and (lost or raised or is_extreme))
     )
 
 
@@ -269,7 +269,7 @@ def _sudden_harm(history: RunHistory) -> Iterator[Finding]:
         factor = 10 if usual[index] < _LARGE else 100
         alone = len(names) > 2 and largest[index] > factor * usual[index]
         ratio = float(largest[index] if alone else usual[index])
-        is_rounding = _lost_its_divisor(history, names[row], index, rates)
+        is_rounding = _has_moment_underflowed(history, names[row], index, rates)
         yield Finding(
             kind="update_too_large",
             severity="error",
@@ -290,7 +290,7 @@ def _sudden_harm(history: RunHistory) -> Iterator[Finding]:
         return
 
 
-def _lost_its_divisor(history: RunHistory, parameter: str, index: int, rates: Floats) -> bool:
+def _has_moment_underflowed(history: RunHistory, parameter: str, index: int, rates: Floats) -> bool:
     """Tell whether Adam's squared gradients have underflowed in a float16 weight.
 
     Sound Adam moves an element by about the learning rate at most, whatever the gradient's size.

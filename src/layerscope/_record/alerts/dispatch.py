@@ -34,7 +34,7 @@ class AlertReceiver(Protocol):
         """Deliver an alert. This runs on the receiver's own thread, and may block or raise."""
 
 
-class _Line:
+class _ReceiverQueue:
     """One receiver's bounded queue, and the thread that empties it."""
 
     def __init__(self, receiver: AlertReceiver, boundary: ErrorBoundary) -> None:
@@ -78,7 +78,7 @@ class Dispatcher:
         path: str,
         current_step: Callable[[], int],
     ) -> None:
-        self._lines = [_Line(receiver, boundary) for receiver in receivers]
+        self._queues = [_ReceiverQueue(receiver, boundary) for receiver in receivers]
         self._path, self._current_step = path, current_step
         self._told: set[str] = set()
         self.published: list[Finding] = []
@@ -95,16 +95,16 @@ class Dispatcher:
 
     def send(self, finding: Finding) -> None:
         """Queue a finding, even if one of its kind has gone out."""
-        for line in self._lines:
-            line.put(Alert(finding, self._path, self._current_step()))
+        for queue in self._queues:
+            queue.put(Alert(finding, self._path, self._current_step()))
 
     def close(self, seconds: float = CLOSE_SECONDS) -> None:
         """Wait for the queued alerts to go out, for at most this long in all."""
         deadline = time.monotonic() + seconds
-        for line in self._lines:
-            line.end()
-        for line in self._lines:
-            line.wait(deadline)
+        for queue in self._queues:
+            queue.end()
+        for queue in self._queues:
+            queue.wait(deadline)
 
     def _news_in(self, finding: Finding) -> Iterator[Finding]:
         if finding.severity == "info":

@@ -1,4 +1,4 @@
-"""Carries news between the ranks of a job through its key-value store, with no collective call."""
+"""Carries reports between a job's ranks through its key-value store, with no collective call."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -48,8 +48,8 @@ class RankRelay:
         return f"{self._prefix}report/{self._taken + 1}"
 
 
-class Outpost:
-    """What a rank has in place of `LiveDiagnosis`: it passes a NaN or a hang on to rank 0.
+class RankReporter:
+    """Reports a rank's NaN or hang to rank 0. A rank has it in place of `LiveDiagnosis`.
 
     Attributes:
         relay: The way to rank 0. Without one, this does nothing.

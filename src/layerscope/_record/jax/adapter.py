@@ -18,8 +18,9 @@ from layerscope._record.adapters import (
     refuse_skipping,
 )
 from layerscope._record.jax import features
-from layerscope._record.jax.optax_closures import adam_settings
-from layerscope._record.jax.registry import JaxReceiver, LayerRegistry, candidate
+from layerscope._record.jax.optax_closures import adam_settings, transformation_of
+from layerscope._record.jax.receiver import JaxReceiver
+from layerscope._record.jax.registry import LayerRegistry, candidate
 from layerscope._record.metrics import numeric_array
 from layerscope._record.options import Options
 from layerscope._record.session import Session
@@ -117,8 +118,7 @@ class JaxAdapter:
 
 def _describe(optimizer: Any) -> dict[str, Any]:
     """Return an optimizer's class name and its Adam's settings, for the run's metadata."""
-    inner = optimizer.tx if is_a(optimizer, "flax.nnx", "Optimizer") else optimizer
-    return {"type": type(optimizer).__name__, "groups": adam_settings(inner)}
+    return {"type": type(optimizer).__name__, "groups": adam_settings(transformation_of(optimizer))}
 
 
 def _has_values(value: Any) -> bool:
@@ -134,9 +134,7 @@ def _is_optimizer(value: Any) -> bool:
 
 
 def _as_optimizers(given: Any) -> list[Any]:
-    """Return the ``optimizer`` argument as a list, or raise if it is empty or holds anything
-    else.
-    """
+    """Return the ``optimizer`` argument as a list, or raise unless it holds only optimizers."""
     optimizers = optimizer_list(given)
     if not optimizers:
         raise UsageError(

@@ -50,7 +50,7 @@ class CarriedState:
         return SimpleNamespace(_buf=store)
 
 
-class CannotCarry(Exception):
+class CannotCarryError(Exception):
     """A message lies inside a primitive through which the state cannot be passed."""
 
 
@@ -61,12 +61,12 @@ def with_state(finished: tuple[Any, ...], state: CarriedState, owner: object) ->
     """
     program, aliases, mutations, shardings, layouts, donated, out_shardings, out_layouts = finished
     inputs, outputs = len(program.in_avals), len(program.out_avals)
-    threader = _Threader(state.aval, owner)
-    if not threader.has_messages(program):
+    rewriter = _ProgramRewriter(state.aval, owner)
+    if not rewriter.has_messages(program):
         return finished
     held, stored = mutations or ([], [None] * outputs)
     return (
-        threader.program(program, inputs, outputs),
+        rewriter.program(program, inputs, outputs),
         aliases and (*aliases, None),
         pxla.MutationData(_inserted(held, len(held), state), [*stored, inputs]),
         *((*shardings, _ANYWHERE), (*layouts, None), (*donated, False)),
@@ -74,7 +74,7 @@ def with_state(finished: tuple[Any, ...], state: CarriedState, owner: object) ->
     )
 
 
-class _Threader:
+class _ProgramRewriter:
     """Rewrites a program and those inside it, so that each message takes and gives the state."""
 
     def __init__(self, aval: Any, owner: object) -> None:
@@ -129,7 +129,7 @@ class _Threader:
         elif key := _CALLS.get(primitive.name):
             params[key] = self.program(params[key])
         else:
-            raise CannotCarry(primitive.name)
+            raise CannotCarryError(primitive.name)
         # The parameters that have an entry for each argument or result.
         entries = {"in_shardings": _ANYWHERE, "in_layouts": None, "out_shardings": _ANYWHERE}
         entries |= dict.fromkeys(("donated_invars", "linear", "prevent_cse"), False)

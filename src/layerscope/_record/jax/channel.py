@@ -6,7 +6,7 @@ A tensor passes three stages, at different times:
 2. Lowering. The emit calls one of the ``_lower`` methods, when `vmap` has given the tensor its
    final shape. That adds a host callback, and on an accelerator the operations that summarise it.
 3. Running. The callback gives NumPy arrays to the `Receiver`. On an accelerator, a step that is not
-   recorded makes no callback, and leaves a letter in the `Mailbox` instead.
+   recorded makes no callback, and leaves a few numbers in the `Mailbox` instead.
 """
 
 import threading
@@ -35,7 +35,7 @@ from layerscope._record.jax.internals import (
     tell_host,
     wait_for_programs,
 )
-from layerscope._record.jax.mailbox import Letter, Mailbox
+from layerscope._record.jax.mailbox import DeferredMessage, Mailbox
 from layerscope._record.receiver import Receiver
 from layerscope._record.series import TensorSeries
 from layerscope._record.session import Session
@@ -120,8 +120,8 @@ class JaxChannel:
                 )
                 self._emit(lower, operand)
             else:
-                letter = partial(self._glance_letter, targets)
-                self._emit(partial(self._lower, targets), *tensors, letter=letter)
+                deferred = partial(self._deferred_glances, targets)
+                self._emit(partial(self._lower, targets), *tensors, deferred=deferred)
 
     def send_if(
         self, message: CancellableMessage, targets: Sequence[TensorSeries], tensors: Sequence[Any]
@@ -141,10 +141,14 @@ class JaxChannel:
             if message.happens():
                 tell_host(self._on_host("a step", action))
 
-        def letter() -> Letter | None:
-            return Letter(self._on_host("a step", action), tuple) if message.happens() else None
+        def deferred() -> DeferredMessage | None:
+            return (
+                DeferredMessage(self._on_host("a step", action), tuple)
+                if message.happens()
+                else None
+            )
 
-        self._emit(tell, letter=letter, opens=False)
+        self._emit(tell, deferred=deferred, opens=False)
 
     def intercept(self, target: TensorSeries, tensor: Any) -> Any:
         if not (is_numeric(tensor) and jnp.issubdtype(tensor.dtype, jnp.inexact)):
@@ -250,21 +254,21 @@ class JaxChannel:
     def _tell(self, action: Callable[..., None], tensors: Sequence[Any]) -> None:
         """Have the host call ``action`` with the tensors, in every step."""
 
-        def letter(*given: Any) -> Letter:
-            return Letter(action, lambda: given)
+        def deferred(*given: Any) -> DeferredMessage:
+            return DeferredMessage(action, lambda: given)
 
-        self._emit(partial(tell_host, action), *tensors, letter=letter)
+        self._emit(partial(tell_host, action), *tensors, deferred=deferred)
 
     def _emit(
         self,
         message: Callable[..., None],
         *tensors: Any,
-        letter: Callable[..., Letter | None] = lambda *_: None,
+        deferred: Callable[..., DeferredMessage | None] = lambda *_: None,
         opens: bool = True,
     ) -> None:
         """Have ``message`` called on the tensors when the program is lowered, or now if eager.
 
-        ``letter`` makes of the tensors what a quiet step leaves in place of the message.
+        ``deferred`` makes of the tensors what a quiet step leaves in place of the message.
         """
         if (mailbox := self._mailbox) is None:
             self._bind(message, None, *tensors)
@@ -272,7 +276,7 @@ class JaxChannel:
 
         def post(state: Any, *given: Any) -> Any:
             opens_step = opens and not self._marks_openings
-            return mailbox.post(state, partial(message, *given), letter(*given), opens_step)
+            return mailbox.post(state, partial(message, *given), deferred(*given), opens_step)
 
         def send(*given: Any) -> None:
             if not is_tracing():
@@ -295,7 +299,9 @@ class JaxChannel:
             unseen, owner = guard(self._note_unseen), self._mailbox
             primitives.emit(guard(message), unseen, *tensors, owner=owner, carrier=carry)
 
-    def _glance_letter(self, targets: Sequence[TensorSeries], *tensors: Any) -> Letter | None:
+    def _deferred_glances(
+        self, targets: Sequence[TensorSeries], *tensors: Any
+    ) -> DeferredMessage | None:
         """Return what a light step sends of some tensors, if it sends anything."""
         covers = self._receiver.glances.covers
         pairs = [
@@ -311,7 +317,7 @@ class JaxChannel:
 
         take = partial(self._receiver.take_glances, [target for target, _ in pairs])
         level = jnp.linalg.norm if targets[0].series.kind == "grad" else None
-        return Letter(self._on_host(_kind_of(targets), take), compute, True, level)
+        return DeferredMessage(self._on_host(_kind_of(targets), take), compute, True, level)
 
     def _note_unseen(self, what: str, reason: str) -> None:
         self._session.journal.unobserved(self._session.step, what, reason)
@@ -338,7 +344,7 @@ class JaxChannel:
         whole = partial(self._tell_each, _kind_of(targets), self._receiver.take, targets, *tensors)
         if self.packs:
             summaries = partial(self._tell_packed, targets, tensors)
-            self._as_needed(targets, summaries, whole, self._glance_letter(targets, *tensors))
+            self._as_needed(targets, summaries, whole, self._deferred_glances(targets, *tensors))
         else:
             whole()
 
@@ -376,7 +382,7 @@ class JaxChannel:
         targets: Sequence[TensorSeries],
         summaries: Callable[[], None],
         whole: Callable[[], None],
-        glances: Letter | None = None,
+        glances: DeferredMessage | None = None,
     ) -> None:
         """Add a branch to the program: the host picks summaries, tensors, glances or nothing."""
 

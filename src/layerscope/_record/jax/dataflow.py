@@ -32,9 +32,7 @@ class Dataflow:
         self._names: dict[int, list[str]] = {}
 
     def add(self, name: str, layer: str, tensor: Any) -> bool:
-        """Note one output of a layer. Return False if it is not part of a program being
-        compiled.
-        """
+        """Note one output of a layer. Return False if it is in no program being compiled."""
         if not features.DATAFLOW.works:
             return True
         tracer = internals.staged(tensor)
@@ -49,26 +47,20 @@ class Dataflow:
         return True
 
     def add_argument(self, layer: str, tensor: Any) -> None:
-        """Note that a layer was called with this tensor, if that is an unchanged output of
-        another.
-        """
+        """Note that a layer was called with this tensor, if that is another's unchanged output."""
         if features.DATAFLOW.works and (tracer := internals.staged(tensor)) is not None:
             for name in self._names.get(id(self._producer(tracer)[0]), ()):
                 add_once(self.outputs[name]["into"], layer)
 
     def _producer(self, tracer: Any) -> tuple[Any, str]:
-        """Return the tracer behind any of layerscope's own primitives, and the operation that made
-        it.
-        """
+        """Return the tracer behind layerscope's own primitives, and the operation that made it."""
         equation, operands = internals.origin(tracer)
         if equation and equation.primitive.name.startswith("layerscope"):
             return self._producer(operands[0])
         return tracer, _operation(equation, operands) if equation else ""
 
     def _trace_back(self, start: Any, layer: str) -> None:
-        """Walk back from an output to the nearest earlier ones, noting the operation that used
-        each.
-        """
+        """Walk back from an output to the nearest earlier ones, and note what used each."""
         pending: list[tuple[Any, str | None]] = [(start, None)]
         seen = {id(start)}
         while pending and len(seen) < _MOST_VISITS:

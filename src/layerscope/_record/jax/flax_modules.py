@@ -99,9 +99,7 @@ class FlaxHooks:
         self._undos: dict[tuple[type, str], Undo] = {}
 
     def install(self) -> None:
-        """Patch the classes that are loaded and not yet patched. Call it again to cover new
-        ones.
-        """
+        """Patch the classes that are loaded and not yet patched. A later call covers new ones."""
         if (linen := sys.modules.get("flax.linen")) and features.LINEN.works:
             self._replace(linen.Module, "_call_wrapped_method", self._for_linen)
         if nnx := sys.modules.get("flax.nnx"):

@@ -4,8 +4,7 @@ Import it only where `features.PROGRAMS` works, which lists its names. JAX's pub
 copy every tensor, and would share their order with the user's own callbacks.
 
 On the CPU, JAX runs a program that has a host callback in the foreground. A handler written for
-XLA's C interface would avoid that, but does not pay: in benchmarks/overhead_jax.py a recorded step
-took 1.07 times a bare one with it and 1.09 without, each to within 0.03.
+XLA's C interface would avoid that, but saves less than the noise of benchmarks/overhead_jax.py.
 """
 
 import os

@@ -46,7 +46,7 @@ class LayerMarker:
     """
 
     def __init__(self, registry: LayerRegistry, channel: JaxChannel) -> None:
-        self.survey = Dataflow()
+        self.dataflow = Dataflow()
         self.has_seen_layers = False
         # The layers whose outputs were marked, and those of them that were then differentiated.
         self.marked: set[str] = set()
@@ -148,7 +148,7 @@ class LayerMarker:
             self._mark_state(places[0], tree.leaves)
         path = modules.tree.path_of(module, modules.stack[-1] or () if modules.stack else ())
         if path is None:
-            self._note_unnamed(module, "it is a copy or a stranger, whose path cannot be told")
+            self._note_unnamed(module, "it is a copy or from another model, so its path is unknown")
         return path
 
     def _note_unnamed(self, module: Any, reason: str) -> None:
@@ -160,7 +160,7 @@ class LayerMarker:
         """Register a layer whose call begins. Return its arguments, marked if wanted."""
         self._registry.add(layer, kind)
         for value in (*arguments[0], *arguments[1].values()):
-            self.survey.add_argument(layer, value)
+            self.dataflow.add_argument(layer, value)
         if outermost:
             given = *arguments[0], *arguments[1].values()
             self._modules.linker.note_inputs(self._modules.site, given)
@@ -184,7 +184,7 @@ class LayerMarker:
         )
 
     def _mark_output(self, layer: str, name: str, tensor: Any) -> Any:
-        if not self.survey.add(name, layer, tensor) and internals.has_tangent(tensor):
+        if not self.dataflow.add(name, layer, tensor) and internals.has_tangent(tensor):
             reason = "only a step under jit shows them, so dead and saturated units may be missed"
             what = "the functions between layers"
             self._session.journal.unobserved(self._session.step, what, reason)

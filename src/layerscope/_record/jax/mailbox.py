@@ -31,7 +31,7 @@ _WORDS = 1 << 18
 # `_CLOCK` is twice the steps since the host was last asked, plus one if the current one is
 # complete. The steps are quiet from 2 until it reaches `_RESUME`. `_PHASE` is the number of the
 # step that asked, modulo ``every``, and `_LEFT` is the length of the latest message. The rest are
-# the recent levels of some letters.
+# the recent levels of some messages.
 _USED, _BATCH, _CLOCK, _RESUME, _PHASE, _LEFT, _LEVELS = range(7)
 _HEADER = 64
 # The host's answer is the count of quiet steps, which is less than this, plus the phase times this.
@@ -42,7 +42,7 @@ _TIMES_PEAK, _PEAK_KEPT = 4.0, 0.99
 OnHost = Callable[[str, Callable[..., Any]], Callable[..., Any]]
 
 
-class Letter(NamedTuple):
+class DeferredMessage(NamedTuple):
     """What a message leaves in a quiet step: the tensors of ``compute()``, for ``reader``.
 
     One that ``is_light`` is left only in the steps that ``every`` allows. If the ``level`` of its
@@ -87,7 +87,7 @@ class Mailbox:
             try:
                 finished = carried_state.with_state(finished, self._state, self)
                 self._is_usable = was_usable
-            except carried_state.CannotCarry:
+            except carried_state.CannotCarryError:
                 pass
             finally:
                 # This program's callbacks would overtake the messages that others have left.
@@ -114,15 +114,15 @@ class Mailbox:
         return undo
 
     def post(
-        self, state: Any, message: Callable[[], None], letter: Letter | None, opens: bool
+        self, state: Any, message: Callable[[], None], deferred: DeferredMessage | None, opens: bool
     ) -> Any:
-        """Leave the letter in a quiet step. Otherwise, or if there is no room, run ``message``.
+        """Store ``deferred`` in a quiet step. Otherwise, or if there is no room, run ``message``.
 
         With ``opens``, `open_step` comes first. Done apart, it would have XLA copy the array.
         """
         header = self.open_step(state[:_HEADER]) if opens else state[:_HEADER]
-        forms = list(jax.eval_shape(letter.compute)) if letter else []
-        length = 1 + sum(map(_words_in, forms)) if letter else 0
+        forms = list(jax.eval_shape(deferred.compute)) if deferred else []
+        length = 1 + sum(map(_words_in, forms)) if deferred else 0
         no_words = np.zeros(length * (length <= _WORDS), np.uint32)
 
         def call_host() -> tuple[Any, Any]:
@@ -134,14 +134,14 @@ class Mailbox:
             return _with_header(state, call_host()[0])
         branches = [call_host, lambda: (header.at[_LEFT].set(0), no_words)]
         choice = (_is_quiet(header) & (header[_USED] <= _WORDS - length)).astype(jnp.int32)
-        if letter is None:
+        if deferred is None:
             return _with_header(state, jax.lax.switch(choice, branches)[0])
-        branches.append(partial(_leave, header, letter, len(self._readers)))
-        self._readers.append((letter.reader, forms))
+        branches.append(partial(_leave, header, deferred, len(self._readers)))
+        self._readers.append((deferred.reader, forms))
         is_allowed = (header[_PHASE] + header[_CLOCK] // 2) % self._every == 0
-        choice *= 1 + is_allowed if letter.is_light else 2
+        choice *= 1 + is_allowed if deferred.is_light else 2
         header, words = jax.lax.switch(choice, branches)
-        # If no letter was left, these are zeros in the empty part.
+        # If nothing was stored, these are zeros in the empty part.
         start = _HEADER + header[_USED] - header[_LEFT]
         return _with_header(jax.lax.dynamic_update_slice(state, words, [start]), header)
 
@@ -220,14 +220,14 @@ class Mailbox:
             session.cancel_promise()
 
 
-def _leave(header: Any, letter: Letter, number: int) -> tuple[Any, Any]:
-    """Return the new header, and the words of a letter for the reader with this number."""
-    tensors = letter.compute()
+def _leave(header: Any, deferred: DeferredMessage, number: int) -> tuple[Any, Any]:
+    """Return the new header, and the words of a message for the reader with this number."""
+    tensors = deferred.compute()
     words = jnp.concatenate([jnp.full(1, number, jnp.uint32), *map(_encode, tensors)])
     header = header.at[_USED].add(np.uint32(words.size)).at[_LEFT].set(words.size)
-    if letter.level:
+    if deferred.level:
         place = _LEVELS + number % (_HEADER - _LEVELS)
-        level, peak = letter.level(*tensors).astype(jnp.float32), header[place].view(jnp.float32)
+        level, peak = deferred.level(*tensors).astype(jnp.float32), header[place].view(jnp.float32)
         is_urgent = ~jnp.isfinite(level) | ((peak > 0) & (level > _TIMES_PEAK * peak))
         resume = jnp.where(is_urgent, (header[_CLOCK] | 1) + 1, header[_RESUME])
         peak = jnp.where(jnp.isfinite(level), jnp.maximum(level, _PEAK_KEPT * peak), peak)

@@ -36,7 +36,7 @@ _NAMES = {
     "take_along_axis": "gather",
 }
 _BINARY = frozenset({"add", "sub", "mul", "div", "maximum", "minimum", "pow"})
-_LOSSES = frozenset({"cross_entropy", "binary_cross_entropy_with_logits", "mse_loss", "huber_loss"})
+LOSSES = frozenset({"cross_entropy", "binary_cross_entropy_with_logits", "mse_loss", "huber_loss"})
 
 
 class _Call(NamedTuple):
@@ -136,7 +136,7 @@ class Converter:
             settings["numbers"] = [float(number) for number in numbers if number == number]
             op = f"r{op}" if op in ("sub", "div") and constants[0] is not None else op
             op = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(op, op)
-        if op in ("softmax", "log_softmax", "sum", "max", "min", *_LOSSES):
+        if op in ("softmax", "log_softmax", "sum", "max", "min", *LOSSES):
             axes = next(filter(None, map(internals.reduced_axes, call.equations)), ())
             settings["axis"] = axes[0] if len(axes) == 1 else None
         if op == "div" and len(inputs) == 1 and _is_sum_of(inputs[0], numbers):
@@ -148,7 +148,7 @@ class Converter:
             op = "einsum"
         if op == "one_hot":
             settings["values"] = {"min": 0, "max": 1}
-        if op in _LOSSES:
+        if op in LOSSES:
             inputs.sort(key=lambda node: not node.has_gradient)
             settings["reduction"] = "none"
             op = op if _is_standard(op, inputs, settings.pop("axis")) else "optax_loss"

@@ -1,7 +1,7 @@
 """Looks inside an optax optimizer, for its Adams and its clipping.
 
 An optimizer is a nest of closures, and its state tells neither Adam's settings nor which gradient
-Adam was given. So `Listening` copies the nest, with wrappers around those parts.
+Adam was given. So `WrappingCopier` copies the nest, with wrappers around those parts.
 """
 
 import copy
@@ -11,6 +11,7 @@ from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any, cast
 
+from layerscope._frameworks.identify import is_a
 from layerscope._frameworks.patches import Function
 
 _ADAMS = ("scale_by_adam", "scale_by_amsgrad", "scale_by_radam")
@@ -23,7 +24,7 @@ _INJECTED_ADAMS = (*_ADAMS, "adam", "adamw", "amsgrad", "radam", "lamb")
 _UPHILL = "adv_optimizer"
 
 
-class Listening:
+class WrappingCopier:
     """Copies an optimizer's ``update``, with wrappers around its Adams and its gradients' clipping.
 
     Only optax's own functions are opened, and only what leads to a wrapper is copied. A wrapper is
@@ -98,6 +99,11 @@ class Listening:
 
     def _made_by(self, factory: Function, /, **settings: Any) -> Any:
         return copy.copy(self).copy_of(factory(**settings))
+
+
+def transformation_of(optimizer: Any) -> Any:
+    """Return the optax transformation of an ``nnx.Optimizer``, or any other optimizer itself."""
+    return optimizer.tx if is_a(optimizer, "flax.nnx", "Optimizer") else optimizer
 
 
 def adam_settings(optimizer: Any) -> list[dict[str, float]]:

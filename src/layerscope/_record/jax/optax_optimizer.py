@@ -27,16 +27,15 @@ from layerscope._record.jax import exporting, internals, optax_states
 from layerscope._record.jax.channel import CancellableMessage, JaxChannel
 from layerscope._record.jax.optax_outcome import Outcome, outcome_of
 from layerscope._record.jax.optax_signals import OptaxSignals
-from layerscope._record.jax.registry import JaxReceiver, LayerRegistry
+from layerscope._record.jax.receiver import JaxReceiver
+from layerscope._record.jax.registry import LayerRegistry
 from layerscope._record.jax.wiring import StateChanges, applied_rate, state_digest
 from layerscope._record.series import TensorSeries
 from layerscope._record.session import Session
 
 
 class _PendingUpdate(NamedTuple):
-    """What the latest call of ``update`` returned, until ``optax.apply_updates`` is called
-    with it.
-    """
+    """What the latest call of ``update`` returned, until ``optax.apply_updates`` is given it."""
 
     # The first array of the updates, by which they are recognised.
     first: weakref.ref[Any]
@@ -223,8 +222,7 @@ class OptimizerProbe:
     def _without_weights(
         self, updates: list[Leaf], fallback: CancellableMessage
     ) -> tuple[list[TensorSeries], list[Any]]:
-        """Return the series and values of those updates that equal the real change of their
-        weights.
+        """Return the series and values of the updates that equal their weights' real change.
 
         In half precision, rounding may lose most of an update, so such a weight has to be known.
         """
@@ -255,7 +253,7 @@ class OptimizerProbe:
             self._registry.note_shards(self.prefix, leaves)
         if not self._session.wants_signals:
             return None
-        return self._signals.listening(self.original.update, self.prefix)
+        return self._signals.wrapped_update(self.original.update, self.prefix)
 
     def _find_frozen_weights(
         self, gradients: Any, state: Any, params: Any, extra: dict[str, Any]
@@ -322,9 +320,7 @@ class OptimizerProbe:
             self._channel.send(*self._registry.select("grad", self.prefix, leaves_of(gradients)))
 
     def _send_state(self, leaves: list[Leaf]) -> None:
-        """Send the arrays of the optimizer's state, each under the layer of the weight that it
-        serves.
-        """
+        """Send the arrays of the optimizer's state, each under the layer of its weight."""
         registry, targets, values = self._registry, [], []
         for leaf in leaves:
             weight = registry.layout.entry_by_ending(self.prefix, leaf.address)
@@ -467,9 +463,7 @@ def unwrap(holder: Any) -> None:
 
 
 def around_clone(clone: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Wrap ``nnx.clone``, which would share the recording transformation with a cloned
-    optimizer.
-    """
+    """Wrap ``nnx.clone``, so that a cloned optimizer does not share the recording ``update``."""
     cloned = clone(*args, **kwargs)
     for _, node in sys.modules["flax.nnx"].iter_graph(cloned):
         if is_a(node, "flax.nnx", "Optimizer"):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from layerscope._frameworks.jax.trees import Leaf, TreePath, leaves_of
 from layerscope._frameworks.patches import Function
 from layerscope._record.jax.channel import JaxChannel
-from layerscope._record.jax.optax_closures import Listening, enclosed_by
+from layerscope._record.jax.optax_closures import WrappingCopier, enclosed_by
 from layerscope._record.jax.registry import LayerRegistry
 from layerscope._record.traced_signals.gradients import adam_ratios, sums_of_squares
 
@@ -37,11 +37,11 @@ class OptaxSignals:
         self._joined: list[Leaf] = []
         self._guard = partial(registry.receiver.boundary.guard, "the optimizer's signals")
 
-    def listening(self, update: Function, prefix: TreePath) -> Function:
+    def wrapped_update(self, update: Function, prefix: TreePath) -> Function:
         """Return a function that does what ``update`` does, and also sends its signals."""
         self._prefix = prefix
         wrappers = self._around_adam, self._around_clip, self._around_flatten
-        wrapped: Function = Listening(*wrappers).copy_of(update)
+        wrapped: Function = WrappingCopier(*wrappers).copy_of(update)
         return wrapped
 
     def expect_adam(self) -> None:

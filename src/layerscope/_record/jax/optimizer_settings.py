@@ -3,9 +3,14 @@
 from types import FunctionType
 from typing import Any
 
-from layerscope._frameworks.identify import is_a
 from layerscope._record.hparams.gatherer import OptimizerSettings
-from layerscope._record.jax.optax_closures import enclosed_by, is_optaxs, maker_of, parts_of
+from layerscope._record.jax.optax_closures import (
+    enclosed_by,
+    is_optaxs,
+    maker_of,
+    parts_of,
+    transformation_of,
+)
 
 # By the function that makes a transformation: its variables, and their names in a run.
 _ADAM = {"b1": "b1", "b2": "b2", "eps": "eps"}
@@ -38,10 +43,9 @@ _PLAIN_SCHEDULES = ("constant", "polynomial", "cosine_decay", "exponential_decay
 
 def describe_optimizer(optimizer: Any) -> OptimizerSettings:
     """Return what is certain of an optimizer. A setting on which its parts differ is left out."""
-    inner = optimizer.tx if is_a(optimizer, "flax.nnx", "Optimizer") else optimizer
     found: list[tuple[str, Any]] = []
     makers, name = [], None
-    for part in parts_of(inner):
+    for part in parts_of(transformation_of(optimizer)):
         if not (isinstance(part, FunctionType) and part.__name__ == "update_fn"):
             continue
         maker, held = maker_of(part), enclosed_by(part)

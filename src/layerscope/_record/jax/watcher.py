@@ -230,9 +230,9 @@ class JaxWatcher(Watcher):
 
     def _describe(self) -> None:
         """Write the events for the layers, the dataflow and the frozen parameters."""
-        step, census = self._session.steps.upcoming, self._registry.receiver.model_events
+        step, events = self._session.steps.upcoming, self._registry.receiver.model_events
         self._registry.publish(step)
-        census.dataflow(step, copy.deepcopy(self._layers.survey.outputs))
+        events.dataflow(step, copy.deepcopy(self._layers.dataflow.outputs))
         if self._probes[-1].frozen:
             entries = self._registry.layout.entries.values()
             loose: dict[str, Any] = {"frozen": True, "optimizer": None, "group": None}
@@ -241,7 +241,7 @@ class JaxWatcher(Watcher):
                 for name, frozen in probe.frozen.items():
                     if states.get(name, loose)["frozen"]:
                         states[name] = {"frozen": frozen, "optimizer": number, "group": 0}
-            census.parameter_state(step, states)
+            events.parameter_state(step, states)
 
     def _list_what_was_missed(self) -> None:
         """Note in the run what was never observed, and why."""

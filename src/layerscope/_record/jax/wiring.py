@@ -18,7 +18,7 @@ from layerscope._frameworks.patches import Function, Patches
 from layerscope._record.jax import exporting, internals
 from layerscope._record.jax.channel import JaxChannel
 from layerscope._record.jax.layers import LayerMarker
-from layerscope._record.jax.operations import Converter
+from layerscope._record.jax.operations import LOSSES, Converter
 from layerscope._record.jax.optax_states import counts_in
 from layerscope._record.jax.registry import LayerRegistry
 from layerscope._record.wiring.messages import Message
@@ -33,7 +33,6 @@ _LABELLING = _MOVES | {"getitem", "one_hot"}
 _INDEXING = _MOVES | {"where", "add", "lt"}
 _REDUCING = _MOVES | {"sum", "mean", "neg"}
 _PRODUCTS = ("linear", "matmul", "einsum", "conv")
-_LOSSES = ("cross_entropy", "binary_cross_entropy_with_logits", "mse_loss", "huber_loss")
 _RANDOM = ("bernoulli", "normal", "uniform", "randint", "gumbel", "truncated_normal")
 _SCALINGS = ("scale.<locals>", "scale_by_schedule.<locals>")
 _MOST_SAMPLED = 4
@@ -195,9 +194,7 @@ class _Step:
             if node.op == "cross_entropy":
                 scores, target = node.inputs
                 node.inputs = [scores.as_rows(1), target.as_rows(int(target.shape == scores.shape))]
-            if node.op in _LOSSES and [(u.op, u.shape) for u in self._users[node]] == [
-                ("mean", ())
-            ]:
+            if node.op in LOSSES and [(u.op, u.shape) for u in self._users[node]] == [("mean", ())]:
                 node.shape, node.record["reduction"] = (), "mean"
         return Node("backward", [self._loss], (), "float32", grad=False)
 
@@ -208,7 +205,7 @@ class _Step:
             if node in self._model or [source.has_gradient for source in pair] != [True, False]:
                 continue
             users = self._users[node]
-            if node.op in _LOSSES:
+            if node.op in LOSSES:
                 yield node.op, node, pair[0], pair[1]
             elif node.op == "sub" and len(users) == 1 and users[0].op in ("pow", "square", "abs"):
                 yield "l1_loss" if users[0].op == "abs" else "mse_loss", users[0], pair[0], pair[1]

@@ -3,8 +3,8 @@
     the program --calls.py, trainers.py--> ScalarMirror --> the run        under track and run
     the run --curves.py, alerts/--> Forwarder --destinations.py--> the program's tracker
 
-calls.py         Hears the program's calls of TensorBoard, W&B and MLflow.
-trainers.py      Hears what Lightning, Transformers and Keras log, and pass on to those trackers.
+calls.py         Intercepts the program's calls of TensorBoard, W&B and MLflow.
+trainers.py      Intercepts what Lightning, Transformers and Keras log and pass to those trackers.
 mirror.py        Keeps those scalars in the run.
 curves.py        Chooses the curves to forward, and their points.
 destinations.py  Finds the user's run in each tracker, and writes into it.

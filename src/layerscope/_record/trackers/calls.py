@@ -1,4 +1,4 @@
-"""Hears a program's calls of TensorBoard, W&B and MLflow, whenever it imports them.
+"""Intercepts a program's calls of TensorBoard, W&B and MLflow, whenever it imports them.
 
 Methods are patched on their classes, so it does not matter how the program has imported them.
 """

@@ -1,4 +1,4 @@
-"""Hears the metrics that trainers log, and tells when a tracker is only being handed those."""
+"""Intercepts the metrics that trainers log, and tells when a tracker is only being handed those."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping

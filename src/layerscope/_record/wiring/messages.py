@@ -56,18 +56,15 @@ class LossCall(NamedTuple):
 
     def read(self, arrays: Sequence[Array], with_prediction: bool) -> Target | None:
         """Return the call for the data record, or None if its targets are no plain classes."""
-        target: Sample | None = self.target.read(arrays)
-        assert target is not None
-        prediction = None
+        target, prediction = self.target.read(arrays), None
         if self.scores and self.labels and with_prediction:
             scores, labels = self.scores.read(arrays), self.labels.read(arrays)
             if self.kind == "classes" and (indices := class_indices(labels)):
                 prediction = scores._replace(values=self._of_right_class(scores.values, indices))
             elif self.kind != "classes" and scores.values.size == target.values.size:
                 prediction = scores._replace(values=scores.values.reshape(target.values.shape))
-        if self.kind == "classes":
-            target = class_indices(target)
-        return target and Target(self.function, self.kind, target, prediction, self.ignored)
+        found = class_indices(target) if self.kind == "classes" else target
+        return found and Target(self.function, self.kind, found, prediction, self.ignored)
 
     def _of_right_class(self, scores: Array, indices: Sample) -> Array:
         rows, labels = scores.reshape(-1, scores.shape[-1]), indices.values.ravel()

@@ -50,8 +50,9 @@ def result_figures(samples: Sequence[Array]) -> list[Figures]:
 
 
 def write_operations(journal: Journal, step: int, operations: Sequence[Operation]) -> None:
-    """Write the ``operations`` event. Of too long a graph, it keeps the ends and what is outside
-    the layers.
+    """Write the ``operations`` event.
+
+    Of too long a graph, it keeps the ends and what is outside the layers.
     """
     kept = list(range(len(operations)))
     if len(kept) > _MOST_WRITTEN:

@@ -103,8 +103,7 @@ def _first_break(model: ProbedModel, change: _Change, output: Array) -> Figures:
     for place, ((operation, old), (other, new)) in enumerate(zip(before, after, strict=False)):
         if operation["op"] != other["op"]:
             break
-        is_comparable = old is not None and new is not None and old.shape == new.shape
-        if old is None or new is None or not is_comparable:
+        if old is None or new is None or old.shape != new.shape:
             broken += [place] if any(source in broken for source in operation["in"]) else []
         elif operation["in"] and not change.is_intact(old, new):
             broken.append(place)

@@ -82,9 +82,7 @@ def _write_parquet(tables: Iterator[pa.Table], sink: BinaryIO) -> None:
 
 
 def _map_text(table: pa.Table, change: Callable[[pa.ChunkedArray], pa.ChunkedArray]) -> pa.Table:
-    """Return the table with each text column cast to plain strings and passed through
-    ``change``.
-    """
+    """Return the table with each text column cast to plain strings, and given to ``change``."""
     tests = (pa.types.is_dictionary, pa.types.is_string, pa.types.is_large_string)
     columns = [
         change(column.cast(pa.string())) if any(test(column.type) for test in tests) else column

@@ -39,8 +39,7 @@ class Canvas:
         self._legend_entries.setdefault(label, artist)
 
     def finish(self, buckets: Buckets, onsets: Sequence[Onset] = (), columns: int = 3) -> Figure:
-        """Mark the first three onsets in view, label the steps, add the legend, and return the
-        figure.
+        """Mark the first three onsets in view, add the axis and legend, and return the figure.
 
         ``columns`` is the most columns that the legend may have.
         """

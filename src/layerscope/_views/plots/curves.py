@@ -187,9 +187,7 @@ def _mark_non_finite(
 
 
 def _mark_zeros(canvas: Canvas, axes: Axes, steps: Array) -> None:
-    """Draw a grey dot at the bottom for each of these steps, which a logarithmic axis cannot
-    show.
-    """
+    """Draw a grey dot at the bottom for each step with a zero, which a log axis cannot show."""
     _mark_steps(
         canvas, axes, steps, 0.02, "exactly 0", marker="o", mfc=palette.ZERO, c=GREY, gid="zero"
     )
