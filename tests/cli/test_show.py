@@ -41,6 +41,15 @@ def test_layers_come_in_execution_order_with_their_tensors_joined(cli, make_run)
     assert line_of(cli("show", run), "a")[::2] == ["2.00", "5.00", "0.0500"]
 
 
+@pytest.mark.parametrize("name", ["loss", "train/loss"])
+def test_a_nan_in_the_loss_comes_before_that_steps_gradients(cli, make_run, name):
+    run = make_run(
+        {("grad", "a.weight", "a"): lambda step: [1 if step < 3 else math.nan]},
+        scalars={name: lambda step: 1 if step < 3 else math.nan},
+    )
+    assert "First NaN or Inf: step 3, in the loss" in cli("show", run).stdout
+
+
 def test_nan_zero_and_not_recorded_look_different(cli, make_run):
     story = [[1, 3], [0, 0], None, [1, math.nan], [1, math.inf]]
     run = make_run(

@@ -17,6 +17,7 @@ from layerscope._query.summaries import Summary
 from layerscope._render import palette
 from layerscope._store.tables.missing_ranks import name_ranks
 from layerscope._store.tables.recorder_scalars import StepTimeBreakdown, duration
+from layerscope._util.loss_names import loss_name
 from layerscope._util.text import counted, layer_name, listed, number, printable
 from layerscope._views.overview import Overview
 from layerscope._views.sparkline import ASCII, UNICODE, Glyphs, sparkline
@@ -146,7 +147,8 @@ def _notes(overview: Overview) -> Iterator[str]:
 
 def _first_non_finite(overview: Overview) -> str | None:
     """Return the step and the place of the first NaN or infinity, in a tensor or in the loss."""
-    onset, loss = overview.first_non_finite, overview.scalars.get("loss")
+    onset, scalars = overview.first_non_finite, overview.scalars
+    loss = scalars[name] if (name := loss_name(scalars)) else None
     if onset is None:
         return None
     # Within a step, the loss comes before the backward pass and the update.
