@@ -62,8 +62,8 @@ def watch(
         include_types: The classes of the layers to record, or their names. Default: ``None``, for
             all classes.
         budget: The share of the step time that recording may take, such as 0.05. Fewer steps are
-            then recorded in full. Default: ``None``, for 0.05 with PyTorch on an accelerator and no
-            limit elsewhere.
+            then recorded in full. Default: ``None``, for no limit. On an accelerator the limit is
+            0.05, unless you pass ``None`` yourself.
         flush_seconds: The longest time for which a finished step waits to be written. Default:
             ``None``, for 2 seconds, or 60 with a URL.
         max_bytes: The size past which the oldest statistics are thinned out. Default: ``None``, for

@@ -10,7 +10,8 @@ what they need only when they run, so that ``--help`` is quick. The other files 
 """
 
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -23,6 +24,7 @@ from layerscope._cli.export import export
 from layerscope._cli.float import SETTINGS, show_float
 from layerscope._cli.list import list_runs
 from layerscope._cli.mcp import mcp
+from layerscope._cli.options import Command
 from layerscope._cli.output import reporting_errors
 from layerscope._cli.preflight.command import preflight
 from layerscope._cli.report import report
@@ -42,14 +44,32 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(context_settings=RUN_SETTINGS)(reporting_errors(run))
-app.command(context_settings=RUN_SETTINGS)(reporting_errors(preflight))
-for command in (demo, show, ui, report, diagnose, convert, export, send, system, train):
-    app.command()(reporting_errors(command))
-app.command()(reporting_errors(mcp))
-app.command("list")(reporting_errors(list_runs))
-app.command(cls=CompareCommand)(reporting_errors(compare))
-app.command("float", context_settings=SETTINGS)(reporting_errors(show_float))
+
+
+def _add(
+    command: Callable[..., None], name: str | None = None, cls: type[Command] = Command, **more: Any
+) -> None:
+    """Register a command. The help lists it with its whole first line, which Typer would cut."""
+    summary = (command.__doc__ or "").partition("\n")[0]
+    app.command(name, cls=cls, short_help=summary, **more)(reporting_errors(command))
+
+
+_add(demo)
+_add(run, context_settings=RUN_SETTINGS)
+_add(preflight, context_settings=RUN_SETTINGS)
+_add(diagnose)
+_add(show)
+_add(list_runs, "list")
+_add(ui)
+_add(report)
+_add(export)
+_add(compare, cls=CompareCommand)
+_add(convert)
+_add(train)
+_add(send)
+_add(mcp)
+_add(system)
+_add(show_float, "float", context_settings=SETTINGS)
 
 
 def _print_version(wanted: bool) -> None:

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import typer
-from typer.core import TyperCommand
 
 from layerscope._cli.options import (
     AsJson,
+    Command,
     Exclude,
     Scheduler,
     StorageOptions,
@@ -82,7 +82,7 @@ FileName = Annotated[
 ]
 
 
-class CompareCommand(TyperCommand):
+class CompareCommand(Command):
     """A command whose ``-v`` and ``-d`` may be given without a number.
 
     Typer has no options whose value may be left out, so the default is filled in before parsing.

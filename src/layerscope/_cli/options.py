@@ -1,9 +1,10 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share, and the way in which a usage line shows arguments."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from layerscope._errors import UsageError
 
@@ -54,6 +55,17 @@ Exclude = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+class Command(TyperCommand):
+    """A command whose usage line has each argument's ``metavar`` as it is written.
+
+    Newer versions of Typer put brackets and dots of their own around it, as in ``[[NAME]...]...``.
+    """
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [each for each in self.params if each.param_type_name == "argument"]
+        return ["[OPTIONS]", *(str(each.metavar) for each in arguments)]
 
 
 def folder_or_usual(path: str | None) -> str:

@@ -70,7 +70,8 @@ def holds_run(folder: Folder) -> bool:
 def exists_error(folder: Folder) -> RunExistsError:
     """Return the error for starting a new run where there already is one."""
     return RunExistsError(
-        f"{folder.path} already holds a run. {_ADVICE} To continue that run, pass resume=True."
+        f"{folder.path} already holds a run. {_ADVICE} To continue that run, pass resume=True, "
+        "or --resume on the command line."
     )
 
 
