@@ -25,6 +25,7 @@ def test_the_fault_arises_by_itself_and_is_found(cli, tmp_path):
     assert onset > 50
     headline = f"non_finite in 'blocks.1.softmax' from step {onset}"
     assert (result.stdout + result.stderr).count(headline) == 1
+    assert layerscope.diagnose(faulty)[0].evidence["operation"] == "exp"
     assert f"layerscope ui {tmp_path}" in result.stdout
 
     wiring = layerscope.diagnose(tmp_path / "miswired")[0]

@@ -98,6 +98,11 @@ class Operation:
             operation = operation.inputs[0]
         return operation
 
+    def readers(self) -> list["Operation"]:
+        """Return the operations that use its values, also after those were only moved."""
+        moved = _reach([self], lambda op: [user for user in op.users if user.name in MOVES])
+        return [user for op in moved for user in op.users if user.name not in MOVES]
+
     def before(self, depth: int = 10**9) -> list["Operation"]:
         """Return itself and what it was computed from, nearest first."""
         return _reach([self], lambda operation: operation.inputs, depth)

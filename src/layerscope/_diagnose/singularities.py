@@ -61,10 +61,10 @@ def _closest(operations: list[Operation], *names: str, operand: int = 0) -> list
 
 def _in_forward(operations: list[Operation]) -> Iterator[Singularity]:
     for op in operations:
-        is_softmax = op.name == "exp" and {"sum", "div"} <= {user.name for user in op.users}
+        is_softmax = op.name == "exp" and {"sum", "div"} <= {user.name for user in op.readers()}
         if is_softmax and op.inputs[0].maker().name not in ("sub", "neg", "clamp", "tanh"):
             what = "overflows, in a softmax that does not subtract the maximum first"
-            yield Singularity(op, what, "Use log_softmax, which is stable.")
+            yield Singularity(op, what, "Use softmax or log_softmax, which are stable.")
         masked = op.inputs[0].comes_from("masked_fill", "where", depth=2)
         if op.name in ("softmax", "log_softmax") and masked and (masked.number or 0) < -1e30:
             what = "gets a row that is entirely masked with -inf, whose softmax is 0/0"
