@@ -137,3 +137,15 @@ def test_both_similarities_must_hold():
 def test_bad_options_are_refused(options):
     with pytest.raises(LayerscopeError):
         passes([1.0], [1.0], **options)
+
+
+@pytest.mark.parametrize("dtype", [*EIGHT_BITS, ml_dtypes.float4_e2m1fn])
+def test_one_step_of_a_narrow_format_fails(dtype):
+    original = np.full(1000, 3, dtype)
+    original[7] = 0.5
+    changed = original.copy()
+    changed.view(np.uint8)[7] += 1
+    assert not passes(changed, original)
+    assert not passes(changed, original.astype("f4"))
+    exact = np.random.default_rng(0).uniform(1, 4, 1000)
+    assert passes((exact * (1 + 1e-3 * normal(1000))).astype(dtype), exact)

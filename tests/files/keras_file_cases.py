@@ -301,3 +301,26 @@ def row(form, *dtypes, **options):
 )
 def test_no_false_pass(check, format, tmp_path):
     check(format, tmp_path)
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="needs TensorFlow")
+@for_formats(row("export", spare=("*.pb",)), row("checkpoint", spare=("checkpoint",)))
+def test_no_false_pass_through_tensorflow(check, format, tmp_path):
+    check(format, tmp_path)
+
+
+@pytest.mark.parametrize("form", ["m.keras", "m.weights.h5", "m.h5"])
+def test_two_files_have_one_row_for_each_weight(form, tmp_path):
+    def file(folder, *names):
+        (tmp_path / folder).mkdir()
+        return save(randomised(stack(*names), 0), tmp_path / folder, form)
+
+    first = file("first", "dense", "dense_1")
+    others = [file("same", "dense", "dense_1")]
+    others += [file("rebuilt", "dense_1", "dense_2")] * (form != "m.h5")
+    for other in others:
+        result = compare(other, first)
+        assert result.passed, result
+        assert list(result.table["name"]) == list(layerscope.load(first))
+    for key in layerscope.load(first).aliases:
+        assert len(compare(others[0], first, names=key).table) == 1

@@ -113,6 +113,8 @@ def _changed(array, index):
     flat = changed.reshape(-1)
     if array.dtype.kind == "b" or "int" in array.dtype.name:
         flat[index] = int(flat[index]) ^ 1
+    elif array.itemsize == 1:
+        flat.view(np.uint8)[index] += 1
     else:
         steps = {"float64": 1e-9, "complex128": 1e-9, "float32": 6e-4, "complex64": 6e-4}
         flat[index] = flat[index].item() + (steps | {"float16": 0.25}).get(array.dtype.name, 3)

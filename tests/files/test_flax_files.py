@@ -212,3 +212,21 @@ def test_a_missing_library_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(LayerscopeError, match=r"layerscope\[orbax\]"):
         layerscope.load(tmp_path)
+
+
+def test_a_plain_tree_may_have_a_key_named_value(tmp_path):
+    tree = {"critic": {"value": np.ones(2)}, "head": {"key": np.ones(3), "value": np.ones(4)}}
+    path = save_orbax(tree, tmp_path)
+    for sides in (path, tree), (tree, path), (path, path):
+        assert list(layerscope.compare(*sides).table["passed"]) == [True] * 3
+    assert not layerscope.compare(path, tree | {"critic": {"value": np.zeros(2)}}).passed
+
+
+def test_an_older_checkpoint_keeps_small_arrays_in_one_file(tmp_path):
+    path = save_orbax({"w": np.arange(4.0)}, tmp_path, use_ocdbt=False)
+    for name in "_METADATA", "_CHECKPOINT_METADATA":
+        (path / name).unlink()
+    small = {"b": np.ones(2), "step": 3}
+    save_msgpack(small | {"w": "PLACEHOLDER://w"}, path, "checkpoint")
+    assert layerscope.compare(path, small | {"w": np.arange(4.0)}).passed
+    assert not layerscope.compare(path, small | {"w": np.arange(4.0), "step": 4}).passed

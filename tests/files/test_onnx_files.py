@@ -201,3 +201,27 @@ def test_a_missing_library_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(LayerscopeError, match=r"layerscope\[onnx\]"):
         layerscope.load(path)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    ("operator", "inputs"),
+    [
+        ("QLinearConv", "x xs xz w_quantized w_scale w_zero ys yz"),
+        ("QLinearMatMul", "x xs xz w_quantized w_scale w_zero ys yz"),
+        ("ConvInteger", "x w_quantized xz w_zero"),
+        ("MatMulInteger", "x w_quantized xz w_zero"),
+        ("DynamicQuantizeMatMul", "x w_quantized w_scale w_zero"),
+    ],
+)
+def test_quantised_operators(operator, inputs, per_channel, tmp_path):
+    random, is_conv = np.random.default_rng(0), "Conv" in operator
+    codes = random.integers(99, size=(3,) * (4 if is_conv else 2)).astype("i1")
+    scale = np.asarray(random.uniform(1, 2, (3,) * per_channel), "f4")
+    zero = np.asarray(random.integers(9, size=scale.shape), "i1")
+    # The output channels are a kernel's first axis, and a matrix's last.
+    along = (-1, 1, 1, 1) if is_conv else -1
+    expected = (codes - zero.reshape(along)) * scale.reshape(along)
+    tensors = {"w_quantized": codes, "w_scale": scale, "w_zero": zero}
+    path = save(graph(tensors, [node(operator, inputs.split(), ["y"])]), tmp_path)
+    assert layerscope.compare(path, {"w": expected}).passed

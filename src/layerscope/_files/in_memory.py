@@ -9,7 +9,7 @@ import numpy as np
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._files.checks import check_fits
 from layerscope._files.leaves import Skipped, Unread, is_tensor, leaves
-from layerscope._files.pytorch.in_memory import Decoded
+from layerscope._files.pytorch.in_memory import Decoded, as_saved
 from layerscope._files.source import (
     Array,
     TensorInfo,
@@ -52,6 +52,17 @@ class InMemorySource(TensorSource):
                     aliases[name] = owner
         super().__init__(description, infos, aliases, skipped, unread)
         self._tree_order = sorted(places, key=places.__getitem__)
+
+    def in_parts(self) -> "InMemorySource | None":
+        """Return the same with the parts of each tensor that only its library decodes, if any."""
+        wrappers = {n: v.tensor for n, v in self._values.items() if isinstance(v, Decoded)}
+        split = {n: parts for n, one in wrappers.items() if (parts := as_saved(one)) is not one}
+        if not split:
+            return None
+        whole = {n: v for n, v in self._values.items() if n.rpartition(".")[0] not in split}
+        skipped = {n: Skipped(what, self._numbers.get(n)) for n, what in self.skipped.items()}
+        unread = {name: Unread(reason) for name, reason in self.unread.items()}
+        return InMemorySource(whole | split | skipped | unread, self.description, numbers=False)
 
     def _read(self, name: str) -> Array:
         if isinstance(value := self._values[name], Decoded):

@@ -23,9 +23,9 @@ from layerscope._files.pytorch.in_memory import Decoded, torch_parts
 from layerscope._files.source import UNNAMED, TensorSource
 from layerscope._frameworks.identify import is_a, loaded_class
 
-_MAX_DEPTH = 64
-_MAX_ENTRIES = 1_000_000
-_NUMBERS = (bool, int, float, complex)
+MAX_DEPTH = 64
+MAX_ENTRIES = 1_000_000
+NUMBERS = (bool, int, float, complex)
 # Text, settings and code.
 _NO_TENSORS = (
     *(type(None), str, os.PathLike, re.Pattern, enum.Enum, range, slice, np.dtype, logging.Logger),
@@ -94,10 +94,10 @@ def leaves(tree: Any, description: str, *, numbers: bool) -> Iterator[Leaf]:
             yield Leaf(".".join(keys) if keys else UNNAMED, parts, place)
             return
         entries += len(parts)
-        if len(holders) >= _MAX_DEPTH or entries > _MAX_ENTRIES:
+        if len(holders) >= MAX_DEPTH or entries > MAX_ENTRIES:
             raise FormatError(
-                f"Cannot read {description}: it is nested over {_MAX_DEPTH} deep, or has over "
-                f"{_MAX_ENTRIES:,} entries."
+                f"Cannot read {description}: it is nested over {MAX_DEPTH} deep, or has over "
+                f"{MAX_ENTRIES:,} entries."
             )
         # A model must match its checkpoint, in which numbers are not tensors.
         numbers = numbers and not (
@@ -128,15 +128,16 @@ def _open(value: Any, numbers: bool) -> Any:
     if is_tensor(value):
         return _tensor_parts(value)
     if isinstance(value, TensorSource):
-        skipped = [(name, Skipped(what)) for name, what in value.skipped.items()]
+        kinds = dict.fromkeys(value._numbers, "a plain number") | dict(value.skipped)
+        skipped = [(name, Skipped(what, value._numbers.get(name))) for name, what in kinds.items()]
         unread = [(name, Unread(reason)) for name, reason in value.unread.items()]
         return [*value.items(), *skipped, *unread]
     if isinstance(value, Mapping):
         return [(str(key), part) for key, part in value.items()]
-    if isinstance(value, _NUMBERS) or _holds_numbers(value):
+    if isinstance(value, NUMBERS) or holds_numbers(value):
         if not numbers:
-            return _no_tensor(value)._replace(numbers=_number_array(value))
-        if (exact := _number_array(value)) is not None:
+            return _no_tensor(value)._replace(numbers=number_array(value))
+        if (exact := number_array(value)) is not None:
             return exact
     if isinstance(value, list | tuple):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
@@ -160,19 +161,19 @@ def _is_setting(value: Any) -> bool:
     return callable(value) and isinstance(getattr(value, "__wrapped__", None), types.FunctionType)
 
 
-def _holds_numbers(items: Any) -> bool:
+def holds_numbers(items: Any) -> bool:
     """Tell a list of numbers, or of such lists, from any other value."""
     level = [items]
-    for _ in range(_MAX_DEPTH):
+    for _ in range(MAX_DEPTH):
         if not all(isinstance(row, list | tuple) and not hasattr(row, "_fields") for row in level):
-            return level[0] is not items and all(isinstance(item, _NUMBERS) for item in level)
+            return level[0] is not items and all(isinstance(item, NUMBERS) for item in level)
         level = [item for row in {id(row): row for row in level}.values() for item in row]
         if not level:
             break
     return False
 
 
-def _number_array(value: Any) -> Any:
+def number_array(value: Any) -> Any:
     """Return numbers as an array, or None for a list that no array holds exactly."""
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
         return np.frombuffer(value.to_bytes(value.bit_length() // 8 + 1, signed=True), np.uint8)

@@ -11,11 +11,10 @@ import numpy as np
 
 from layerscope._files.checks import checked_info, damaged
 from layerscope._files.cursor import Cursor
+from layerscope._files.leaves import MAX_DEPTH, MAX_ENTRIES, Unread
 from layerscope._files.source import STRAY_BYTES, UNNAMED, dtype_named
 from layerscope._files.streamed import Streamed, StreamedSource, add_tensor, file_pieces
 
-_MAX_DEPTH = 64
-_MAX_ENTRIES = 1_000_000
 # By a value's first byte, the `struct` code of the number or the length that follows.
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
 _BYTES = {0xC4: "B", 0xC5: "H", 0xC6: "I"}
@@ -32,10 +31,6 @@ _CHUNKED = "__msgpack_chunked_array__"
 class _Bytes(NamedTuple):
     offset: int
     length: int
-
-
-class _Unread(NamedTuple):
-    reason: str
 
 
 def is_msgpack(head: bytes) -> bool:
@@ -63,7 +58,7 @@ def read_msgpack(path: Path) -> StreamedSource:
             add_tensor(tensors, name, Streamed.of(np.asarray(value)), path)
         elif isinstance(value, _Bytes):
             unread[name] = f"it is {value.length:,} bytes of an unknown kind"
-        elif isinstance(value, _Unread):
+        elif isinstance(value, Unread):
             unread[name] = value.reason
         else:
             skipped[name] = "None" if value is None else "text"
@@ -110,8 +105,8 @@ class _Parser:
     def _items(self, count: int, depth: int) -> list[Any]:
         self._cursor.need(count)
         self._entries += count
-        if depth > _MAX_DEPTH or self._entries > 2 * _MAX_ENTRIES:
-            limits = f"nested over {_MAX_DEPTH} deep, or has over {_MAX_ENTRIES:,} entries"
+        if depth > MAX_DEPTH or self._entries > 2 * MAX_ENTRIES:
+            limits = f"nested over {MAX_DEPTH} deep, or has over {MAX_ENTRIES:,} entries"
             raise damaged(self._cursor.path, f"it is {limits}")
         return [self.value(depth + 1) for _ in range(count)]
 
@@ -120,14 +115,14 @@ class _Parser:
         kind = cursor.number("b")
         if kind not in (_ARRAY, _COMPLEX, _SCALAR):
             cursor.skip(length)
-            return _Unread(f"its msgpack extension type {kind} is unknown")
+            return Unread(f"its msgpack extension type {kind} is unknown")
         end = cursor.at + length
         match self._items(1, depth)[0]:
             case [float(real), float(imaginary)] if cursor.at == end:
                 return complex(real, imaginary)
             case [shape, str(name), _Bytes(offset, nbytes)] if cursor.at == end:
                 if (dtype := dtype_named(name)) is None:
-                    return _Unread(f"its dtype {name:.40} is unknown")
+                    return Unread(f"its dtype {name:.40} is unknown")
                 info = checked_info(shape, dtype, "an array", path)
                 if info.nbytes != nbytes:
                     raise damaged(path, f"an array claims {info.nbytes:,} bytes in {nbytes:,}")
@@ -146,13 +141,13 @@ def _leaves(tree: Any, keys: tuple[str, ...], path: Path) -> Iterator[tuple[str,
         yield name, tree
 
 
-def _joined(tree: dict[str, Any], name: str, path: Path) -> Streamed | _Unread:
+def _joined(tree: dict[str, Any], name: str, path: Path) -> Streamed | Unread:
     """Join the flat chunks into which Flax cuts an array of over 1 GiB."""
     match tree:
         case {"shape": dict(lengths), "chunks": dict(numbered)} if numbered and len(tree) == 3:
             shape = [lengths.get(str(axis)) for axis in range(len(lengths))]
             found = [numbered.get(str(number)) for number in range(len(numbered))]
-            if isinstance(found[0], _Unread):
+            if isinstance(found[0], Unread):
                 return found[0]
             chunks = [chunk for chunk in found if isinstance(chunk, Streamed)]
             if len(chunks) == len(found) and len({chunk.info.dtype for chunk in chunks}) == 1:

@@ -73,7 +73,7 @@ def read_orbax(folder: Path) -> TensorSource:
         reader = _Reader(folder)
         reader.add_item(folder.absolute(), "")
     return StreamedSource(
-        folder, reader.stamped, reader.tensors, None, reader.skipped, reader.unread
+        folder, reader.stamped, reader.tensors, reader.aliases, reader.skipped, reader.unread
     )
 
 
@@ -89,6 +89,7 @@ class _Reader:
         # Saving again rewrites these, and the chunks are too many to check at every read.
         self.stamped = [file for file in self._files if file.name in (*_TREE_MARKS, "checkpoint")]
         self.tensors: dict[str, Streamed] = {}
+        self.aliases: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
         self.unread: dict[str, str] = {}
 
@@ -150,6 +151,9 @@ class _Reader:
         for name, driver in drivers.items():
             spec = {"driver": driver, "kvstore": store, "path": name}
             self._add_array(prefix + names[name], spec | {"fill_missing_data_reads": not complete})
+            # Nothing tells a box from a plain tree's own key "value".
+            if name != names[name] and prefix + names[name] in self.tensors:
+                self.aliases[prefix + name] = prefix + names[name]
         for key in others:
             self._add_file(folder, key, prefix)
         for name, leaf in leaves.items():

@@ -21,6 +21,7 @@ from layerscope._errors import (
 )
 from layerscope._files.formats import FORMATS, SUFFIXES, formats_named, identify
 from layerscope._files.orbax_files import orbax_checkpoint, read_orbax
+from layerscope._files.pytorch.distributed import rank_files, read_rank_files
 from layerscope._files.selection import excluder, may_hold
 from layerscope._files.source import DelegatingSource, TensorSource
 from layerscope._util.locations import PathLike, path_text
@@ -55,8 +56,11 @@ def read_file(location: str) -> TensorSource:
     """Open a tensor file, a model's folder or a checkpoint's prefix."""
     path = Path(os.path.expanduser(location))
     try:
-        file = _main_file(path) if path.is_dir() else _named_file(path)
-        source = read_orbax(file) if file.is_dir() else identify(file).read(file)
+        if path.is_dir() and (files := rank_files(path)):
+            source = read_rank_files(files)
+        else:
+            file = _main_file(path) if path.is_dir() else _named_file(path)
+            source = read_orbax(file) if file.is_dir() else identify(file).read(file)
         if path.is_dir():
             source.unread = MappingProxyType(_other_weights(path, source) | dict(source.unread))
     except LayerscopeError:

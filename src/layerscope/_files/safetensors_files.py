@@ -6,7 +6,7 @@ neither bfloat16 nor float8.
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,26 +34,43 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
-def read_safetensors(path: Path) -> TensorSource:
-    """Open a safetensors file, after checking that its tensors fill it exactly."""
+class Header(NamedTuple):
+    """What a safetensors file says of itself, and where each of its tensors lies."""
+
+    entries: dict[str, Any]
+    metadata: Any
+    extents: dict[str, Extent]
+
+    def is_plain(self, name: str) -> bool:
+        """Tell whether a tensor's extent has its own dtype, and is not just its bytes."""
+        return _dtype(self.entries[name]["dtype"]) is not None
+
+
+def read_header(path: Path, start: int = 0) -> Header:
+    """Read the header at ``start``, and check that its tensors fill the rest of the file."""
     size = path.stat().st_size
     with path.open("rb") as file:
+        file.seek(start)
         length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, MAX_HEADER_BYTES):
+        if length > min(size - start - 8, MAX_HEADER_BYTES):
             raise damaged(path, f"it has {size:,} bytes, and its header claims {length:,}")
         header = parse_json(file.read(length), path)
     metadata = header.pop(_METADATA, None)
-    extents = {name: _extent(name, entry, 8 + length, path) for name, entry in header.items()}
-
+    end = start + 8 + length
+    extents = {name: _extent(name, entry, end, path) for name, entry in header.items()}
     extents = dict(sorted(extents.items(), key=lambda item: (item[1].offset, item[1].info.nbytes)))
-    end = 8 + length
     for name, extent in extents.items():
         if extent.offset != end:
             raise damaged(path, f"{name!r} does not start where the tensor before it ends")
         end += extent.info.nbytes
     if end != size:
         raise damaged(path, f"it has {size:,} bytes, and its tensors claim {end:,}")
+    return Header(header, metadata, extents)
 
+
+def read_safetensors(path: Path) -> TensorSource:
+    """Open a safetensors file."""
+    header, metadata, extents = read_header(path)
     unread = {
         name: f"its dtype {entry['dtype']!r:.40} is not supported"
         for name, entry in header.items()

@@ -97,3 +97,15 @@ def test_forged_claims_are_refused(tmp_path, field, value, message):
     edit(save({"a": torch.ones(2)}, tmp_path), forge)
     with pytest.raises(layerscope.LayerscopeError, match=message):
         layerscope.load(tmp_path)
+
+
+def test_safetensors_inside_the_ranks_files(tmp_path):
+    if not hasattr(dcp.filesystem, "SerializationFormat"):
+        pytest.skip("this PyTorch has only one serialisation")
+    state = {"model": Net().state_dict(), "step": 3, "none": torch.ones(0)}
+    form = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=form)
+    dcp.save(state, storage_writer=writer, no_dist=True)
+    assert_like(tmp_path, state)
+    edit(tmp_path, lambda metadata: metadata.state_dict_metadata.pop("model.fc.bias"))
+    assert list(layerscope.load(tmp_path).unread) == ["__0_0.distcp"]

@@ -103,3 +103,19 @@ def test_earlier_pt2_layouts(tmp_path, names, compression):
             archive.writestr(name, data)
     assert_like(tmp_path / "a.pt2", state | constants)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", ["trace", "freeze"])
+def test_scales_in_a_program_s_code_are_compared(tmp_path, kind):
+    from torch.ao.nn import quantized
+
+    model = nn.Sequential(quantized.Quantize(0.5, 3, torch.quint8), quantized.Linear(2, 2)).eval()
+    model[1].set_weight_bias(torch.quantize_per_tensor(torch.eye(2), 0.1, 0, torch.qint8), None)
+    paths = [tmp_path / f"{name}.pt" for name in "abcd"]
+    for path, numbers in zip(paths, [(0.25, 1), (0.25, 1), (3e-5, 1), (0.25, 2)], strict=True):
+        model[1].scale, model[1].zero_point = numbers
+        if kind == "trace":
+            torch.jit.trace(model, torch.ones(1, 2)).save(path)
+        else:
+            torch.jit.freeze(torch.jit.script(model)).save(path)
+    assert [layerscope.compare(path, paths[0]).passed for path in paths[1:]] == [True, False, False]

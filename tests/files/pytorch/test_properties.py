@@ -42,6 +42,13 @@ def sparse(model):
     return {name: value.to_sparse() for name, value in model.state_dict().items()}
 
 
+def quantised(model):
+    return {
+        name: torch.quantize_per_tensor(value.float(), 0.02, 3, torch.qint8)
+        for name, value in model.state_dict().items()
+    }
+
+
 def scripted(arrays, folder):
     torch.jit.script(Holder(arrays)).save(folder / "a.pt")
     return folder / "a.pt"
@@ -65,6 +72,7 @@ def distributed(arrays, folder):
     ),
     Format("objects", partial(saved, in_objects, pickle_protocol=5), USUAL),
     Format("sparse", partial(saved, sparse), ("float32", "int64")),
+    Format("quantised", partial(saved, quantised), ("float16",), cuts=8),
     Format("torchscript", scripted, USUAL),
     Format("pt2", exported, USUAL),
     Format("dcp", distributed, USUAL, cuts=15),

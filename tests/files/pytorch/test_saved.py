@@ -275,3 +275,28 @@ def test_a_sparse_index_outside_the_tensor_is_refused(tmp_path):
     rewrite(tmp_path / "a.pt", {"data/0": np.array([0, 1, 0, -1]).tobytes()})
     with pytest.raises(layerscope.LayerscopeError, match="negative index"):
         layerscope.load(tmp_path / "a.pt")["arr_0"]
+
+
+def test_plain_numbers_are_compared_where_both_files_have_them(tmp_path):
+    def checkpoint(name, key="net", epoch=3, rate=0.1, rows=((1, 2), (3,))):
+        numbers = {"epoch": epoch, "args": argparse.Namespace(rate=rate), "rows": rows}
+        torch.save({key: {"w": torch.ones(2)}, "best": float("nan"), **numbers}, tmp_path / name)
+        return tmp_path / name
+
+    original = checkpoint("a.pt")
+    assert list(layerscope.compare(checkpoint("b.pt", "state_dict"), original).table.passed) == [1]
+    assert layerscope.compare({"w": torch.ones(2)}, original).passed
+    changes = {"epoch": {"epoch": 4}, "args.rate": {"rate": 0.2}, "rows.1": {"rows": [[1, 2], [4]]}}
+    for name, change in changes.items():
+        changed = checkpoint("b.pt", **change)
+        assert layerscope.compare(changed, original).first_divergence.name == name
+        assert layerscope.compare(changed, original, exclude=name).passed
+        assert not layerscope.compare({"a": layerscope.load(changed)}, original).passed
+
+
+def test_a_pickled_module_s_settings_count_but_not_its_mode(tmp_path):
+    norms = torch.nn.LayerNorm(2), torch.nn.LayerNorm(2).eval(), torch.nn.LayerNorm(2, eps=0.1)
+    for number, norm in enumerate(norms):
+        torch.save(norm, tmp_path / f"{number}.pt")
+    assert layerscope.compare(tmp_path / "1.pt", tmp_path / "0.pt").passed
+    assert layerscope.compare(tmp_path / "2.pt", tmp_path / "0.pt").first_divergence.name == "eps"

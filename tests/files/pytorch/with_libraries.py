@@ -15,6 +15,7 @@ from torchao import quantization as ao
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 
 import layerscope
+from tests.files.properties import Format, for_formats
 from tests.files.pytorch.support import assert_like
 from tests.support.child_tests import environment_with
 
@@ -36,6 +37,8 @@ def save_as_rank(rank, folder):
         "columns": distribute_tensor(whole, grid, [Replicate(), Shard(1)]),
     }
     dcp.save(state, checkpoint_id=folder / "together")
+    writer = dcp.HuggingFaceStorageWriter(str(folder / "hub"), save_distributed=True)
+    dcp.save(state, storage_writer=writer)
     apart = {"tiles": state["tiles"], "own": torch.tensor(rank)}
     dcp.save(apart, checkpoint_id=folder / "apart", use_collectives=False)
     dist.barrier()
@@ -50,7 +53,10 @@ def test_four_ranks(tmp_path):
         rank.join(600)
         assert rank.exitcode == 0
     whole = torch.arange(35.0).reshape(5, 7)
-    assert_like(tmp_path / "together", {"model": model(), "tiles": whole, "columns": whole})
+    for name in "together", "hub":
+        assert_like(tmp_path / name, {"model": model(), "tiles": whole, "columns": whole})
+    min((tmp_path / "hub").glob("*.safetensors")).unlink()
+    assert "tiles" in layerscope.load(tmp_path / "hub").unread
     own = {f"own@rank{n}" if n else "own": torch.tensor(n) for n in range(4)}
     assert_like(tmp_path / "apart", {"tiles": whole} | own)
 
@@ -101,6 +107,21 @@ def test_an_unknown_layout_gives_its_parts(tmp_path):
     weight = MXTensor.to_mx(torch.randn(4, 32), torch.float8_e4m3fn)
     torch.save({"w": weight}, tmp_path / "a.pt")
     assert_like(tmp_path / "a.pt", {"w.qdata": weight.qdata, "w.scale": weight.scale})
+    assert_like(tmp_path / "a.pt", {"module.w": weight})
+    assert_like({"w": weight}, tmp_path / "a.pt")
+    weight.qdata.view(torch.uint8)[1, 2] ^= 1
+    assert not layerscope.compare(tmp_path / "a.pt", {"w": weight}).passed
+
+
+def save_quantised(arrays, folder):
+    weights = {name: MAKERS["int8"](torch.from_numpy(array)) for name, array in arrays.items()}
+    torch.save(weights, folder / "a.pt")
+    return folder / "a.pt"
+
+
+@for_formats(Format("torchao", save_quantised, ("float16",), ((3, 5), (2, 32)), cuts=8))
+def test_no_false_pass(check, format, tmp_path):
+    check(format, tmp_path)
 
 
 def test_omegaconf(tmp_path, monkeypatch):

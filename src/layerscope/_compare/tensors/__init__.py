@@ -3,7 +3,8 @@
 A block is cut into chunks of 4,096 elements. Each chunk gives one row of sums and maxima, the rows
 are combined into a tensor's metrics, and a tolerance turns those into a verdict.
 
-    engine.py       the entry point: pairs the names, and makes the table
+    engine.py       the entry point: measures each pair, and makes the table
+    pairs.py        which tensor, or plain number, is compared with which
     metrics.py      cosine, relative error, worst elements and so on, from the chunks' rows
     chunks.py       the chunks' rows, in NumPy or through the kernel
     kernel.py       the same rows from compiled code, for ordinary values

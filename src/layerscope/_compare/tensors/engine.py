@@ -4,14 +4,20 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import pandas as pd
 
 from layerscope._compare.left_out import exclusion_note, limits_of_verdict, unread_rows
 from layerscope._compare.result import ArrayPair, Comparison, Divergence
 from layerscope._compare.tensors.metrics import BLOCK, WORST, measure_blocks
+from layerscope._compare.tensors.pairs import (
+    TensorPair,
+    as_listed,
+    pair_numbers,
+    pair_tensors,
+    select,
+)
 from layerscope._compare.tensors.tolerance import (
     Tolerance,
     judge,
@@ -19,13 +25,10 @@ from layerscope._compare.tensors.tolerance import (
     passing_similarity,
 )
 from layerscope._compare.tensors.twins import TwinFinder
-from layerscope._errors import UsageError, did_you_mean
 from layerscope._files.exports import best_views
 from layerscope._files.selection import excluder, may_hold
 from layerscope._files.source import MappingSource, TensorSource
-from layerscope._frameworks.name_matching import Rename, pair_names
-from layerscope._util.patterns import matcher
-from layerscope._util.text import listed
+from layerscope._frameworks.name_matching import Rename
 
 Row: TypeAlias = dict[str, Any]
 RunAll: TypeAlias = Callable[[Sequence[Callable[[], list[Row]]]], list[list[Row]]]
@@ -49,14 +52,6 @@ _VARIABLE = re.compile(
 )
 
 
-class _TensorPair(NamedTuple):
-    """The names of the two tensors of one row. ``name`` is the reference's, where it has one."""
-
-    name: str
-    target: str | None
-    reference: str | None
-
-
 def compare_sources(
     target: TensorSource,
     reference: TensorSource,
@@ -74,22 +69,30 @@ def compare_sources(
     runs a list of tasks in other processes, which then do the measuring.
     """
     target, reference, view_notes = best_views(target, reference, rename)
-    entries, notes = _entries(target, reference, rename)
+    entries, notes = pair_tensors(target, reference, rename)
     notes += view_notes
+    # A config holds hundreds of plain numbers, so only those that differ get a row.
+    equal, unequal = pair_numbers(target, reference, rename)
+    entries += unequal
     unread = unread_rows(target, reference)
     if names is not None:
-        entries = _select(entries, names, [row["name"] for row in unread])
+        entries = select(
+            entries, as_listed(names, target, reference), [row["name"] for row in unread]
+        )
         unread = [row for row in unread if any(may_hold(row["name"], name) for name in names)]
     # An unread entry's row also stands for its partner, which would otherwise seem to have none.
     replaced = {row["name"] for row in unread}
     entries = [entry for entry in entries if None not in entry or entry.name not in replaced]
     if exclude:
         every_name = [entry.name for entry in entries] + [row["name"] for row in unread]
-        is_excluded = excluder(exclude)
+        is_excluded = excluder(as_listed(exclude, target, reference))
         entries = [e for e in entries if not any(is_excluded(n) for n in e if n is not None)]
         unread = [row for row in unread if not is_excluded(row["name"])]
         kept = {entry.name for entry in entries} | {row["name"] for row in unread}
         notes.append(exclusion_note([name for name in every_name if name not in kept]))
+    differing = set(unequal)
+    numbers = [entry for entry in entries if entry in differing]
+    entries = [entry for entry in entries if entry not in differing]
     if run_all is None:
         rows = _rows(entries, lambda: target, lambda: reference, tolerance, worst)
     else:
@@ -100,9 +103,12 @@ def compare_sources(
             tasks.append(partial(_rows, share, ours, theirs, tolerance, worst))
         rows = [row for some in run_all(tasks) for row in some]
     _point_out_twins(entries, rows, target, reference, tolerance)
+    plain = (partial(MappingSource, source._numbers) for source in (target, reference))
+    rows += _rows(numbers, next(plain), next(plain), tolerance, worst)
     for side, source in (("target", target), ("reference", reference)):
-        if source.skipped:
-            count, example = len(source.skipped), next(iter(source.skipped))
+        compared = {getattr(pair, side) for pair in (*equal, *unequal)}
+        if left := [name for name in source.skipped if name not in compared]:
+            count, example = len(left), left[0]
             notes.append(f"left out what is not a tensor in the {side}: {count:,}, as {example!r}")
     rows += unread
     notes += limits_of_verdict(rows, tolerance)
@@ -128,61 +134,7 @@ def passing_tolerance(table: pd.DataFrame) -> str | None:
     return passing_similarity(float(table["cosine"].min()), float(table["euclid"].min()))
 
 
-def _entries(
-    target: TensorSource, reference: TensorSource, rename: Rename
-) -> tuple[list[_TensorPair], list[str]]:
-    """Pair both sides' names, also through tied tensors. Return the pairs, and notes."""
-    t_names, r_names = (list(dict.fromkeys([*side, *side.aliases])) for side in (target, reference))
-    matching = pair_names(t_names, r_names, rename)
-    if not matching.pairs and (by_order := _pair_by_order(target, reference)):
-        return by_order, ["one side's arrays have no names, so they were paired by their order"]
-    pairs = [_TensorPair(r, t, r) for t, r in matching.pairs]
-    found = {entry.name: entry for entry in pairs}
-    extra, tied = [], []
-    # A file may keep one name of a tied tensor, and say nothing of the others.
-    by_reference = {reference.aliases.get(r, r): t for t, r in matching.pairs}
-    by_target = {target.aliases.get(t, t): r for t, r in matching.pairs}
-    own = set(reference)
-    for name in (name for name in matching.only_reference if name in own):
-        found[name] = _TensorPair(name, by_reference.get(reference.aliases.get(name, name)), name)
-        tied += [name] * (found[name].target is not None)
-    own = set(target)
-    for name in (name for name in matching.only_target if name in own):
-        extra.append(_TensorPair(name, name, by_target.get(target.aliases.get(name, name))))
-        tied += [name] * (extra[-1].reference is not None)
-    notes = list(matching.notes)
-    if tied:
-        notes.append(f"matched {listed(tied, 1)} through tied tensors")
-    return [*(found[name] for name in r_names if name in found), *extra], notes
-
-
-def _pair_by_order(target: TensorSource, reference: TensorSource) -> list[_TensorPair]:
-    """Pair a file of nameless arrays with the leaves of a tree, whose names the rows take."""
-    if target._is_nameless and reference._tree_order:
-        pairs = zip_longest(target, reference._tree_order)
-        return [_TensorPair(t if r is None else r, t, r) for t, r in pairs]
-    if reference._is_nameless and target._tree_order:
-        pairs = zip_longest(target._tree_order, reference)
-        return [_TensorPair(r if t is None else t, t, r) for t, r in pairs]
-    return []
-
-
-def _select(
-    entries: list[_TensorPair], patterns: Sequence[str], unread: list[str]
-) -> list[_TensorPair]:
-    """Keep the pairs that the user's patterns match. A pattern that matches none is an error."""
-    known = {name for entry in entries for name in entry if name is not None}
-    chosen: set[str] = set()
-    for pattern in patterns:
-        hits = set(filter(matcher([pattern]), known))
-        if not hits and not any(may_hold(name, pattern) for name in unread):
-            hint = did_you_mean(pattern, known) or " * and ? are wildcards."
-            raise UsageError(f"No tensor on either side matches {pattern!r}.{hint}")
-        chosen |= hits
-    return [entry for entry in entries if not chosen.isdisjoint(entry)]
-
-
-def _shares(entries: list[_TensorPair], reference: TensorSource) -> Iterator[list[_TensorPair]]:
+def _shares(entries: list[TensorPair], reference: TensorSource) -> Iterator[list[TensorPair]]:
     """Split the pairs into tasks for a cluster, each of about `_TASK_BYTES`."""
     start = size = 0
     for stop, entry in enumerate(entries, 1):
@@ -203,7 +155,7 @@ def _opener(source: TensorSource, names: list[str | None]) -> Callable[[], Tenso
 
 
 def _rows(
-    entries: list[_TensorPair],
+    entries: list[TensorPair],
     open_target: Callable[[], TensorSource],
     open_reference: Callable[[], TensorSource],
     tolerance: Tolerance,
@@ -214,7 +166,7 @@ def _rows(
 
 
 def _row(
-    entry: _TensorPair,
+    entry: TensorPair,
     target: TensorSource,
     reference: TensorSource,
     tolerance: Tolerance,
@@ -253,7 +205,7 @@ def _row(
 
 
 def _point_out_twins(
-    entries: list[_TensorPair],
+    entries: list[TensorPair],
     rows: list[Row],
     target: TensorSource,
     reference: TensorSource,

@@ -61,11 +61,13 @@ def judge(
 
 
 def noise_limit(resolution: Resolution) -> float:
-    """Return the relative L2 error that rounding explains: a third of the digits may be lost.
+    """Return the relative L2 error that rounding explains: a third of the digits may be lost."""
+    return resolution.eps / 2 if _only_stores(resolution) else float(resolution.eps ** (2 / 3))
 
-    Formats of one byte only store results, so little noise builds up in them.
-    """
-    return float(resolution.eps ** (2 / 3)) if resolution.eps < 0.01 else resolution.eps / 2
+
+def _only_stores(resolution: Resolution) -> bool:
+    """Tell the formats of a byte or less. Nothing is computed in them, so no noise builds up."""
+    return resolution.eps > 0.01
 
 
 def passing_change(tolerance: Tolerance, resolution: Resolution, size: float, count: int) -> float:
@@ -74,6 +76,8 @@ def passing_change(tolerance: Tolerance, resolution: Resolution, size: float, co
     ``size`` is the tensor's root mean square, which the element is taken to have too.
     """
     norm = size * math.sqrt(count)
+    if not tolerance and _only_stores(resolution):
+        return resolution.eps * size
     if not tolerance:
         limit = noise_limit(resolution)
         return max(min(limit * norm, min(8 * limit, 0.35) * 2 * size), resolution.eps * size)
@@ -137,6 +141,8 @@ def _past_rounding(metrics: ErrorMetrics, resolution: Resolution) -> str:
         return f"{resolution.name} must be equal, but differs in {share}{_example(metrics)}"
     if metrics.ulp <= 0.5:
         return ""
+    if _only_stores(resolution) and metrics.ulp >= 1:
+        return f"some elements are a step of {resolution.name} or more apart{_example(metrics)}"
     limit = noise_limit(resolution)
     # One step in each of a few elements is noise, even in a format whose step is past the limit.
     noisy = metrics.rms_error > limit * metrics.reference_rms + resolution.tiny / 2

@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from layerscope._files.in_memory import source_of_value
+from layerscope._files.in_memory import InMemorySource, source_of_value
 from layerscope._files.keras_files import Hdf5Source
 from layerscope._files.own_files.peft import match_adapter
 from layerscope._files.own_files.source import Match, RenamedSource
 from layerscope._files.source import MappingSource, TensorSource
 from layerscope._frameworks.identify import is_a
-from layerscope._frameworks.name_matching import Rename
+from layerscope._frameworks.name_matching import Rename, pair_names
 
 
 def match_file(model: Any, file: TensorSource, rename: Rename) -> Match:
@@ -53,8 +53,17 @@ def match_sides(
         if (match := match_file(values[side], file, rename)).names:
             pair = _model_as_saved(weights, match), file_as_named(file, match)
             return pair[side], pair[1 - side], match.notes + match.comparison_notes
-    target, reference = sources
+    target, reference = _in_parts(*sources, rename), _in_parts(sources[1], sources[0], rename)
     return _with_numbers(target, reference), _with_numbers(reference, target), []
+
+
+def _in_parts(weights: TensorSource, file: TensorSource, rename: Rename) -> TensorSource:
+    """Take quantised tensors in memory apart, if the file has only their codes and scales."""
+    if isinstance(file, InMemorySource) or not isinstance(weights, InMemorySource):
+        return weights
+    if (parts := weights.in_parts()) is None:
+        return weights
+    return max(weights, parts, key=lambda view: len(pair_names(view, file, rename).pairs))
 
 
 def _with_numbers(file: TensorSource, other: TensorSource) -> TensorSource:

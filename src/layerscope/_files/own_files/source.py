@@ -46,7 +46,7 @@ class RenamedSource(TensorSource):
         infos = {name: source.info(old) for name, (source, old) in parts.items()}
         skipped = {n: what for n, what in {**original.skipped, **skipped}.items() if n not in parts}
         super().__init__(original.description, infos, aliases, skipped, original.unread)
-        self._parts = parts
+        self._parts, self._numbers = parts, original._numbers
 
     def _read(self, name: str) -> Array:
         source, old = self._parts[name]

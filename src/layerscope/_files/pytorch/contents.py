@@ -10,7 +10,15 @@ import numpy as np
 
 from layerscope._errors import FormatError, UsageError
 from layerscope._files.checks import check_expansion, check_fits
-from layerscope._files.leaves import Skipped, Unread, _number_array
+from layerscope._files.leaves import (
+    MAX_DEPTH,
+    MAX_ENTRIES,
+    NUMBERS,
+    Skipped,
+    Unread,
+    holds_numbers,
+    number_array,
+)
 from layerscope._files.pytorch.archives import reading
 from layerscope._files.pytorch.objects import Parts, is_setting, open_object, type_name
 from layerscope._files.pytorch.tensors import (
@@ -23,10 +31,7 @@ from layerscope._files.pytorch.tensors import (
 from layerscope._files.pytorch.unpickler import Dictionary, Global, Unbuilt, attributes_in
 from layerscope._files.source import UNNAMED, Array, TensorSource, array_blocks
 
-_MAX_DEPTH = 64
-_MAX_ENTRIES = 1_000_000
 _MAX_NUMBERS = 10_000_000
-_NUMBERS = (bool, int, float, complex)
 _HOLDERS = (dict, list, tuple, Unbuilt)
 _TENSOR_CALLS = re.compile(r"\._rebuild_|^numpy\..*\.(_frombuffer|_reconstruct)$")
 _Keys = tuple[str, ...]
@@ -45,7 +50,7 @@ class Contents:
         self.tensors: dict[str, Stored] = {}
         self.skipped: dict[str, str] = {}
         self.unread: dict[str, str] = {}
-        # Plain numbers are no tensors, but can be compared with those of a mapping in memory.
+        # Plain numbers are no tensors, but can be compared where the other side has them too.
         self.numbers: dict[str, Any] = {}
         # Each storage that a pickle has referred to, with the name under which it would be missed.
         self.storages: list[tuple[str, Storage]] = []
@@ -85,15 +90,17 @@ class Contents:
         return known.get(id(value), 0)
 
     def _check_size(self, entries: int, depth: int) -> None:
-        if depth >= _MAX_DEPTH or entries > _MAX_ENTRIES:
+        if depth >= MAX_DEPTH or entries > MAX_ENTRIES:
             raise FormatError(
-                f"Cannot read {self.path}: it contains itself, is nested over {_MAX_DEPTH} deep, "
-                f"or has over {_MAX_ENTRIES:,} entries."
+                f"Cannot read {self.path}: it contains itself, is nested over {MAX_DEPTH} deep, "
+                f"or has over {MAX_ENTRIES:,} entries."
             )
 
     def _note_numbers(self, keys: _Keys, value: Any) -> None:
-        if isinstance(value, _NUMBERS) or self._holds_numbers(value):
+        if isinstance(value, NUMBERS) or self._holds_numbers(value):
             self.numbers[_name(keys)] = value
+        elif isinstance(value, Skipped) and value.numbers is not None:
+            self.numbers[_name(keys)] = value.numbers
         elif (scalar := numpy_scalar(value)) is not None:
             self.numbers[_name(keys)] = scalar
 
@@ -169,8 +176,8 @@ class Contents:
             if isinstance(part, _HOLDERS):
                 self._seen[id(part)] = part
             self._visit(inner, part, is_spare=is_spare)
-        if len(keys) >= _MAX_DEPTH - 1 and parts.others:
-            self._leaf(keys, Unread(f"it is nested over {_MAX_DEPTH} deep"))
+        if len(keys) >= MAX_DEPTH - 1 and parts.others:
+            self._leaf(keys, Unread(f"it is nested over {MAX_DEPTH} deep"))
             return
         for inner, part in self._named(keys, parts.others):
             self._note_numbers(inner, part)
@@ -192,7 +199,7 @@ class Contents:
         if not isinstance(value, list | tuple):
             return False
         if id(value) not in self._numeric:
-            self._numeric[id(value)] = value, _holds_numbers(value)
+            self._numeric[id(value)] = value, holds_numbers(value)
         return self._numeric[id(value)][1]
 
     def _named(self, keys: _Keys, parts: Iterable[tuple[Any, Any]]) -> Iterator[tuple[_Keys, Any]]:
@@ -228,29 +235,26 @@ def _items(holder: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> Iterator[tup
 def _is_plain(key: Any) -> bool:
     if isinstance(key, tuple):
         return all(map(_is_plain, key))
-    return key is None or isinstance(key, (*_NUMBERS, str, bytes, Global))
-
-
-def _holds_numbers(value: Any) -> bool:
-    """Tell a list of numbers, or of such lists, from any other value."""
-    level = [value]
-    for _ in range(_MAX_DEPTH):
-        if not (level and all(type(row) in (list, tuple) for row in level)):
-            break
-        level = [item for row in {id(row): row for row in level}.values() for item in row]
-    return bool(level) and all(isinstance(item, _NUMBERS) for item in level)
+    return key is None or isinstance(key, (*NUMBERS, str, bytes, Global))
 
 
 def _number_arrays(numbers: dict[str, Any]) -> Iterator[tuple[str, Array]]:
     """Yield numbers as arrays. Repeated lists can stand for more than any memory holds."""
-    room = _MAX_NUMBERS
-    for name, value in numbers.items():
+    room, waiting = _MAX_NUMBERS, deque(numbers.items())
+    while waiting:
+        name, value = waiting.popleft()
         size, row = 1, value
         while isinstance(row, list | tuple) and row and size <= room:
             size, row = size * len(row), row[0]
-        if size <= room and (array := _number_array(value)) is not None:
+        if size > room:
+            continue
+        if (array := number_array(value)) is not None:
             room -= size
             yield name, array
+        else:
+            # Rows of unequal lengths are numbered, as they are in memory.
+            room -= len(value) * _MAX_NUMBERS // MAX_ENTRIES
+            waiting += ((f"{name}.{place}", part) for place, part in enumerate(value))
 
 
 class _Source(TensorSource):

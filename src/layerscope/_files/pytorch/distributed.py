@@ -1,10 +1,12 @@
 """Reads the folders of ``torch.distributed.checkpoint``.
 
 ``.metadata`` is a pickle that lists each tensor's chunks, and where in the ranks' files each lies
-as a ``torch.save`` file of its own. See metadata.py and filesystem.py in that package.
+as a ``torch.save`` file of its own. See metadata.py and filesystem.py in that package. A rank's
+tensors may instead be in safetensors, which `HuggingFaceStorageWriter` saves with no ``.metadata``.
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
@@ -21,18 +23,21 @@ from layerscope._files.pytorch.contents import Contents
 from layerscope._files.pytorch.saved import load_saved, no_storage
 from layerscope._files.pytorch.tensors import Stored, UnreadableError, form, integers
 from layerscope._files.pytorch.unpickler import unpickle
+from layerscope._files.safetensors_files import Header, parse_json, read_header
 from layerscope._files.source import Array, TensorInfo, TensorSource
 
 _SLAB_BYTES = 1 << 25
 _MAX_SPLIT_AXES = 8
 _Box = tuple[tuple[int, int], ...]  # A start and a stop for each axis.
+_Chunk = Span | Stored  # A ``torch.save`` file, or a tensor in safetensors.
+_RANK_FILE = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 
 
 class _Entry(NamedTuple):
     """What one metadata file says of one name. Only a tensor has ``info``, and boxes with axes."""
 
     info: TensorInfo | None
-    chunks: list[tuple[_Box, Span]]
+    chunks: list[tuple[_Box, _Chunk]]
 
 
 def is_metadata(head: bytes) -> bool:
@@ -60,6 +65,46 @@ def read_distributed(path: Path) -> TensorSource:
         return contents.source(*listings, *(path.parent / name for name in files.spans))
 
 
+def rank_files(folder: Path) -> list[Path]:
+    """Return the files in which `HuggingFaceStorageWriter` leaves each rank's chunks."""
+    return sorted(file for file in folder.iterdir() if _RANK_FILE.fullmatch(file.name))
+
+
+def read_rank_files(files: Sequence[Path]) -> TensorSource:
+    """Open such files as one checkpoint. They record where a chunk lies, but not in what shape."""
+    contents = Contents(folder := files[0].parent)
+    chunks: dict[str, list[tuple[_Box, Stored]]] = {}
+    with reading(folder):
+        for file in files:
+            header = read_header(file)
+            places = parse_json(header.metadata["DCP_SHARDING_INFO"].encode(), file)
+            for name in header.entries:
+                try:
+                    chunk = _raw_chunk(file, header, name)
+                except UnreadableError as error:
+                    contents.add(Unread(str(error)), name)
+                    continue
+                corners = zip(
+                    integers(places[name]["saved_offsets"]), chunk.info.shape, strict=True
+                )
+                chunks.setdefault(name, []).append((tuple((a, a + n) for a, n in corners), chunk))
+        for name, own in chunks.items():
+            axes = zip(*(box for box, _ in own), strict=True)
+            shape = tuple(max(stop for _, stop in axis) for axis in axes)
+            filled = [(box, chunk) for box, chunk in own if chunk.info.size]
+            entry = _Entry(TensorInfo(shape, own[0][1].info.dtype), [*filled])
+            contents.add(_value(name, entry, contents), name)
+        return contents.source(*files)
+
+
+def _raw_chunk(file: Path, header: Header, name: str) -> Stored:
+    if not header.is_plain(name):
+        raise UnreadableError("its dtype is not supported in a rank's safetensors")
+    extent = header.extents[name]
+    span = Span.of(file).part(extent.offset, extent.info.nbytes)
+    return Stored(extent.info, lambda: span.array().view(extent.dtype).reshape(extent.shape), span)
+
+
 class _Files:
     """The ranks' files, with the parts of each that the metadata has claimed."""
 
@@ -67,9 +112,10 @@ class _Files:
         self._metadata = metadata
         self.spans: dict[str, Span] = {}
         self._claims: dict[str, set[tuple[int, int]]] = {}
+        self._header = cache(read_header)
 
-    def claim(self, place: dict[str, Any]) -> Span:
-        """Return the bytes that a ``_StorageInfo`` points to."""
+    def claim(self, place: dict[str, Any], entry: str) -> _Chunk:
+        """Return the chunk of an entry that a ``_StorageInfo`` points to."""
         name, (start, size) = place["relative_path"], integers([place["offset"], place["length"]])
         if name not in self.spans:
             if (spelled := PureWindowsPath(name)).anchor or ".." in spelled.parts:
@@ -77,10 +123,18 @@ class _Files:
             if not (file := self._metadata.parent / name).is_file():
                 raise NotFoundError(f"{self._metadata} names {name!r}, which is missing. Copy it.")
             self.spans[name] = Span.of(file)
-        with reading(self._metadata.parent / name):
+        file, claims = self._metadata.parent / name, self._claims.setdefault(name, set())
+        with reading(file):
             span = self.spans[name].part(start, size)
-        self._claims.setdefault(name, set()).add((start, size))
-        return span
+            head = self.spans[name].part(start, self.spans[name].size - start).head(9)
+        if head[4:] != b"\0\0\0\0{":
+            claims.add((start, size))
+            return span
+        # In safetensors, each of a rank's tensors points to the header that they share.
+        header = self._header(file, start)
+        claims.add((start, 8 + int.from_bytes(head[:8], "little")))
+        claims.add((header.extents[entry].offset, header.extents[entry].info.nbytes))
+        return _raw_chunk(file, header, entry)
 
     def leftovers(self) -> Iterator[tuple[str, str]]:
         """Yield each file that has bytes which were not claimed, with a reason."""
@@ -116,8 +170,8 @@ def _entries(listing: Path, files: _Files) -> Iterator[tuple[str, _Entry | Unrea
                 for start, sizes in corners
             }
         found = {box: places.get((_text(name), start)) for box, start in boxes.items()}
-        spans = [(box, files.claim(place)) for box, place in found.items() if place]
         try:
+            spans = [(box, files.claim(place, name)) for box, place in found.items() if place]
             if any(place and place.get("transform_descriptors") for place in found.values()):
                 raise UnreadableError("it was compressed or otherwise transformed as it was saved")
             info = None
@@ -163,14 +217,15 @@ def _value(name: str, entry: _Entry | Unread, contents: Contents) -> Any:
     if isinstance(entry, Unread):
         return entry
     if entry.info is None:
-        if not entry.chunks:
+        if not entry.chunks or not isinstance(span := entry.chunks[0][1], Span):
             return Unread("the metadata does not say where it is")
-        return load_saved(entry.chunks[0][1], contents, name)
+        return load_saved(span, contents, name)
     if not _tiles([box for box, _ in entry.chunks], entry.info.shape):
         return Unread("its chunks leave a gap or overlap, so a rank's part may be missing")
     tensor = _Chunked(name, entry.info, entry.chunks, contents.path)
     # An expanded tensor is saved as it is, so a chunk can be larger than its bytes.
-    repeats = max(0, entry.info.nbytes - 4 * sum(span.size for _, span in entry.chunks))
+    held = sum(one.size if isinstance(one, Span) else one.info.nbytes for _, one in entry.chunks)
+    repeats = max(0, entry.info.nbytes - 4 * held)
     return Stored(entry.info, tensor.read, tensor, repeats, tensor.blocks)
 
 
@@ -198,7 +253,7 @@ class _Chunked:
     """A tensor whose chunks tile it."""
 
     def __init__(
-        self, name: str, info: TensorInfo, chunks: list[tuple[_Box, Span]], path: Path
+        self, name: str, info: TensorInfo, chunks: list[tuple[_Box, _Chunk]], path: Path
     ) -> None:
         self._name, self._info, self._chunks, self._path = name, info, chunks, path
 
@@ -245,9 +300,9 @@ class _Chunked:
                 values[_within(both, box)] = opened(chunk, span).read()[_within(both, chunk)]
         return values
 
-    def _open(self, box: _Box, span: Span) -> Stored:
+    def _open(self, box: _Box, chunk: _Chunk) -> Stored:
         contents = Contents(self._path)
-        contents.add(load_saved(span, contents), "chunk")
+        contents.add(load_saved(chunk, contents) if isinstance(chunk, Span) else chunk, "chunk")
         tensor = contents.tensors.get("chunk")
         if tensor is None or tensor.info != (_shape(box), self._info.dtype):
             raise ValueError(f"a chunk of {self._name!r} is not the tensor that it is said to be")

@@ -7,6 +7,7 @@ import numpy as np
 
 from layerscope._errors import UnsupportedError
 from layerscope._files.float4 import float4_info, unpack_float4
+from layerscope._files.pytorch.decoding import torchao_layout
 from layerscope._files.source import Array, TensorInfo, dtype_named
 
 
@@ -15,6 +16,16 @@ def torch_parts(tensor: Any) -> Any:
     if _is_wrapper(tensor):
         return _wrapped_parts(tensor)
     return Decoded(tensor) if _is_float4(tensor) else tensor
+
+
+def as_saved(tensor: Any) -> Any:
+    """Return a wrapper as a file gives it: as its inner tensors, unless files decode its layout."""
+    kind, base = type(tensor), sys.modules["torch"].Tensor
+    if not _is_wrapper(tensor) or torchao_layout(
+        f"{kind.__module__}.{kind.__name__}", vars(tensor)
+    ):
+        return tensor
+    return {name: as_saved(part) for name, part in vars(tensor).items() if isinstance(part, base)}
 
 
 def _is_wrapper(tensor: Any) -> bool:

@@ -72,6 +72,9 @@ def open_object(value: Unbuilt) -> Parts:
     else:
         return Parts(others=[*given, (None, _optimizer_state(members) or members)])
     rest = {key: part for key, part in members.items() if own.get(key) is not part}
+    # The mode in which a module happened to be saved is no part of it.
+    if isinstance(rest.get("training"), bool):
+        del rest["training"]
     return Parts(list(own.items()), [*given, (None, rest)], is_module=True)
 
 

@@ -20,7 +20,9 @@ _BOOKKEEPING = re.compile(
     r"(\.data/)?version|byteorder|\.format_version|\.storage_alignment|\.data/serialization_id|"
     r"archive_format|archive_version"
 )
-_CODE = re.compile(r"code/.*\.py(\.debug_pkl)?|bytecode\.pkl|mobile_debug_handles\.pkl")
+_SOURCE = re.compile(r"code/.*\.py")
+_SCALE_AND_ZERO = re.compile(rb", (\d+\.\d*(?:e[-+]\d+)?|\d+e[-+]\d+), (-?\d+)[,)]")
+_CODE = re.compile(r"code/.*\.py\.debug_pkl|bytecode\.pkl|mobile_debug_handles\.pkl")
 _SAMPLE_INPUTS = re.compile(
     r"traced_inputs(\.pkl|/\d+)|data/sample_inputs/.*|serialized_example_inputs\.pt"
 )
@@ -61,6 +63,11 @@ def add_leftovers(archive: Archive, contents: Contents, *keys: str) -> None:
     """Account for the members of an archive that its reader has not taken."""
     for name, reason in archive.stray.items():
         contents.add(Unread(reason), *keys, name)
+    code = [archive.take(name) for name in archive.left() if _SOURCE.fullmatch(name)]
+    if scales := [number for span in code for number in _scales_in(span)]:
+        contents.add(Skipped("numbers in the program's code", scales), *keys, "code/scales")
+    if code:
+        contents.add(Skipped("the program's code"), *keys, "code/")
     for name in archive.left():
         if _CODE.fullmatch(name):
             contents.add(Skipped("the program's code"), *keys, "code/")
@@ -73,6 +80,13 @@ def add_leftovers(archive: Archive, contents: Contents, *keys: str) -> None:
         else:
             reason = "it is a member of the archive that no tensor refers to"
             contents.add(Unread(reason), *keys, name)
+
+
+def _scales_in(code: Span) -> list[float]:
+    """Return the scales and zero points that tracing or freezing has written into a program."""
+    with code.open() as file:
+        calls = (line for line in file if b"quantize" in line)
+        return [float(n) for line in calls for pair in _SCALE_AND_ZERO.findall(line) for n in pair]
 
 
 def _is_text(span: Span) -> bool:
