@@ -275,6 +275,7 @@ class Holder(keras.Layer):
                 array.shape, "zeros", array.dtype.name, trainable=False, name=name
             )
             weight.assign(array)
+            setattr(self, name, weight)  # TensorFlow's checkpoints save only attributes.
         self.built = True
 
     def call(self, x):

@@ -178,3 +178,13 @@ def test_keras(mode):
 @pytest.mark.slow
 def test_torchao_and_bitsandbytes():
     run_tests_with("stacks", Path(__file__).with_name("quantisers.py"), HF_HUB_OFFLINE="1")
+
+
+def test_a_quantised_layer_is_not_blamed_for_its_mode():
+    model, x = mlp()
+    target = dynamic(model)
+    target[2].train()
+    model[2].bias.data += 1
+    result = compare_models(target, model, x)
+    assert result.first_divergence.layer == "2"
+    assert "training mode" not in result.first_divergence.reason

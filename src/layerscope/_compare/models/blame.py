@@ -84,7 +84,9 @@ class Blame:
         hints = list(self._weights.differences.get(layer.name, ()))
         if (path := self._alignment.pairs.layers.get(layer.name)) is not None:
             other = self._reference.layers[path]
-            if other.training != layer.training:
+            # PyTorch's quantisers leave their new layers in training mode, which those ignore.
+            quantised = {weight.layer for weight in self._alignment.target.trial.runner.quantised}
+            if other.training != layer.training and layer.name not in quantised:
                 hints.insert(0, "it is in training mode in only one of the models")
             elif other.type != layer.type and self._alignment.by_name:
                 hints.insert(0, f"the reference has {other.type} here")
