@@ -5,6 +5,9 @@ from torch import nn
 
 import layerscope
 
+# PyTorch 2.6 has no such argument, and saves alone where there is no process group.
+ALONE = {"no_dist": True} if torch.__version__ >= "2.7" else {}
+
 
 class Net(nn.Module):
     def __init__(self):

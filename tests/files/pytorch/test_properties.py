@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from tests.files.properties import NUMPY_DTYPES, Format, for_formats
+from tests.files.pytorch.support import ALONE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ALL = (*NUMPY_DTYPES, "bfloat16", "float8_e4m3fn")
@@ -60,7 +61,7 @@ def exported(arrays, folder):
 
 
 def distributed(arrays, folder):
-    dcp.save(Holder(arrays).state_dict(), checkpoint_id=folder, no_dist=True)
+    dcp.save(Holder(arrays).state_dict(), checkpoint_id=folder, **ALONE)
     return folder
 
 
