@@ -33,6 +33,7 @@ nav:
       - sweeps.md
       - reading.md
       - compare.md
+      - files.md
       - profile.md
       - testing.md
       - agents.md

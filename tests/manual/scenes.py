@@ -253,6 +253,7 @@ SCENES = {
     "compare": [(files, ""), (models, "")],
     "diagnosis": [(leak, "losses"), (incidents, ""), (open_run, "precision")],
     "distributed": [(distributed, "")],
+    "files": [(files, ""), (models, "")],
     "format": [(icechunk, "")],
     "jax": [(jax, "")],
     "keras": [(keras, "fit"), (tensorflow, "GradientTape")],

@@ -35,6 +35,6 @@ To add a file format:
    If a model's folder holds such a file under a usual name, add that to ``_MAIN_FILES`` in
    ``read_write.py``.
 3. Test it in ``tests/files``, with a row for ``properties.py`` there. Add it to the table of
-   formats in ``docs/compare.md``, and to the lists in the docstrings of ``_api/files.py`` and
+   formats in ``docs/files.md``, and to the lists in the docstrings of ``_api/files.py`` and
    ``_cli/convert.py``.
 """
