@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from tests.files.properties import NUMPY_DTYPES, Format, for_formats
+from tests.files.pytorch.support import ALONE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ALL = (*NUMPY_DTYPES, "bfloat16", "float8_e4m3fn")
@@ -42,6 +43,13 @@ def sparse(model):
     return {name: value.to_sparse() for name, value in model.state_dict().items()}
 
 
+def quantised(model):
+    return {
+        name: torch.quantize_per_tensor(value.float(), 0.02, 3, torch.qint8)
+        for name, value in model.state_dict().items()
+    }
+
+
 def scripted(arrays, folder):
     torch.jit.script(Holder(arrays)).save(folder / "a.pt")
     return folder / "a.pt"
@@ -53,7 +61,7 @@ def exported(arrays, folder):
 
 
 def distributed(arrays, folder):
-    dcp.save(Holder(arrays).state_dict(), checkpoint_id=folder, no_dist=True)
+    dcp.save(Holder(arrays).state_dict(), checkpoint_id=folder, **ALONE)
     return folder
 
 
@@ -65,6 +73,7 @@ def distributed(arrays, folder):
     ),
     Format("objects", partial(saved, in_objects, pickle_protocol=5), USUAL),
     Format("sparse", partial(saved, sparse), ("float32", "int64")),
+    Format("quantised", partial(saved, quantised), ("float16",), cuts=8),
     Format("torchscript", scripted, USUAL),
     Format("pt2", exported, USUAL),
     Format("dcp", distributed, USUAL, cuts=15),
