@@ -55,8 +55,9 @@ class TensorSeries:
 
     # In PyTorch: for a layer's input or output, the series of its gradient.
     gradient: "TensorSeries | None" = None
-    # The calls made in a reentrant checkpoint, whose gradients reach the recomputed tensors.
-    checkpointed_calls: list[int] = field(default_factory=list)
+    # By a pipeline's micro-batch, the calls made in a reentrant checkpoint, whose gradients reach
+    # the recomputed tensors.
+    checkpointed_calls: dict[int, list[int]] = field(default_factory=dict)
     # How many more times its row is remembered, in case the next tensor is the same one.
     reuse_tries: int = REUSE_TRIES
 

@@ -80,6 +80,37 @@ def test_lomo(tmp_path, way, kind, clipping):
     run, truth = record(way, tmp_path, build, step)
     assert_faithful(run, truth)
     assert run.steps()["lr"].tolist() == [rate] * 40
+    assert run.meta["grad"] == "before_clipping"
+
+
+@pytest.mark.parametrize("way", ["watch", "alone", "track"])
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_lomo_skips_its_overflows(tmp_path, monkeypatch, way, goes_on):
+    # Its scaler asks for the rank in order to log, also outside a job.
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+
+    def build():
+        model, scaling = small_model().half(), {"init_scale": 2**19}
+        return model, lomo_optim.Lomo(model, clip_grad_norm=0.5, loss_scale_args=scaling)
+
+    def step(model, optimizer, data):
+        optimizer.grad_norm(loss := loss_of(model, (data[0].half(), data[1])))
+        optimizer.clip_coef = 1.0 if optimizer.clip_coef is None else optimizer.clip_coef
+        if goes_on or not optimizer.loss_scaler.has_overflow_serial:
+            optimizer.fused_backward(loss, 0.2)
+        return loss.item()
+
+    run, truth = record(way, tmp_path, build, step, 12, on_non_finite="raise")
+    pairs = zip(truth.before, truth.after, strict=True)
+    stayed = [torch.equal(a["2.bias"], b["2.bias"]) for a, b in pairs]
+    assert 2 < sum(stayed) < 8
+    assert run.steps()["skipped"].tolist() == stayed
+    losses = scalar(run, "loss")
+    assert len(losses) >= stayed.count(False)
+    wanted = [truth.losses[step] for step in losses["step"]]
+    assert losses["value"].tolist() == pytest.approx(wanted, rel=2e-3)
+    assert (run.meta["grad"], run.meta["gaps"]) == ("before_clipping", [])
+    assert (run.incident, alarms(run)) == (None, [])
 
 
 @each_way

@@ -117,6 +117,18 @@ class Shared(optim.Optimizer):
         self.second.step()
 
 
+class WeightedSam(Sam):
+    """Like WSAM, it moves the weights again after the inner step, in a method of another name."""
+
+    def second_step(self):
+        for weight, nudge in self.nudges.items():
+            weight.data -= nudge
+        self.base_optimizer.step()
+        for weight, nudge in self.nudges.items():
+            weight.data -= 0.5 * nudge
+        self.zero_grad()
+
+
 def scheduled(inner):
     wrapper = Lookahead(inner)
     optim.lr_scheduler.ConstantLR(wrapper, 1.0)
@@ -130,10 +142,10 @@ def built(wrap):
 
 def two_halves(model, optimizer, data):
     losses = []
-    for half in (optimizer.first_step, optimizer.second_step):
+    for half in ("first_step", "second_step"):
         losses.append(loss_of(model, data))
         losses[-1].backward()
-        half()
+        getattr(optimizer, half)()
     return losses[0].item()
 
 
@@ -198,11 +210,35 @@ def test_a_loop_that_displaces_the_weights_by_itself(tmp_path, keeps_first):
     assert alarms(run) == []
 
 
-def test_a_wrapper_is_found_when_the_inner_optimizer_is_given(tmp_path):
-    model, wrapper = built(Lookahead)
-    with layerscope.watch(model, wrapper.optimizer, path=tmp_path, quiet=True) as rec:
-        truth = train(model, wrapper, plain_step, 10, log=rec.log)
-    assert_faithful(layerscope.open_run(tmp_path), truth)
+def only_in_closure(model, optimizer, data):
+    optimizer.step(lambda: loss_of(model, data).backward())
+    return 0.0
+
+
+def assert_updates_from(first, run, truth):
+    rows = run.stats("update", "0.bias")
+    pairs = list(zip(truth.before, truth.after, strict=True))[first:]
+    moves = [(b["0.bias"] - a["0.bias"]).norm().item() for a, b in pairs]
+    assert rows["step"].tolist() == list(range(first, len(truth.before)))
+    assert rows["norm"].tolist() == pytest.approx(moves, rel=1e-4)
+    assert ("the first update of SGD" in [x["what"] for x in run.meta["unobserved"]]) == bool(first)
+    assert run.meta["gaps"] == []
+
+
+@pytest.mark.parametrize("wrap", [Shrinking, lambda inner: Shrinking(Lookahead(inner))])
+def test_a_wrapper_is_found_when_the_inner_optimizer_is_given(tmp_path, wrap):
+    model, inner = built(lambda inner: inner)
+    with layerscope.watch(model, inner, path=tmp_path, quiet=True):
+        truth = train(model, wrap(inner), plain_step, 6)
+    assert_updates_from(1, layerscope.open_run(tmp_path), truth)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("step", [two_halves, only_in_closure])
+def test_the_first_update_is_whole_or_absent(tmp_path, way, step):
+    is_late = way == "track" and step is only_in_closure
+    assert_updates_from(int(is_late), *record(way, tmp_path, partial(built, WeightedSam), step, 4))
 
 
 def test_a_wrapper_is_left_as_it_was(tmp_path):
@@ -222,12 +258,7 @@ def test_a_wrapper_that_raises_costs_no_later_step(tmp_path):
         with pytest.raises(ZeroDivisionError):
             wrapper.step(lambda: 1 / 0)
         truth = train(model, wrapper, plain_step, 3, log=rec.log)
-    steps = layerscope.open_run(tmp_path).stats("update", "0.bias")
-    moves = [
-        (b["0.bias"] - a["0.bias"]).norm().item()
-        for a, b in zip(truth.before, truth.after, strict=True)
-    ]
-    assert steps["norm"].tolist() == pytest.approx(moves, rel=1e-4)
+    assert_updates_from(0, layerscope.open_run(tmp_path), truth)
 
 
 def test_lost_micro_batches_are_still_found_inside_a_wrapper(tmp_path):

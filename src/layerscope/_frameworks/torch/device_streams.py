@@ -93,9 +93,7 @@ class DeviceStream(NamedTuple):
 
     @contextmanager
     def timed(self, spans: list[EventPair], times: int = 1) -> Iterator[None]:
-        """Make this stream current for a block, and add the block's start and end events to
-        ``spans``, as many ``times`` as the block is to count.
-        """
+        """Make this stream current for a block, and add its events to ``spans`` so many times."""
         with self.entered():
             start = self.mark(enable_timing=True)
             yield

@@ -150,6 +150,11 @@ def gradient_hooks(parameter: Tensor) -> list[Any]:
     return [hook for table in tables if table for hook in table.values()]
 
 
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Return a module's tables of pre-hooks and of forward hooks."""
+    return [getattr(module, name, {}) for name in ("_forward_pre_hooks", "_forward_hooks")]
+
+
 def has_optimizer_in_backward(parameter: Tensor) -> bool:
     """Tell whether ``torch.distributed.optim`` has given a parameter an optimizer of its own."""
     return "_in_backward_optimizers" in vars(parameter)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from layerscope._frameworks.identify import loaded_class
-from layerscope._frameworks.patches import call_before, when_imported
+from layerscope._frameworks.patches import Undo, call_before, when_imported
 from layerscope._frameworks.private_names import Feature, find
 from layerscope._frameworks.torch.structure import unwrap
 
@@ -24,6 +24,7 @@ PIPELINES = Feature(
     "PyTorch",
     "a pipeline's micro-batches and loss",
     f"{_STAGES}:_PipelineStageBase.forward_one_chunk",
+    f"{_STAGES}:_PipelineStageBase.backward_one_chunk",
     f"{_STAGES}:PipelineStage._prepare_forward_infra",
     f"{_STAGES}:stage_backward_input",
     f"{_SCHEDULE}._compute_loss",
@@ -95,6 +96,15 @@ def listen_to_schedules(listener: Callable[[], object], undo: ExitStack) -> None
             undo.callback(call_before(kind, "__init__", lambda *_, **__: listener()))
 
     undo.callback(when_imported(_SCHEDULES, patch))
+
+
+def listen_to_backward_passes(listener: Callable[[int], object]) -> Undo:
+    """Give ``listener`` the micro-batch's number before each backward pass of a stage."""
+
+    def notify(stage: Any, bwd_chunk_id: int = 0, *_: Any, **__: Any) -> None:
+        listener(bwd_chunk_id)
+
+    return call_before(find(f"{_STAGES}:_PipelineStageBase"), "backward_one_chunk", notify)
 
 
 def loss_entry() -> tuple[Any, str]:

@@ -15,15 +15,18 @@ Steps
     adapter.py           Checks the arguments of ``watch``.
     watcher.py           `TorchWatcher`, which connects all of these to the session.
     loops.py             A policy for each kind of training loop. Add a new kind here.
-    optimizers.py        The hooks on an optimizer.
+    optimizers.py        The hooks on an optimizer. optimizer_settings.py describes it for the run.
+    stale_gradients.py   Notices a missing ``zero_grad``.
     wrappers.py          Tells wrappers, such as Lookahead, from the optimizers inside them.
     wrapper_hooks.py     Has an update last until its wrapper returns.
     second_passes.py     Notices SAM's second pass, by the copies of weight_marks.py.
+    gradient_hooks.py    The gradients of loops that have no optimizer.
     backward_updates.py  Updates that hooks make within the backward pass.
+    backward_loss.py     Takes the loss from ``backward``, where nobody logs it.
     passes.py            Tells training passes from validation.
     validation.py        Records the first batches of each validation pass, apart from the rest.
     timing.py            Splits a step's time into phases.
-    global_hooks.py      Process-wide hooks: GradScaler, backward, autograd.grad, any optimizer.
+    global_hooks.py      Process-wide hooks: GradScaler, autograd.grad, any optimizer.
     discovery.py         Finds the models and optimizers for ``track``, with heap_scan.py.
 
 Tensors
@@ -49,6 +52,7 @@ Special cases
     compiled/            ``torch.compile`` and TorchScript.
     device/              Statistics computed on an accelerator.
     distributed/         One rank of a distributed job.
+    cuda_graphs.py       The captures and replays of CUDA graphs.
     replicas.py          The replicas of ``nn.DataParallel``, which run in threads.
     incidents/           Catches, stores, replays and skips the steps that spike or make a NaN.
     trial_runs.py        Runs a model for a profile or comparison, unseen by any recording.

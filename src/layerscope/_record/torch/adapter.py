@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from layerscope._errors import LayerscopeError, UnsupportedError
 from layerscope._frameworks.layer_filter import LayerFilter
 from layerscope._frameworks.torch.arrays import prepare_formats
+from layerscope._frameworks.torch.lomo import fused_optimizer
 from layerscope._frameworks.torch.partitions.deepspeed import optimizer_of_engine
 from layerscope._frameworks.torch.partitions.lookup import with_views
 from layerscope._frameworks.torch.structure import Structure
@@ -48,12 +49,14 @@ class TorchAdapter:
             )
         if options.snapshot_every:
             prepare_formats(slot.tensor for slot in structure.parameters.values())
+        weights = (slot.tensor for slot in structure.parameters.values())
+        self._clips_in_hooks = fused_optimizer(weights) is not None
         self.roots: Sequence[object] = structure.roots
 
     def describe(self) -> dict[str, Any]:
         return {
             "framework": "torch",
-            "grad": "after_clipping",
+            "grad": "before_clipping" if self._clips_in_hooks else "after_clipping",
             "framework_version": str(torch.__version__),
             "models": {
                 name: type(root).__name__

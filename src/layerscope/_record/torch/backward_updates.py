@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from layerscope._frameworks.torch import internals
+from layerscope._frameworks.torch import internals, lomo
 from layerscope._record.plan import StepPlan
 from layerscope._record.steps import OPEN
 from layerscope._record.torch.global_hooks import listen, listen_to_steps
@@ -56,10 +56,8 @@ class BackwardUpdates:
         next_look: The step at which to call `look` again.
     """
 
-    def __init__(
-        self, watcher: "TorchWatcher", take: Callable[[ParameterProbe, int], None]
-    ) -> None:
-        self._watcher, self._session, self._take = watcher, watcher.session, take
+    def __init__(self, watcher: "TorchWatcher") -> None:
+        self._watcher, self._session = watcher, watcher.session
         self.is_active = self.is_pending = False
         self.on_trial: set[ParameterProbe] = set()
         self.taken: set[ParameterProbe] = set()
@@ -73,7 +71,10 @@ class BackwardUpdates:
         self._latest: dict[int, _Arrival] = {}
         self._passes = self._call = self._losses_before = 0
         self._used = self._kept = 0
-        self._has_updated = False
+        self._has_updated = self._has_overflowed = False
+        # The optimizer that runs the backward passes, and its loss scaler in the latest of them.
+        self._fused: Optimizer | None = None
+        self._scaler: Any = None
         self._marks: WeightMarks | None = None
         self._rate: Any = None
         self._missed_step: int | None = None
@@ -105,6 +106,7 @@ class BackwardUpdates:
             hook = partial(self._on_arrival, weakref.ref(probe))
             self._hooks[probe] = probe.parameter.register_post_accumulate_grad_hook(hook)
             _move_to_front(self._hooks[probe])
+        self._fused = lomo.fused_optimizer(probe.parameter for probe in self._hooks)
         self._tried.update(found)
         self.on_trial.update(found)
         self._passes = 0
@@ -150,7 +152,7 @@ class BackwardUpdates:
         if self.is_pending and steps.state is OPEN and not any(x.was_called for x in optimizers):
             self.is_pending = False
             for optimizer in optimizers:
-                optimizer.finish_uncalled()
+                optimizer.finish_uncalled(self._has_overflowed)
             if steps.state is OPEN:
                 steps.complete()
 
@@ -162,7 +164,8 @@ class BackwardUpdates:
                     if probe in self._hooks:
                         probe.take_update(plan, 0)
         self.taken.clear()
-        self._call, self.is_pending, self._has_updated = 0, False, False
+        self._call = 0
+        self.is_pending = self._has_updated = self._has_overflowed = False
 
     def _listen(self) -> None:
         listening, guard = self._listening, self._guard
@@ -178,6 +181,7 @@ class BackwardUpdates:
         self._watcher.registry.count_as_trained(self._hooks)
         if not self._hooks:
             self._listening.close()
+            self._fused = self._scaler = None
 
     def _before_loss(self, *_: Any) -> None:
         """Note the factor by which an optimizer that runs the backward pass has scaled the loss."""
@@ -185,11 +189,11 @@ class BackwardUpdates:
             return
         watcher = self._watcher
         self._losses_before = len(watcher.loss.unused) if watcher.loss else 0
-        for optimizer in (probe.optimizer for probe in watcher.optimizers if not probe.was_called):
-            # AdaLomo has a fixed `loss_scale`, and LOMO a `loss_scaler` in float16.
-            scale = getattr(vars(optimizer).get("loss_scaler") or optimizer, "loss_scale", None)
-            if isinstance(scale, int | float) and scale > 0:
-                watcher.unscale_by(scale)
+        uncalled = (probe.optimizer for probe in watcher.optimizers if not probe.was_called)
+        for optimizer in uncalled if self._fused is None else [self._fused]:
+            if scale := lomo.loss_scale_of(optimizer):
+                self._scaler = lomo.scaler_of(optimizer)
+                watcher.unscale_by(scale, skips_overflows=self._scaler is not None)
 
     def _on_backward(self, _: Any, retains: bool, accumulates: bool, failed: bool | None) -> None:
         if not accumulates:
@@ -220,10 +224,17 @@ class BackwardUpdates:
         watcher.note_backward_update(
             [x for x in watcher.optimizers if x.optimizer in self.optimizers]
         )
+        if self._scaler is not None:
+            self._drop_infinite_losses()
+            if lomo.has_overflowed(self._scaler, (probe.parameter for probe in self._hooks)):
+                if self._has_overflowed:
+                    self._drop_losses()  # The pass for the norm has overflowed, with the same loss.
+                self.is_pending = self._has_overflowed = True
+                session.steps.skip_update()
+                return
         if self._marks and self._rate is None and not self._marks.have_moved():
             # It only measured the gradient's norm, for the pass that follows to clip by.
-            if watcher.loss:
-                del watcher.loss.unused[self._losses_before :]
+            self._drop_losses()
             return
         self.is_pending = self._has_updated = True
         if self._call == 0 and all(map(self.is_idle, watcher.optimizers)):
@@ -231,6 +242,19 @@ class BackwardUpdates:
             rates = [self._rate, *(vars(x.optimizer).get("lr") for x in watcher.optimizers)]
             if (rate := next((rate for rate in rates if rate is not None), None)) is not None:
                 session.scalar("lr", rate)
+
+    def _drop_losses(self) -> None:
+        """Take back the losses of the latest backward pass."""
+        if loss := self._watcher.loss:
+            del loss.unused[self._losses_before :]
+
+    def _drop_infinite_losses(self) -> None:
+        """Take them back if they are infinite, as a finite loss times its scale can be."""
+        loss = self._watcher.loss
+        if loss and any(value.isinf() for value, *_ in loss.unused[self._losses_before :]):
+            self._drop_losses()
+            reason = "it overflowed when the optimizer multiplied it by the loss scale"
+            self._session.journal.unobserved(self._session.step, "the loss of some steps", reason)
 
     def _note_arrival(self, reference: Callable[[], Any], parameter: Tensor) -> None:
         """Record a gradient now if it is sure to be used up, and else keep it until that shows."""
@@ -284,7 +308,7 @@ class BackwardUpdates:
     def _record(self, probe: ParameterProbe) -> None:
         if probe not in self.taken:
             self.taken.add(probe)
-            self._take(probe, self._call)
+            self._watcher.gradient_hooks.take_used(probe, self._call)
 
 
 def _is_used_up(arrival: _Arrival) -> bool:

@@ -1,6 +1,6 @@
 """A `TorchFunctionMode` that reports each call of PyTorch, and that changes no result.
 
-Two things behave differently under any such mode, and it steps aside for both: the attention
+Two things behave differently under any such mode, so it turns itself off for both: the attention
 layers leave their fused kernels, and compiled code is compiled again.
 """
 
@@ -69,7 +69,7 @@ class ReportingMode(TorchFunctionMode):
 
     Attributes:
         is_on: Whether it is reporting.
-        keeps_fusion: Whether it steps aside for the attention layers' fused kernels.
+        keeps_fusion: Whether it is off in the attention layers that may take a fused kernel.
         met_compiled: Whether it has turned itself off for good, because compiled code was called.
     """
 
@@ -99,9 +99,7 @@ class ReportingMode(TorchFunctionMode):
             self.met_compiled = True
             return False
         for layer in _FUSING if self.keeps_fusion else ():
-            self._patches.callback(
-                substitute(layer, "forward", self._stepping_aside(layer.forward))
-            )
+            self._patches.callback(substitute(layer, "forward", self._without_mode(layer.forward)))
         if frames := sys.modules.get(_FRAMES):
             leaving = self._leaving_compiled(getattr(frames, _ENTER))
             self._patches.callback(substitute(frames, _ENTER, leaving))
@@ -131,7 +129,7 @@ class ReportingMode(TorchFunctionMode):
         for mode in reversed(above):
             _push(mode)
 
-    def _stepping_aside(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _without_mode(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap an attention layer's ``forward``, to run it without the mode in eval mode."""
 
         @wraps(forward)

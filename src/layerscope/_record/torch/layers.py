@@ -143,6 +143,8 @@ class CallState:
         self.recomputation_listener: CallListener | None = None
         # Whether the call is a checkpoint's recomputation, in the backward pass.
         self.recomputing = False
+        # In a pipeline, the micro-batch whose forward or backward pass is running.
+        self.micro_batch = 0
         # Set in the steps in which the operations between layers are looked for.
         self.survey: Dataflow | None = None
         # The unit axis of the latest layer of a known type. Activation functions inherit it.
@@ -448,8 +450,9 @@ class LayerProbe:
         """
         shared = self._state
         if shared.recomputing:
-            if target.gradient and target.checkpointed_calls and tensor.requires_grad:
-                shared.gradients.catch(plan, target.gradient, target.checkpointed_calls, tensor)
+            calls = target.checkpointed_calls.get(shared.micro_batch)
+            if target.gradient and calls and tensor.requires_grad:
+                shared.gradients.catch(plan, target.gradient, calls, tensor)
             return True
         if gradient and target.gradient:
             if tensor.requires_grad and torch.is_grad_enabled():
@@ -460,7 +463,7 @@ class LayerProbe:
             elif internals.in_custom_function():
                 if call == self.call_offset:
                     target.checkpointed_calls.clear()
-                target.checkpointed_calls.append(call)
+                target.checkpointed_calls.setdefault(shared.micro_batch, []).append(call)
         return not value or shared.observer.observe(plan, target, call, tensor)
 
     def _take_inputs(

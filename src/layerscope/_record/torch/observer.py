@@ -20,8 +20,10 @@ from layerscope._frameworks.torch.arrays import as_dense, host_array, to_array
 from layerscope._frameworks.torch.device_streams import DeviceStream
 from layerscope._frameworks.torch.partitions.fragments import span_of
 from layerscope._frameworks.torch.quantised import quantised, real_form, real_values
+from layerscope._frameworks.torch.raw_writes import RawWriteSearch
 from layerscope._frameworks.torch.rng_autocast import random_state_kept
 from layerscope._frameworks.torch.sharding import local_values
+from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.metrics import as_number
 from layerscope._record.plan import StepPlan
 from layerscope._record.series import REUSE_TRIES, TensorSeries
@@ -49,6 +51,7 @@ class Observer(TensorSink):
         self._buffer = session.row_buffer
         self._threads = threads_of(internals.NATIVE_LIBRARY)
         self._latest: _LatestRow | None = None
+        self._raw_writes = RawWriteSearch()
         self.device = DeviceSummariser(session)
         # Picks the tensors for the fast path. It is replaced where none may take that path.
         self.locate_plain = _locate_none if self.device.forced else memory.locate_plain
@@ -71,6 +74,12 @@ class Observer(TensorSink):
     def follow_thread_count(self) -> None:
         """Have the kernel use PyTorch's threads, as many as PyTorch is set to use now."""
         self._buffer.use_threads(self._threads, torch.get_num_threads())
+
+    def check_for_raw_writes(self, structure: Structure) -> None:
+        """Read every tensor anew from now on, if the models may change one without a trace."""
+        modules = (layer.module for layer in structure.layers.values())
+        if self.device.trusts_versions and self._raw_writes.finds_any(modules):
+            self.device.trusts_versions = False
 
     def to_array(self, tensor: Tensor) -> NDArray[Any] | DeviceCopy:
         """Return a tensor's values for a snapshot: an array, or a copy to come from its device."""
@@ -135,7 +144,7 @@ class Observer(TensorSink):
             )
 
         # A child's output is often its parent's too, and then has the same gradient. Only the very
-        # next row is a repeat: over longer spans, memory also changes behind PyTorch's back.
+        # next row is a repeat: over longer spans, memory may change unknown to PyTorch.
         key = address, code, count, scale, units, stride, series.kind, series.is_validation
         row, self._latest = buffer.length, None
         if (
@@ -202,6 +211,8 @@ class Observer(TensorSink):
 
     def _repeat(self, step: int, series: Series, call: int, latest: _LatestRow) -> bool:
         """Copy the latest row if its tensor is alive and unchanged, and tell whether it was."""
+        if not self.device.trusts_versions:
+            return False
         _, row, target, reference, version, _ = latest
         if (earlier := reference()) is None or internals.version(earlier) != version:
             return False

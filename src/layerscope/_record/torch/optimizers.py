@@ -1,87 +1,22 @@
 """Hooks on a PyTorch optimizer, which observe the gradients it receives and its updates."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.distributed_internals import sharded_inner
-from layerscope._frameworks.torch.sharding import local_values
 from layerscope._record.metrics import as_number
-from layerscope._record.session import Session
 from layerscope._record.steps import COMPLETE
 from layerscope._record.torch.batched_stats import ParameterBatcher
 from layerscope._record.torch.hidden_hooks import HiddenHooks
 from layerscope._record.torch.observer import Observer
 from layerscope._record.torch.parameters import ParameterProbe
+from layerscope._record.torch.stale_gradients import StaleGradientCheck
 from layerscope._record.torch.timing import PhaseTimer
-from layerscope._record.torch.wrappers import parameters_of as parameters_of
-
-
-class StaleGradientCheck:
-    """Detects a missing ``zero_grad``, and writes the scalar ``stale_gradient``.
-
-    It hooks two small parameters, one near each end of the model, and looks whether ``.grad`` still
-    holds an old gradient when a new one arrives.
-    """
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._on_arrival = session.boundary.guard_weakly("gradients", self._note_arrival)
-        self._handles: list[RemovableHandle] = []
-        self._candidates: list[ParameterProbe] = []
-        # For each probed parameter that got a gradient since the optimizer's last step, by id:
-        # whether `.grad` was non-zero each time that a new gradient arrived.
-        self._found_old: dict[int, bool | Tensor] = {}
-
-    def write_result(self, parameters: list[ParameterProbe]) -> None:
-        """Write whether old gradients were kept, if known. Call it as the optimizer steps."""
-        found, self._found_old = self._found_old, {}
-        if parameters is not self._candidates:
-            self._choose(parameters)
-        if found:
-            write = partial(
-                self._session.journal.scalar, self._session.steps.number, "stale_gradient"
-            )
-            self._session.device_rows.when_known(
-                lambda *old: write(float(any(old))), *found.values()
-            )
-
-    def detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def _choose(self, parameters: list[ParameterProbe]) -> None:
-        """Move the hooks to the smallest of the first and of the last eight trained parameters."""
-        self.detach()
-        self._candidates = parameters
-        trained = [p.parameter for p in parameters if p.parameter.requires_grad]
-        trained = [p for p in trained if p.grad is not None and local_values(p).numel()]
-        for end in (trained[:8], trained[:-9:-1]) if trained else ():
-            # Not a scalar where there is a choice, since one number is too easily zero.
-            chosen = min(end, key=lambda parameter: (parameter.numel() < 2, parameter.numel()))
-            # The garbage collector cannot see a parameter's hooks, so they must hold it weakly.
-            hook = partial(self._on_arrival, weakref.ref(chosen))
-            self._handles.append(chosen.register_hook(hook))
-
-    def _note_arrival(self, reference: Callable[[], Any], _: Tensor) -> None:
-        """Note whether ``.grad`` is non-zero, just before a new gradient is added to it."""
-        parameter = reference()
-        earlier, held = self._found_old.get(id(parameter), True), parameter.grad
-        if earlier is False or held is None:
-            self._found_old[id(parameter)] = False
-            return
-        held = local_values(held)
-        found = (internals.sparse_parts(held)[1] if held.is_sparse else held).any()
-        is_late = self._session.device_rows.holds(found)
-        self._found_old[id(parameter)] = found & earlier if is_late else bool(found)
-
+from layerscope._record.torch.wrappers import parameters_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -105,6 +40,7 @@ class OptimizerProbe:
         updates: How many updates it has made that were not withheld.
         was_called: Whether its ``step`` has ever been called, which LOMO's is not.
         is_wrapped: Whether a wrapper around it is followed.
+        outlasts_hooks: Whether its update goes on in a wrapper whose return will not be seen.
         is_displaced: Whether the weights have been moved for a second pass, as SAM does.
         taken_early: The parameters whose gradients a hook has used up, and which are recorded.
         on_return: What is told when its ``step`` returns to a wrapper, before the update ends.
@@ -128,7 +64,7 @@ class OptimizerProbe:
         self.frozen: list[ParameterProbe] = []
         self.call = self.evaluations = self.updates = 0
         self.skipped = self.had_state = False
-        self.was_called = self.is_wrapped = self.is_displaced = False
+        self.was_called = self.is_wrapped = self.outlasts_hooks = self.is_displaced = False
         self.taken_early: set[ParameterProbe] = set()
         self.on_return: Callable[[], None] | None = None
         self.gradients_finite = self.updates_finite = True
@@ -267,10 +203,11 @@ class OptimizerProbe:
             self._session.steps.skip_update(overflow)
         self._finish()
 
-    def finish_uncalled(self) -> None:
+    def finish_uncalled(self, is_withheld: bool) -> None:
         """Observe an update that the optimizer's hooks have made in the backward pass."""
         # As with a closure, the time since the latest pass is not the optimizer's.
         self._begin(has_closure=True)
+        self.skipped = is_withheld
         self._finish()
 
     def skip(self) -> None:
@@ -378,9 +315,14 @@ class OptimizerProbe:
             self._timer.end_update()
             self._take_gradients()
             plan = self._session.plan
-            if "update" in plan.wanted:
+            if "update" in plan.wanted and self.outlasts_hooks:
+                what = f"the first update of {type(self.optimizer).__name__}"
+                reason = "the wrapper around it was found too late to see that update end"
+                self._session.journal.unobserved(plan.step, what, reason)
+            elif "update" in plan.wanted:
                 self.updates_finite &= self._batches.take_updates(self.parameters, plan, self.call)
         finally:
+            self.outlasts_hooks = False
             self.updates += not self.skipped
             if not (self.skipped or (self.gradients_finite and self.updates_finite)):
                 self._session.note_nan()

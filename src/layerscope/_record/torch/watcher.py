@@ -4,10 +4,8 @@ There is one watcher for every kind of loop. What differs between them is in `lo
 """
 
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,13 +14,9 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from layerscope._frameworks.torch import internals
-from layerscope._frameworks.torch.distributed_internals import after_averaging
-from layerscope._frameworks.torch.partitions.lookup import with_views
 from layerscope._frameworks.torch.partitions.optimizer import PartitionedOptimizer
-from layerscope._frameworks.torch.pipelining import listen_to_schedules, stages_in
 from layerscope._frameworks.torch.sharding import local_values, true_parameters
 from layerscope._record.adapters import check_features
 from layerscope._record.hparams.gatherer import OptimizerSettings
@@ -32,6 +26,7 @@ from layerscope._record.session import Session
 from layerscope._record.snapshots import DeviceCopy
 from layerscope._record.steps import OPEN
 from layerscope._record.torch import global_hooks
+from layerscope._record.torch.backward_loss import BackwardLoss
 from layerscope._record.torch.backward_updates import BackwardUpdates
 from layerscope._record.torch.compiled.internals import has_effects
 from layerscope._record.torch.compiled.support import CompilerSupport
@@ -39,9 +34,14 @@ from layerscope._record.torch.cuda_graphs import GraphRecords
 from layerscope._record.torch.dataflow import Dataflow
 from layerscope._record.torch.distributed.job import job_store
 from layerscope._record.torch.distributed.observer import RankObserver
-from layerscope._record.torch.distributed.partitions import PartitionListeners, probe_partitions
-from layerscope._record.torch.distributed.pipeline import PipelineRecords, name_stages
+from layerscope._record.torch.distributed.partitions import (
+    PartitionListeners,
+    follow_partitions,
+    probe_partitions,
+)
+from layerscope._record.torch.distributed.pipeline import PipelineFinder, PipelineRecords
 from layerscope._record.torch.distributed.rank import RankTracker, in_job, note_late_group
+from layerscope._record.torch.gradient_hooks import GradientHooks
 from layerscope._record.torch.incidents.backward import listen_to_backward
 from layerscope._record.torch.incidents.nan_guard import NanGuard
 from layerscope._record.torch.incidents.spike_guard import SpikeGuard
@@ -51,7 +51,6 @@ from layerscope._record.torch.loops import LoopPolicy
 from layerscope._record.torch.observer import Observer
 from layerscope._record.torch.optimizer_settings import OptimizerDescriber
 from layerscope._record.torch.optimizers import OptimizerProbe
-from layerscope._record.torch.parameters import ParameterProbe
 from layerscope._record.torch.passes import ForwardPass, PassTracker
 from layerscope._record.torch.registry import HookRegistry
 from layerscope._record.torch.replicas import Replicas
@@ -85,15 +84,25 @@ class TorchWatcher(Watcher):
         models: The watched models, by name.
         optimizers: The probes on the watched optimizers, in order.
         registry: The probes on the layers and parameters.
+        call_state: The state of the call in progress, which the layers' probes share.
         passes: The current step's forward passes.
         clipping: What knows the gradient's norm before clipping.
         timer: The timer of the step's phases.
         loss: What takes the loss from ``backward``, if the policy asks for that.
         wrappers: What follows the wrappers around the optimizers.
         backward: What observes the updates that are made within the backward pass.
+        gradient_hooks: What observes the gradients that no optimizer's ``step`` will show.
+        light: What measures the light steps.
+        nan_guard: What looks for the first harmful NaN.
+        wiring: The records of the loss, the data and the loop.
+        rank: What follows this rank's share of a job, if there is a job.
+        pipeline: What follows the pipeline that runs the models, if one does.
     """
 
     timer: PhaseTimer
+    nan_guard: NanGuard
+    rank: RankTracker | None = None
+    pipeline: PipelineRecords | None = None
     light_kinds = frozenset({"grad", "activation", "activation_grad"})
     job_store = staticmethod(job_store)
 
@@ -110,13 +119,13 @@ class TorchWatcher(Watcher):
         self._observer = (RankObserver if in_job(session) else Observer)(session)
         self.timer = PhaseTimer(session)
         self.passes = PassTracker(session, self._resume_in_eval_mode)
-        self._call_state = CallState(
+        self.call_state = CallState(
             self._observer,
             self.passes,
             self._enter,
             self._leave,
             self._on_non_finite_output,
-            lambda: self._nan_guard.on_call_failed(),
+            lambda: self.nan_guard.on_call_failed(),
             self._is_inference,
         )
         self._hook_level: HookLevel | None = None
@@ -130,37 +139,31 @@ class TorchWatcher(Watcher):
         # looks for adversarial inputs first. The later mode is then the one that is recorded.
         self._changes_mode = False
         self._loss_scale: float | Tensor | None = None
-        # These two serve loops with no optimizer.
-        self._has_seen_gradients = False
-        self._gradient_hooks: dict[ParameterProbe, RemovableHandle] = {}
+        self.gradient_hooks = GradientHooks(self)
         self.optimizers: list[OptimizerProbe] = []
         self._describer = OptimizerDescriber()
-        self.loss: global_hooks.BackwardLoss | None = None
+        self.loss: BackwardLoss | None = None
 
         # Process-wide hooks, and hooks that the garbage collector cannot see, must not keep the
         # model alive.
         guard = session.boundary.guard_weakly
-        self._on_accumulated = guard("gradients", self._note_accumulated)
-        self._on_final = session.boundary.guard("gradients", self._take_accumulated)
         # Each hook is removed again even if removing another fails, or if the set-up does.
         with ExitStack() as undo:
             undo.callback(self._unhook_optimizers)
-            self.backward = BackwardUpdates(self, self._take_used_gradient)
+            self.backward = BackwardUpdates(self)
             self.optimizers.extend(map(self._new_probe, optimizers))
             self._choose_what_counts()
-            self.registry = HookRegistry(self.models, self.optimizers, self._call_state)
+            self.registry = HookRegistry(self.models, self.optimizers, self.call_state)
             undo.callback(self._unhook_models)
             self._validation = ValidationRecorder(
-                self._call_state, self.registry, lambda: self._hook_level
+                self.call_state, self.registry, lambda: self._hook_level
             )
-            self._light = LightRecorder(self._call_state, self.registry)
+            self.light = LightRecorder(self.call_state, self.registry)
             self._set_hooks(HookLevel.ALL)
             if not optimizers:
-                self._hook_gradients()
-            self._nan_guard: NanGuard = NanGuard(
-                self.registry, self.optimizers, self._call_state, undo
-            )
-            undo.callback(self._nan_guard.detach)
+                self.gradient_hooks.hook()
+            self.nan_guard = NanGuard(self.registry, self.optimizers, self.call_state, undo)
+            undo.callback(self.nan_guard.detach)
             if session.options.incident_bytes != 0 or session.options.skipping:
                 undo.callback(listen_to_backward(guard("the check for spikes", self._on_backward)))
             undo.callback(
@@ -170,37 +173,32 @@ class TorchWatcher(Watcher):
                     guard("a skipped step", self._after_scaler_step),
                 )
             )
-            self._graphs = GraphRecords(self, self._call_state, undo)
-            self._compilers = CompilerSupport(self._call_state)
+            self._graphs = GraphRecords(self, self.call_state, undo)
+            self._compilers = CompilerSupport(self.call_state)
             undo.callback(self._compilers.detach)
             self.timer.attach(undo)
-            observer, self._rank = self._observer, None
-            if isinstance(observer, RankObserver):
-                self._rank = RankTracker(observer, self.registry)
-                undo.callback(self._rank.detach)
+            if isinstance(self._observer, RankObserver):
+                self.rank = RankTracker(self._observer, self.registry)
+                undo.callback(self.rank.detach)
             if policy.reads_loss:
-                self.loss = global_hooks.BackwardLoss(self._call_state, self.optimizers)
+                self.loss = BackwardLoss(self.call_state, self.optimizers)
                 undo.callback(self.loss.detach)
-            self._wiring = WiringRecords(self._call_state, self.registry, self.optimizers, undo)
+            self.wiring = WiringRecords(self.call_state, self.registry, self.optimizers, undo)
             self.clipping = ClippingRecord(session, self.registry, undo)
-            self._signals = SignalRecords(self._call_state, self.registry, undo)
-            self._taps = TapRecorder(self._call_state, self.registry, undo)
-            self._replicas = Replicas(self._call_state, self.registry, undo)
+            self._signals = SignalRecords(self.call_state, self.registry, undo)
+            # Their hooks hold these parts only weakly, so the watcher keeps each one.
+            self._taps = TapRecorder(self.call_state, self.registry, undo)
+            self._replicas = Replicas(self.call_state, self.registry, undo)
             self._spike_guard = SpikeGuard(
-                self.registry, self.optimizers, self._call_state, self.clipping, self._nan_guard
+                self.registry, self.optimizers, self.call_state, self.clipping, self.nan_guard
             )
-            self._pipeline: PipelineRecords | None = None
-            if self._rank:
-                self._follow_pipeline(undo)
-                # The patch may come after the set-up, once the user imports the package.
-                listen_to_schedules(
-                    guard("stages", self._on_schedule), undo.enter_context(ExitStack())
-                )
+            if self.rank:
+                self._pipeline_finder = PipelineFinder(self, undo)
             self.wrappers = WrapperHooks(
-                session, self.optimizers, self._wiring.on_partial_step, undo
+                session, self.optimizers, self.wiring.on_partial_step, undo
             )
             self._second_passes = SecondPasses(
-                session, self.optimizers, self._wiring.on_partial_step, undo
+                session, self.optimizers, self.wiring.on_partial_step, undo
             )
             undo.callback(self.backward.detach)
             self.backward.look()
@@ -220,8 +218,8 @@ class TorchWatcher(Watcher):
     def start_step(self, plan: StepPlan) -> None:
         """Follow changes to the models, set the hooks for the plan, and observe the weights."""
         registry = self.registry
-        self._call_state.gradients.unscale, self._loss_scale = 1.0, None
-        self._follow_partitions()
+        self.call_state.gradients.unscale, self._loss_scale = 1.0, None
+        follow_partitions(self)
         if plan.wanted or plan.recorded:
             self._observer.follow_thread_count()
             self._compilers.follow_wants()
@@ -231,33 +229,36 @@ class TorchWatcher(Watcher):
             self._trained_in_train_mode = registry.any_trained_model_in_train_mode()
             if first := next(iter(registry.parameters.values()), None):
                 self.timer.follow(first.parameter.device)
-            if self._rank:
-                self._rank.start_step()
+            if self.rank:
+                self.rank.start_step()
             elif self._dataflow_due:
                 note_late_group(self.session)
-        if plan.step >= self.backward.next_look:
-            self.backward.look()
         needed = not LAYER_KINDS.isdisjoint(plan.wanted)
+        looks_for_hooks = plan.step >= self.backward.next_look
+        if looks_for_hooks:
+            self.backward.look()
+        if looks_for_hooks or (needed and self._dataflow_due):
+            self._observer.check_for_raw_writes(registry.structure)
         if plan.light:
-            self._light.start_step(plan)
+            self.light.start_step(plan)
         idle = not (plan.recorded or plan.light) and self.session.stride <= _KEEP_HOOKS_STRIDE
         if not (idle and self._entries_known):
             self._set_hooks(self._hooks_for(plan))
         if needed and self._dataflow_due:
-            self._call_state.survey, self._dataflow_due = Dataflow(), False
+            self.call_state.survey, self._dataflow_due = Dataflow(), False
         if not self.optimizers:
-            self._hook_gradients()
-            self._nan_guard.start_step()
+            self.gradient_hooks.hook()
+            self.nan_guard.start_step()
         if plan.wanted:
             registry.take_state(plan)
 
     def complete_step(self) -> None:
         self.passes.complete_step()
-        if self._call_state.replicas:
+        if self.call_state.replicas:
             self._replicas.complete_step()
-        self._wiring.complete_step()
-        if self._light.has_results:
-            self._light.report(self._nan_guard.is_scaled, list(self.clipping.norms.values()))
+        self.wiring.complete_step()
+        if self.light.has_results:
+            self.light.report(self.nan_guard.is_scaled, list(self.clipping.norms.values()))
         self.clipping.complete_step()
         self._signals.complete_step()
         self._spike_guard.complete_step()
@@ -270,11 +271,11 @@ class TorchWatcher(Watcher):
                 self.loss.use()
             self.loss.log()
         self.passes.withdraw_validation()
-        if self._light.has_results:
-            self._light.report(self._nan_guard.is_scaled, [])
-        self._nan_guard.end_step()
+        if self.light.has_results:
+            self.light.report(self.nan_guard.is_scaled, [])
+        self.nan_guard.end_step()
         self.end_survey()
-        self._call_state.gradients.release()
+        self.call_state.gradients.release()
         self._entries_known, self._first_entry = self._first_entry is not None, None
         if "update" in plan.wanted:
             for probe in self.registry.loose:
@@ -286,7 +287,7 @@ class TorchWatcher(Watcher):
                 probe.forget()
 
     def take_state(self, plan: StepPlan) -> None:
-        self._follow_partitions()
+        follow_partitions(self)
         if self.registry.refresh(plan.step):
             self._hook_level, self._dataflow_due = None, True
         self.registry.take_state(plan)
@@ -306,7 +307,7 @@ class TorchWatcher(Watcher):
         return self.policy.also_records(step)
 
     def kinds_to_measure(self, step: int, kinds: frozenset[str]) -> frozenset[str]:
-        narrow = self._rank.narrow if self._rank else None
+        narrow = self.rank.narrow if self.rank else None
         return narrow(step, kinds) if narrow else kinds
 
     def path_of(self, layer: object) -> str | None:
@@ -314,7 +315,7 @@ class TorchWatcher(Watcher):
         return found.path if found else None
 
     def local_part(self, tensor: Any) -> Any:
-        return local_values(tensor) if self._rank else tensor
+        return local_values(tensor) if self.rank else tensor
 
     def optimizer_settings(self) -> list[OptimizerSettings]:
         return self._describer.describe(probe.optimizer for probe in self.optimizers)
@@ -327,7 +328,7 @@ class TorchWatcher(Watcher):
             self.passes.withdraw_validation()
         self.registry.list_unused()
 
-    # What a loop policy, or `track`'s search for models, may ask and change.
+    # What the watcher's parts, and `track`'s search for models, may ask and change.
 
     def holds(self, part: object) -> bool:
         """Tell whether a layer or a parameter belongs to a watched model."""
@@ -350,7 +351,7 @@ class TorchWatcher(Watcher):
 
     def end_survey(self) -> None:
         """Write which layer feeds which, if that is being traced, and release the traced graph."""
-        dataflow, self._call_state.survey = self._call_state.survey, None
+        dataflow, self.call_state.survey = self.call_state.survey, None
         if dataflow is not None and dataflow.outputs:
             self.session.journal.event(self.steps.number, "dataflow", outputs=dataflow.outputs)
 
@@ -380,9 +381,17 @@ class TorchWatcher(Watcher):
         self._forget_optimizer(probe)
         self._rescan()
 
+    def replace_optimizer(self, probe: OptimizerProbe, optimizer: Optimizer) -> None:
+        """Watch another optimizer in the place of one."""
+        place = self.optimizers.index(probe)
+        self._forget_optimizer(probe)
+        self.optimizers.insert(place, self._new_probe(optimizer))
+        self._choose_what_counts()
+        self._rescan()
+
     def note_backward_update(self, retired: Sequence[OptimizerProbe]) -> None:
         """Act on a backward pass that made updates, and drop the optimizers that stepped in it."""
-        self._wiring.on_partial_step()
+        self.wiring.on_partial_step()
         self._spike_guard.stop_skipping()
         self._choose_what_counts()
         for probe in retired:
@@ -390,9 +399,11 @@ class TorchWatcher(Watcher):
         if retired:
             self._rescan()
 
-    def unscale_by(self, scale: float) -> None:
-        """Note a factor on the loss that is not a ``GradScaler``'s."""
-        self._call_state.gradients.unscale, self._loss_scale = 1 / scale, scale
+    def unscale_by(self, scale: float, skips_overflows: bool = True) -> None:
+        """Note the loss scale of an optimizer that scales the loss by itself."""
+        self.call_state.gradients.unscale, self._loss_scale = 1 / scale, scale
+        if skips_overflows:
+            self.nan_guard.notice_scaler()
 
     def change_models(self, added: Mapping[str, nn.Module], dropped: Iterable[str]) -> None:
         """Add models and drop others, by name. Optimizers with no model left are dropped too."""
@@ -404,7 +415,7 @@ class TorchWatcher(Watcher):
             del self.models[name]
         self.models.update(added)
         if any(p.requires_grad for model in added.values() for p in true_parameters(model)):
-            self._wiring.probe_again()
+            self.wiring.probe_again()
         known = set(self.registry.parameters.values())
         kept = {id(p) for model in self.models.values() for p in true_parameters(model)}
         for probe in list(self.optimizers):
@@ -415,14 +426,14 @@ class TorchWatcher(Watcher):
             fresh = [probe for probe in self.registry.parameters.values() if probe not in known]
             self.registry.batches.take_values(fresh, self.session.plan)
         if not self.optimizers:
-            self._hook_gradients()
+            self.gradient_hooks.hook()
 
     def _forget_optimizer(self, probe: OptimizerProbe) -> None:
         probe.detach()
         self.optimizers.remove(probe)
         self.policy.forget(probe)
         self.wrappers.forget(probe)
-        self._nan_guard.forget(probe)
+        self.nan_guard.forget(probe)
         self._spike_guard.forget(probe)
         self._choose_what_counts()
 
@@ -430,33 +441,15 @@ class TorchWatcher(Watcher):
         for optimizer in self.optimizers:
             optimizer.detach()
 
+    def _unhook_gradients(self) -> None:
+        self.gradient_hooks.unhook()
+        self.nan_guard.unhook()
+
     def _unhook_models(self) -> None:
-        self._call_state.gradients.release()
-        for handle in self._gradient_hooks.values():
-            handle.remove()
+        self.call_state.gradients.release()
+        self.gradient_hooks.unhook()
         for probe in self.registry.layers.values():
             probe.detach()
-
-    def _follow_pipeline(self, undo: ExitStack) -> None:
-        """Start following the pipeline that runs any of the models, if there is one."""
-        layers = self.registry.structure.layers
-        found = stages_in(self.registry.structure.roots)
-        if stages := [stage for stage in found if id(stage.module) in layers]:
-            parts = self._call_state, self.registry, self._wiring, self.loss
-            self._pipeline = PipelineRecords(stages, *parts, undo)
-
-    def _on_schedule(self) -> None:
-        """Follow a pipeline that is younger than the recording, and name its stages if in time."""
-        if self._pipeline is not None:
-            return
-        named = name_stages(self.models)
-        if named.keys() != self.models.keys() and self.steps.next_to_open == self.steps.first:
-            former = [layer.path for layer in self.registry.structure.layers.values()]
-            self.change_models(named, list(self.models))
-            kept = {layer.path for layer in self.registry.structure.layers.values()}
-            removed = [path for path in former if path not in kept]
-            self.session.journal.event(self.session.step, "layers_removed", layers=removed)
-        self._follow_pipeline(self._detaching)
 
     def _new_probe(self, optimizer: Optimizer) -> OptimizerProbe:
         listeners = self._on_gradients, self._before_update, self._on_stepped
@@ -465,7 +458,7 @@ class TorchWatcher(Watcher):
             more = PartitionListeners(
                 self._take_gradient_norms,
                 lambda probe: self._signals.after_update(probe),
-                self._on_own_scale,
+                self.unscale_by,
                 lambda weights, norm: self.clipping.note(weights, norm),
             )
             probe = probe_partitions(more, optimizer, self._observer, self.timer, *listeners)
@@ -474,20 +467,6 @@ class TorchWatcher(Watcher):
         probe.taken_early = self.backward.taken
         probe.on_return = lambda: self._spike_guard.release()  # It is made after the first probes.
         return probe
-
-    def _follow_partitions(self) -> None:
-        """Update the stand-ins, and make them if the model was partitioned after ``watch``."""
-        if self.steps.number == self.steps.first:
-            unused = [probe for probe in self.optimizers if not probe.has_stepped]
-            for probe, view in zip(unused, with_views(p.optimizer for p in unused), strict=True):
-                if view is not probe.optimizer:
-                    place = self.optimizers.index(probe)
-                    self._forget_optimizer(probe)
-                    self.optimizers.insert(place, self._new_probe(view))
-                    self._choose_what_counts()
-                    self._rescan()
-        for probe in self.optimizers:
-            probe.follow_weights()
 
     def _choose_what_counts(self) -> None:
         """Have the optimizers complete the steps, or with none, the calls of the model."""
@@ -516,7 +495,7 @@ class TorchWatcher(Watcher):
         if self._graphs.is_rehearsing:
             trains = torch.is_grad_enabled() or self._is_inference()
             return self._graphs.enter(probe, (args, kwargs), trains)
-        pipeline, is_evaluation = self._pipeline, False
+        pipeline, is_evaluation = self.pipeline, False
         if pipeline is not None and (call := pipeline.classify()):
             if call.micro_batch is None:
                 return None  # The schedule infers shapes, from tensors that hold no data.
@@ -530,14 +509,14 @@ class TorchWatcher(Watcher):
             return None
         trains = not is_evaluation and (torch.is_grad_enabled() or self._is_checkpointed(args))
         if not (trains or self._is_inference()):
-            self._wiring.on_call(probe, args, kwargs, self._role_without_gradients(probe))
+            self.wiring.on_call(probe, args, kwargs, self._role_without_gradients(probe))
             return self._enter_without_gradients(probe)
 
         if not probe.is_entry:
             self._make_entry(probe)
         passes, in_train_mode = self.passes, self.registry.any_trained_model_in_train_mode()
         if passes.is_validation(in_train_mode):
-            self._wiring.on_call(probe, args, kwargs, "validation")
+            self.wiring.on_call(probe, args, kwargs, "validation")
             return self._enter_validation(probe)
         if passes.is_validating:
             passes.is_validating = False
@@ -559,25 +538,25 @@ class TorchWatcher(Watcher):
             self.registry.note_modes(session.step)
         if self._first_entry is None:
             self._first_entry, probe.takes_batch = probe, not probe.is_later_stage
-        self._call_state.follow(forward := passes.begin(probe, in_train_mode))
+        self.call_state.follow(forward := passes.begin(probe, in_train_mode))
         self.policy.on_pass(forward)
-        if self._rank:
-            self._rank.note_forward(probe.layer.path)
-        if not (self._call_state.in_graph or self._call_state.lacks_batch):
+        if self.rank:
+            self.rank.note_forward(probe.layer.path)
+        if not (self.call_state.in_graph or self.call_state.lacks_batch):
             # A compiled graph reports only the call's tensors, which is too little to replay it.
-            self._nan_guard.on_call(probe, args, kwargs)
+            self.nan_guard.on_call(probe, args, kwargs)
             self._spike_guard.on_call(args, kwargs)
-        self._wiring.on_call(probe, args, kwargs, "train")
+        self.wiring.on_call(probe, args, kwargs, "train")
         self._signals.on_call()
         if session.plan.light:
-            self._light.on_call(session.plan)
+            self.light.on_call(session.plan)
         return self._plan_if_needed(session.plan)
 
     def _leave(self, probe: LayerProbe, output: Any) -> None:
         if self._graphs.is_rehearsing:
             return
         self.timer.end_call()
-        self._wiring.on_output(probe, output)
+        self.wiring.on_output(probe, output)
         self._signals.on_output(probe, output)
 
     def _role_without_gradients(self, probe: LayerProbe) -> str:
@@ -591,7 +570,7 @@ class TorchWatcher(Watcher):
         session = self.session
         self.timer.begin_validation(False)
         forward, is_recorded = self.passes.begin_validation(probe)
-        self._call_state.follow(forward)
+        self.call_state.follow(forward)
         self.policy.on_pass(forward)
         plan = None
         if is_recorded:
@@ -603,7 +582,7 @@ class TorchWatcher(Watcher):
 
     def _resume_in_eval_mode(self, forward: ForwardPass) -> None:
         """Open the step of a pass that was taken for validation, as its backward pass begins."""
-        gradients = self._call_state.gradients
+        gradients = self.call_state.gradients
         unscale = gradients.unscale
         self._validation.withdraw(only_with_gradients=True)
         self.steps.complete_call()
@@ -622,7 +601,7 @@ class TorchWatcher(Watcher):
 
     def _on_non_finite_output(self, output: Any) -> None:
         if not self.passes.is_validating:
-            self._nan_guard.notice_non_finite_output(output)
+            self.nan_guard.notice_non_finite_output(output)
 
     def _review_passes(self) -> None:
         """Correct earlier guesses about the step's passes, now that its backward passes are over.
@@ -632,7 +611,7 @@ class TorchWatcher(Watcher):
         passes, plan = self.passes, self.session.plan
         if not passes.any_was_reached:
             # No thread that was followed has trained, so this is the one that does.
-            self._call_state.thread.follow_caller()
+            self.call_state.thread.follow_caller()
             passes.trainers.add(threading.current_thread())
             if passes.is_validating and not passes.any_has_begun:
                 passes.accept_eval_mode()
@@ -650,7 +629,8 @@ class TorchWatcher(Watcher):
 
     def _is_inference(self) -> bool:
         """Tell whether calls without gradients count as steps, because nothing is being trained."""
-        return self.policy.records_inference and not (self.optimizers or self._has_seen_gradients)
+        is_training = self.optimizers or self.gradient_hooks.has_seen_any
+        return self.policy.records_inference and not is_training
 
     def _enter_without_gradients(self, probe: LayerProbe) -> StepPlan | None:
         """Return the plan for a call under ``no_grad``.
@@ -697,7 +677,7 @@ class TorchWatcher(Watcher):
         return HookLevel.SIGNALS if plan.recorded else HookLevel.ENTRIES
 
     def _set_hooks(self, hooks: HookLevel) -> None:
-        if self._call_state.is_compiled:
+        if self.call_state.is_compiled:
             hooks = HookLevel.ALL  # Any change of hooks would cause a recompilation.
         if hooks is not self._hook_level:
             self._hook_level = hooks
@@ -713,7 +693,7 @@ class TorchWatcher(Watcher):
     ) -> None:
         if self._graphs.is_rehearsing:
             return
-        self._nan_guard.on_backward(roots, retains, accumulates, failed)
+        self.nan_guard.on_backward(roots, retains, accumulates, failed)
         if accumulates and failed is None:
             self._spike_guard.before_backward()
         elif accumulates and not failed:
@@ -730,8 +710,8 @@ class TorchWatcher(Watcher):
             backward.review(optimizer)
         if self.loss:
             self.loss.use(optimizer)
-        if self._pipeline:
-            self._pipeline.before_update()
+        if self.pipeline:
+            self.pipeline.before_update()
         self.end_survey()
         if self.registry.has_lazy_parameters and plan.wanted:
             self.registry.take_lazy_parameters(plan)
@@ -741,7 +721,7 @@ class TorchWatcher(Watcher):
                 optimizer.note_rates(self.optimizers.index(optimizer), len(self.optimizers) == 1)
         if self.registry.loose and "grad" in plan.wanted and self.policy.completes_step(optimizer):
             for probe in backward.untaken(self.registry.loose):
-                probe.take_gradient(plan, 0, self._call_state.gradients.unscale)
+                probe.take_gradient(plan, 0, self.call_state.gradients.unscale)
         unseen = self._first_entry is None and internals.LAYERS.works
         if unseen and not LAYER_KINDS.isdisjoint(plan.wanted):
             reason = "no layer was seen to run in them, as in a scripted or traced model"
@@ -753,22 +733,22 @@ class TorchWatcher(Watcher):
             self._take_gradient_norms(optimizer)
             if self.registry.loose and self.policy.completes_step(optimizer):
                 probes = backward.untaken(self.registry.loose)
-                self._light.take_gradients(probes, self._call_state.gradients.unscale)
+                self.light.take_gradients(probes, self.call_state.gradients.unscale)
 
     def _take_gradient_norms(self, optimizer: OptimizerProbe) -> None:
         if "grad" in self.session.plan.light and optimizer.call == 0:
             unscale, probes = optimizer.unscale(), self.backward.untaken(optimizer.parameters)
-            optimizer.gradients_finite &= self._light.take_gradients(probes, unscale)
+            optimizer.gradients_finite &= self.light.take_gradients(probes, unscale)
 
     def _before_update(self, optimizer: OptimizerProbe) -> None:
-        self._wiring.before_update(optimizer)
-        self._nan_guard.before_update(optimizer)
+        self.wiring.before_update(optimizer)
+        self.nan_guard.before_update(optimizer)
         self._spike_guard.before_update(optimizer)
 
     def _on_stepped(self, optimizer: OptimizerProbe) -> None:
         """Complete the step after an update if the policy says so, then check for NaN."""
         self._spike_guard.end_update(optimizer)
-        self._wiring.after_update()
+        self.wiring.after_update()
         self._signals.after_update(optimizer)
         self.policy.on_update(optimizer)
         if self.policy.completes_step(optimizer):
@@ -777,10 +757,10 @@ class TorchWatcher(Watcher):
                 self.loss.log()
             if self._loss_scale is not None:
                 self.session.scalar("loss_scale", self._loss_scale)
-            if self._rank:
-                self._rank.note_step()
+            if self.rank:
+                self.rank.note_step()
             self.steps.complete()
-        self._nan_guard.after_update(optimizer)
+        self.nan_guard.after_update(optimizer)
         self._spike_guard.check_progress(optimizer)
         if self.policy.ends_at_once:
             self.steps.end()
@@ -788,13 +768,8 @@ class TorchWatcher(Watcher):
 
     def _on_scaled(self, scaler: GradScaler) -> None:
         """Note the loss scale, so that the gradients of activations can be recorded unscaled."""
-        self._call_state.gradients.unscale = self._observer.inverse(internals.loss_scale(scaler))
-        self._nan_guard.notice_scaler()
-
-    def _on_own_scale(self, scale: float) -> None:
-        """Note the loss scale of an optimizer that scales the loss by itself."""
-        self.unscale_by(scale)
-        self._nan_guard.notice_scaler()
+        self.call_state.gradients.unscale = self._observer.inverse(internals.loss_scale(scaler))
+        self.nan_guard.notice_scaler()
 
     def _before_scaler_step(self, scaler: GradScaler, stepped: Any) -> None:
         self.policy.before_scaler_step(unwrap_optimizer(stepped))
@@ -805,57 +780,3 @@ class TorchWatcher(Watcher):
     def _after_scaler_step(self, scaler: GradScaler, stepped: Any) -> None:
         for optimizer in self.probes_of(stepped):
             optimizer.after_scaler_step()
-
-    # Gradients of loops that have no optimizer.
-
-    def _hook_gradients(self) -> None:
-        """Hook the parameters that no optimizer holds, to observe each gradient as it is computed.
-
-        A hand-written update may clear the gradients before anything else could see them.
-        """
-        for probe in self.registry.loose:
-            if probe.parameter.requires_grad and probe not in self._gradient_hooks:
-                hook = partial(self._on_accumulated, weakref.ref(probe))
-                handle = probe.parameter.register_post_accumulate_grad_hook(hook)
-                self._gradient_hooks[probe] = handle
-
-    def _unhook_gradients(self) -> None:
-        while self._gradient_hooks:
-            self._gradient_hooks.popitem()[1].remove()
-        self._nan_guard.unhook()
-
-    def _note_accumulated(self, reference: Callable[[], Any], _: Tensor) -> None:
-        """Observe a parameter's new gradient now, or under DDP once the ranks have averaged it."""
-        if (probe := reference()) is None or self.backward.claims(probe):
-            return
-        if self._rank and self._rank.is_under_ddp:
-            after_averaging(partial(self._on_final, probe))
-        else:
-            self._take_accumulated(probe)
-
-    def _take_accumulated(self, probe: ParameterProbe) -> None:
-        self._has_seen_gradients = True
-        if self._first_entry is None:
-            # No forward pass was seen, and this is the last moment before the weights change.
-            self.steps.open()
-        plan, unscale = self.session.plan, self._call_state.gradients.unscale
-        if "grad" in plan.wanted and not probe.take_gradient(plan, 0, unscale):
-            self._note_bad_gradient()
-        if "grad" in plan.light and not self._light.take_gradients([probe], unscale):
-            self._note_bad_gradient()
-
-    def _note_bad_gradient(self) -> None:
-        self.session.note_nan()
-        self._nan_guard.notice_non_finite_gradient()
-
-    def _take_used_gradient(self, probe: ParameterProbe, call: int) -> None:
-        """Observe a gradient that a hook applies within the backward pass."""
-        self._has_seen_gradients = finite = True
-        plan, unscale = self.session.plan, self._call_state.gradients.unscale
-        if "grad" in plan.wanted:
-            finite = probe.observe_gradient(plan, call, unscale)
-        if "grad" in plan.light and call == 0:
-            finite &= self._light.take_gradients([probe], unscale)
-        if not finite:
-            self._note_bad_gradient()
-        self._nan_guard.before_hooked_update(probe.parameter)

@@ -19,7 +19,13 @@ import torch
 from layerscope._frameworks.patches import substitute
 from layerscope._record.session import Session
 from layerscope._record.torch.optimizers import OptimizerProbe
-from layerscope._record.torch.wrappers import is_trainers, is_wrapper_of, nesting, workers_in
+from layerscope._record.torch.wrappers import (
+    is_trainers,
+    is_wrapper_of,
+    nesting,
+    stepping_methods,
+    workers_in,
+)
 
 _MOST_FRAMES = 24
 
@@ -46,19 +52,29 @@ class WrapperHooks:
         undo.callback(self._wrappers.clear)
 
     def follow(self, candidates: Iterable[Any]) -> None:
-        """Follow the ``step`` of these objects, and of those inside, if they wrap a watched one."""
+        """Follow these objects, and those inside them, if they wrap a watched optimizer."""
         for candidate in candidates:
             for wrapper in (each for each, is_wrapper in nesting(candidate) if is_wrapper):
-                self._follow(wrapper, "step")
+                for name in ("step", *stepping_methods(type(wrapper))):
+                    if not name.startswith("__"):
+                        self._follow(wrapper, name)
 
     def find_callers(self, probe: OptimizerProbe) -> None:
-        """Follow the wrappers' methods, of any name, from which an optimizer is being stepped."""
+        """Follow the wrappers' methods, of any name, from which an optimizer is being stepped.
+
+        If the outermost began before it was patched, the end of this update cannot be seen.
+        """
+        is_late = False
         for frame, _ in islice(walk_stack(sys._getframe()), _MOST_FRAMES):
             code, home = frame.f_code, str(frame.f_globals.get("__name__"))
+            if home == __name__ and code.co_name == "method":
+                is_late = False
             if code.co_varnames[:1] != ("self",) or home.startswith(("layerscope.", "torch.optim")):
                 continue
             if is_wrapper_of(owner := frame.f_locals.get("self"), probe.optimizer):
                 self._follow(owner, code.co_name)
+                is_late |= id(owner) in self._wrappers
+        probe.outlasts_hooks = is_late
 
     def forget(self, probe: OptimizerProbe) -> None:
         """Let go of the wrappers of an optimizer that is no longer watched."""

@@ -144,9 +144,18 @@ def _works_alone(kind: type) -> bool:
     """Tell whether a class is an `Optimizer` none of whose methods calls another one's ``step``."""
     if not issubclass(kind, Optimizer) or is_trainers(kind):
         return False
+    return not stepping_methods(kind)
+
+
+def stepping_methods(kind: type) -> list[str]:
+    """Return the names of the methods, other than PyTorch's own, that may call a ``step``."""
     bases = (base for base in kind.__mro__ if not str(base.__module__).startswith("torch.optim."))
-    methods = (x for base in bases for x in vars(base).values() if isinstance(x, FunctionType))
-    return not any(_names_step(getattr(inspect.unwrap(x), "__code__", None)) for x in methods)
+    return [
+        name
+        for base in bases
+        for name, x in vars(base).items()
+        if isinstance(x, FunctionType) and _names_step(getattr(inspect.unwrap(x), "__code__", None))
+    ]
 
 
 def _names_step(code: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import layerscope
 from tests.support.paths import ROOT
@@ -31,9 +32,17 @@ class Block(nn.Module):
         return x + self.b(self.act(self.a(x)))
 
 
-def build(count, spoil):
+class Checkpointed(Block):
+    def forward(self, x):
+        def twice(y):
+            return self.act(2 * self.act(y))
+
+        return x + self.b(checkpoint(twice, self.a(x), use_reentrant=True))
+
+
+def build(count, spoil, block=Block):
     torch.manual_seed(0)
-    parts = [Block() for _ in range(count)]
+    parts = [block() for _ in range(count)]
     if spoil is not None:
         calls = iter(range(1000))
         parts[spoil].act.forward = lambda x: x.tanh() * (torch.nan if next(calls) > 20 else 1)
@@ -46,8 +55,8 @@ def batches():
         yield (x := torch.randn(32, 8, generator=random)), x.argmax(1)
 
 
-def in_one_process(path, count):
-    model = build(count, None)
+def in_one_process(path, count, block=Block):
+    model = build(count, None, block)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     named = {f"stage{number}": part for number, part in enumerate(model)}
     with layerscope.watch(named, optimizer, path=path, quiet=True) as rec:
@@ -63,13 +72,13 @@ def in_one_process(path, count):
     return layerscope.open_run(path)
 
 
-def train(rank, world, path, schedule, count, way, traced=False, spoil=None):
+def train(rank, world, path, schedule, count, way, traced=False, spoil=None, block=Block):
     from torch.distributed import pipelining
 
     if way == "track":
         tracked = layerscope.track(path=path, quiet=True)(train)
-        return tracked(rank, world, path, schedule, count, None, traced, spoil)
-    model, cpu, own = build(count, spoil), torch.device("cpu"), range(rank, count, world)
+        return tracked(rank, world, path, schedule, count, None, traced, spoil, block)
+    model, cpu, own = build(count, spoil, block), torch.device("cpu"), range(rank, count, world)
     if traced:
         points = {str(n): pipelining.SplitPoint.BEGINNING for n in range(1, count)}
         pipe = pipelining.pipeline(model, (torch.ones(8, 8),), split_spec=points)
@@ -143,6 +152,16 @@ def test_a_pipeline_matches_one_process(ranks, tmp_path, schedule, count, way, t
     assert all(name.startswith("stage") for name in (*ours.layers["layer"], *ours.tensors["name"]))
     assert [found for found in layerscope.diagnose(ours) if found.severity != "info"] == []
     assert "the loss" not in [entry["what"] for entry in ours.meta["unobserved"]]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "count"), [("ScheduleGPipe", 2), ("Schedule1F1B", 2), ("ScheduleLoopedBFS", 4)]
+)
+def test_a_reentrant_checkpoints_gradients_keep_their_calls(ranks, tmp_path, schedule, count):
+    ranks(2, train, tmp_path / "run", schedule, count, "watch", False, None, Checkpointed)
+    ours = layerscope.open_run(tmp_path / "run")
+    whole = in_one_process(tmp_path / "whole", count, Checkpointed)
+    assert_same_rows(ours.stats("activation_grad"), whole.stats("activation_grad"))
 
 
 @pytest.mark.parametrize("stage", [1, 2])

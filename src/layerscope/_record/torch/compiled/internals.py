@@ -345,11 +345,6 @@ def renumber_hook(handle: RemovableHandle) -> RemovableHandle:
     return handle
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """Return a module's own tables of forward pre-hooks and forward hooks."""
-    return [getattr(module, name, {}) for name in ("_forward_pre_hooks", "_forward_hooks")]
-
-
 def global_hook_table() -> dict[int, Any]:
     """Return the table of the forward pre-hooks that all modules call."""
     table: dict[int, Any] = {}

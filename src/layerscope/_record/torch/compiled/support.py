@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 
 from layerscope._frameworks.patches import Undo, when_imported
 from layerscope._frameworks.private_names import find
-from layerscope._frameworks.torch.internals import LAYERS
+from layerscope._frameworks.torch.internals import LAYERS, hook_tables
 from layerscope._record import lifetime
 from layerscope._record.adapters import check_features
 from layerscope._record.boundary import Guarded
@@ -153,7 +153,7 @@ def _ignoring_our_hooks(has_hooks: Callable[..., bool]) -> Callable[..., bool]:
     @functools.wraps(has_hooks)
     def patched(module: nn.Module, *args: Any, **kwargs: Any) -> bool:
         if not args and kwargs == {"check_forward_hooks": True}:
-            hooks = [hook for table in internals.hook_tables(module) for hook in table.values()]
+            hooks = [hook for table in hook_tables(module) for hook in table.values()]
             if all(isinstance(hook, ModuleHook) for hook in hooks):
                 return False
         return has_hooks(module, *args, **kwargs)
@@ -204,7 +204,7 @@ def _unwatched(convert: Callable[..., Any]) -> Callable[..., Any]:
                 restore.enter_context(lifetime.suspended())
                 models = [each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)]
                 for module in (module for model in models for module in model.modules()):
-                    for table in internals.hook_tables(module):
+                    for table in hook_tables(module):
                         _set_aside(table, restore)
                 _set_aside(internals.global_hook_table(), restore)
             return convert(*args, **kwargs)

@@ -28,9 +28,7 @@ from layerscope._stats.strides import is_inflated, pieces
 
 
 class UnitLayout(NamedTuple):
-    """The number of a tensor's units (features or channels), and the stride from one to the
-    next.
-    """
+    """The number of a tensor's units (features or channels), and the stride between them."""
 
     number: int = 0
     stride: int = 0
@@ -133,9 +131,7 @@ def stack(rows: Sequence[Tensor]) -> Tensor:
 
 @lru_cache(maxsize=256)
 def positions(stream: DeviceStream, choose: Callable[..., NDArray[Any]], *sizes: int) -> Tensor:
-    """Return the array ``choose(*sizes)`` on the device. It is cached, so it is uploaded
-    only once.
-    """
+    """Return the array ``choose(*sizes)`` on the device, to which it is uploaded only once."""
     return stream.upload(choose(*sizes))
 
 

@@ -48,8 +48,8 @@ class DeviceRow:
 class Repeats:
     """Recognises a tensor that has just been read, as a child's output is often its parent's too.
 
-    It knows only the tensors of the latest layer that had any read. Over longer spans, memory also
-    changes behind PyTorch's back.
+    It knows only the tensors of the latest layer that had any read. Over longer spans, memory may
+    change unknown to PyTorch.
     """
 
     def __init__(self) -> None:

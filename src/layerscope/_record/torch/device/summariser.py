@@ -53,6 +53,8 @@ class DeviceSummariser:
         self.forced = is_device_path_forced()
         # From the latest rows that have arrived. Read it only in an action that follows them.
         self.gradient_norms: GradientNorms = {}
+        # Whether a tensor with the same version has the same values, and so need not be read again.
+        self.trusts_versions = True
         self._session = session
         self._lock = threading.RLock()
         self._transfer: StepTransfer | None = None
@@ -64,9 +66,7 @@ class DeviceSummariser:
         session.device_rows.reader = self
 
     def holds(self, value: object) -> bool:
-        """Return whether a value is a tensor that has to be summarised here, and not on the
-        host.
-        """
+        """Return whether a value is a tensor to summarise here, and not on the host."""
         if not isinstance(value, Tensor):
             return False
         return self.forced if value.is_cpu else not value.is_meta
@@ -150,7 +150,7 @@ class DeviceSummariser:
                 job = loaded_job(elements.reals(values) if values.is_complex() else values, units)
                 if job is None:
                     raise UnreadableError(_NOT_LOADED)
-            if is_plain and series.kind in _REPEATED_KINDS:
+            if is_plain and series.kind in _REPEATED_KINDS and self.trusts_versions:
                 row.same_as = target.repeats.original_of(row, tensor, (stream, units))
                 if row.same_as is not None:
                     return
@@ -199,8 +199,7 @@ class DeviceSummariser:
             return baseline
 
     def see_gradient(self, weight: Tensor, baseline: DeviceBaseline, *gradients: Tensor) -> None:
-        """Use a dense gradient, and any momentum, to choose which parts of a weight's update to
-        read.
+        """Choose where to read a weight's update, by its dense gradient and any momentum.
 
         Call this just before the weight changes.
         """
@@ -212,9 +211,7 @@ class DeviceSummariser:
             self._sketch_late(stream, weight, baseline)
 
     def see_rows(self, weight: Tensor, baseline: DeviceBaseline, rows: Tensor) -> None:
-        """Like `see_gradient`, but for the rows of a contiguous weight that a sparse gradient
-        touches.
-        """
+        """Do as `see_gradient`, for the rows of a contiguous weight that a sparse one names."""
         if baseline.check is not None and not weight.is_complex():
             stream = _usable_stream(weight)
             with self._lock, internals.unseen_by_modes(), stream.timed(self._open_transfer().spans):
@@ -304,9 +301,7 @@ class DeviceSummariser:
             self._open_transfer().add_array_action(_usable_stream(values), action, values)
 
     def ship(self) -> None:
-        """Reduce what is queued and start the copy to the host, unless a CUDA graph is being
-        captured.
-        """
+        """Reduce what is queued and start the copy to the host, except during a graph's capture."""
         with self._lock:
             if self._transfer is None or self._captured or self._transfer.is_capturing():
                 return

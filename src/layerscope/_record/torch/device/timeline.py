@@ -36,9 +36,7 @@ class DeviceTimeline:
 
     @classmethod
     def of(cls, device: torch.device) -> "DeviceTimeline | None":
-        """Return a timeline for an accelerator, or None for a device whose work the host does
-        itself.
-        """
+        """Return a timeline for an accelerator, or None for any other device."""
         timeline = cls(device)
         return timeline if timeline.has_events or device.type not in ("cpu", "meta") else None
 
@@ -53,8 +51,7 @@ class DeviceTimeline:
         laps.append(_DeviceLap(phase, stream.mark(enable_timing=True, blocking=True), own_seconds))
 
     def take(self) -> Callable[[], Seconds] | None:
-        """End the step, and return a function that waits for the device and gives each phase's
-        time.
+        """End the step. Return a function that waits for the device and gives the phases' times.
 
         Returns None if the step could not be timed from end to end.
         """

@@ -88,9 +88,7 @@ class StepTransfer:
         self._step_rows.actions.append(lambda: action(self._arrived[id(tensor)]))
 
     def send(self) -> None:
-        """Start one copy to the host for each device, and hand the step over to be finished
-        later.
-        """
+        """Start one copy to the host for each device, and queue the step to be finished later."""
         try:
             for block in self.jobs.blocks:
                 block.memory = block.memory[: block.used]

@@ -88,7 +88,7 @@ class DeviceUpdateCheck:
 
     @property
     def has_saved_runs(self) -> bool:
-        """Whether runs were saved for the coming update. Only a sketch can vouch for those."""
+        """Whether runs were saved for the coming update. Only a sketch can check those."""
         return isinstance(self._before, _SavedRuns)
 
     def begin(self) -> None:
@@ -158,9 +158,7 @@ class DeviceUpdateCheck:
         self.evenness.judge_sparse(row, None if strayed else norm, bool(strayed))
 
     def _choose(self, stream: DeviceStream, flat: Tensor, sizes: Tensor) -> None:
-        """Save the runs with the largest ``sizes`` or the most recent change, and a sample of the
-        rest.
-        """
+        """Save the runs with the largest ``sizes`` or latest change, and a sample of the rest."""
         room = most_chosen(len(flat))
         if self._moved is not None and self._moved[0].device == sizes.device:
             runs, changes = self._moved
@@ -260,8 +258,6 @@ def _is_first(ordered: Tensor) -> Tensor:
 
 
 def _any_outside(flags: Tensor, rows: Tensor, ordered: Tensor) -> Tensor:
-    """Return whether a flag is set for any row that is missing from the sorted vector
-    ``ordered``.
-    """
+    """Return whether any flagged row is missing from the sorted vector ``ordered``."""
     nearest = ordered[torch.searchsorted(ordered, rows).clamp(max=len(ordered) - 1)]
     return (flags & (nearest != rows)).any()

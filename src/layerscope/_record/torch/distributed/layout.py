@@ -1,6 +1,4 @@
-"""Works out which part of the global batch this rank has, and how the model is split between
-ranks.
-"""
+"""Works out which part of the global batch this rank has, and how the ranks split the model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,13 @@ from torch.optim import Optimizer
 from layerscope._frameworks.patches import Patches
 from layerscope._frameworks.torch.partitions import deepspeed, fsdp
 from layerscope._frameworks.torch.partitions.fragments import span_of
+from layerscope._frameworks.torch.partitions.lookup import with_views
 from layerscope._frameworks.torch.partitions.optimizer import PartitionedOptimizer
 from layerscope._record.adapters import check_features
 from layerscope._record.torch.optimizers import Arguments, OptimizerProbe
+
+if TYPE_CHECKING:
+    from layerscope._record.torch.watcher import TorchWatcher
 
 
 class PartitionListeners(NamedTuple):
@@ -214,6 +218,17 @@ class DeepSpeedProbe(PartitionProbe):
             weights = [probe.parameter for probe in self.parameters]
             self._listeners.on_clipped(weights, torch.as_tensor(norm))
         self._finish()
+
+
+def follow_partitions(watcher: "TorchWatcher") -> None:
+    """Update the stand-ins, and make them if the model was partitioned after ``watch``."""
+    if watcher.steps.number == watcher.steps.first:
+        unused = [probe for probe in watcher.optimizers if not probe.has_stepped]
+        for probe, view in zip(unused, with_views(p.optimizer for p in unused), strict=True):
+            if view is not probe.optimizer:
+                watcher.replace_optimizer(probe, view)
+    for probe in watcher.optimizers:
+        probe.follow_weights()
 
 
 def probe_partitions(

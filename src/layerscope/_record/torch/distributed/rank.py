@@ -1,24 +1,15 @@
-"""What the PyTorch watcher does in addition when it is one rank of a job.
+"""Follows how a job has parallelised the watched models, without calling a collective operation."""
 
-`RankTracker` follows how the model is parallelised, and `ComputeTimer` measures this rank's own
-work, so that a straggler can be found. Neither calls a collective operation.
-"""
-
-import functools
-from collections.abc import Callable, Sequence
-from time import perf_counter
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
-from layerscope._frameworks.patches import substitute
 from layerscope._frameworks.torch.distributed_internals import (
     AVERAGING,
     SHARDS,
     WAITS,
-    blocking_calls,
     ignored_by,
     partitioner_of,
     running_ddp,
@@ -29,6 +20,7 @@ from layerscope._frameworks.torch.pipelining import stages_in
 from layerscope._frameworks.torch.sharding import is_dtensor
 from layerscope._record.adapters import check_features
 from layerscope._record.session import Session
+from layerscope._record.torch.distributed.compute_time import ComputeTimer
 from layerscope._record.torch.distributed.layout import ParallelLayout, PartIndex, find_layout
 from layerscope._record.torch.distributed.observer import RankObserver
 from layerscope._record.torch.layers import LAYER_KINDS
@@ -48,86 +40,6 @@ _UNNAMED_STAGE = (
 )
 
 
-class _CollectiveWaits:
-    """Adds up the seconds that the process spends waiting for collective operations."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-
-    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a wrapper of a blocking function that adds its duration, counting nested calls
-        once.
-        """
-
-        @functools.wraps(function)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            offset = self.seconds - perf_counter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.seconds = offset + perf_counter()
-
-        return timed
-
-
-class ComputeTimer:
-    """Records ``compute_seconds``: the time of each step, without this rank's waits for the
-    others.
-    """
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._began: float | None = None
-        # DDP waits in C++, from its last gradient to the end of the backward pass.
-        self._last_gradient: float | None = None
-        self._on_gradient = session.boundary.guard_weakly("the step's time", self._note_gradient)
-        self._hooks: list[RemovableHandle] = []
-        self._waits = _CollectiveWaits()
-        self._undos = [
-            substitute(owner, name, self._waits.timed(getattr(owner, name)))
-            for owner, name in blocking_calls()
-        ]
-
-    def follow(self, parameters: Sequence[Tensor]) -> None:
-        """Hook the first and last trained parameter, one of which gets the last gradient of each
-        pass.
-        """
-        while self._hooks:
-            self._hooks.pop().remove()
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        for parameter in trained[:1] + trained[1:][-1:]:
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
-
-    def note_forward(self) -> None:
-        """Mark the start of a forward pass, and leave out the wait since the last backward pass."""
-        if self._began is None:
-            self._began = self._now()
-        elif self._last_gradient is not None:
-            self._began += self._now() - self._last_gradient
-        self._last_gradient = None
-
-    def note_step(self) -> None:
-        """Record the time of the step that has ended, and start timing the next."""
-        session, now = self._session, self._now()
-        if self._began is not None and session.plan.recorded:
-            seconds = (self._last_gradient or now) - self._began
-            session.journal.scalar(session.step, "compute_seconds", seconds)
-        self._began, self._last_gradient = now, None
-
-    def detach(self) -> None:
-        """Remove the hooks and the patches."""
-        self.follow([])
-        while self._undos:
-            self._undos.pop()()
-
-    def _note_gradient(self, _: Tensor) -> None:
-        self._last_gradient = self._now()
-
-    def _now(self) -> float:
-        """Return the time on a clock that stands still during waits for collective operations."""
-        return perf_counter() - self._waits.seconds
-
-
 def in_job(session: Session) -> bool:
     """Return whether this process is a rank of a job. A lone rank counts: it can hold DTensors."""
     return session.writer.world_size > 1 or (dist.is_available() and dist.is_initialized())
@@ -142,9 +54,7 @@ def note_late_group(session: Session) -> None:
 
 
 class RankTracker:
-    """Keeps the observer's view of how the model is parallelised up to date, and times each
-    step.
-    """
+    """Keeps the observer's view of the model's parallelism up to date, and times each step."""
 
     def __init__(self, observer: RankObserver, registry: HookRegistry) -> None:
         self._observer, self._registry = observer, registry
@@ -167,9 +77,7 @@ class RankTracker:
         self._check_names()
 
     def _follow_model(self) -> None:
-        """Work out the layout again if the model has been wrapped or sharded since it was last
-        seen.
-        """
+        """Work out the layout again if the model has since been wrapped or sharded."""
         registry, session = self._registry, self._session
         # The registry makes this list anew whenever a parameter is frozen, unfrozen or replaced.
         if self._seen is registry.loose:
@@ -249,9 +157,7 @@ class RankTracker:
         return layout
 
     def _check_names(self) -> None:
-        """Stop recording the kinds of tensor that a missing private name makes it impossible to
-        place.
-        """
+        """Stop recording the kinds that cannot be placed, for lack of a private name."""
         session, withheld = self._session, frozenset[str]()
         if self._is_sharded and not check_features(session, SHARDS):
             withheld = _OF_WEIGHTS | LAYER_KINDS

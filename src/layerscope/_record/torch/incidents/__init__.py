@@ -8,6 +8,7 @@ Nobody knows beforehand which step it will be, so each is held in memory until i
     afterwards: run.incidents -> results.py -> replay.py -> nan_tracer.py, blame.py
 
 nan_guard.py      checks each step for NaN, and saves the incident or raises `NonFiniteError`
+recent_steps.py   holds finished steps until their results have come from a device
 spike_guard.py    judges each update before it is made, and may skip it
 skipping.py       holds an optimizer still, puts buffers back, and has the ranks agree
 backward.py       reports each backward pass to both guards

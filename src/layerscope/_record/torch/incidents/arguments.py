@@ -111,9 +111,7 @@ def _field_names(kind: Any) -> list[str]:
 
 
 def _as_mapping(kind: type, items: dict[Any, Any]) -> Any:
-    """Return the items in their original class of mapping if that can be made, or else as a
-    dict.
-    """
+    """Return the items in their original class of mapping if possible, and else in a dict."""
     try:
         return kind(items) if issubclass(kind, dict | UserDict) else items
     except TypeError:

@@ -116,9 +116,7 @@ class CapturedCall:
 
     @property
     def graph(self) -> GraphAttachment | None:
-        """The attachment of the call's autograd graph, or None if that graph is gone or never
-        existed.
-        """
+        """The attachment of the call's autograd graph, or None if there is no graph now."""
         return None if self.attachment is None else self.attachment()
 
     @property
@@ -443,9 +441,7 @@ class StepCapture:
             self.step.drop(harmless)
 
     def _check(self) -> None:
-        """Check the losses and gradients, and blame calls that were reached since the last
-        check.
-        """
+        """Check the losses and gradients, and blame the calls reached since the last check."""
         step = self.step
         due = [call for call in step.calls if call.is_reached and not call.is_checked]
         if not due:
@@ -540,9 +536,7 @@ class StepCapture:
     def _keep_gradient(
         self, attachment: GraphAttachment, suffix: str, index: int, gradients: Any
     ) -> None:
-        """Capture the gradient of one output, or a sample of it if it does not fit. This is the
-        hook.
-        """
+        """The hook that captures an output's gradient, or a sample of one that does not fit."""
         call, gradient = attachment.call(), gradients[index]
         if gradient is None or call is None or call not in self.step.calls:
             return
@@ -595,9 +589,7 @@ def _behind_bad_loss(calls: list[CapturedCall], first: CapturedCall) -> list[Cap
 
 
 def _sample_of(gradient: Tensor) -> Tensor:
-    """Return a gradient's largest magnitude, which shows any NaN, followed by some of its
-    elements.
-    """
+    """Return a gradient's largest magnitude, which shows any NaN, and then some elements."""
     gradient, total = gradient.detach(), gradient.numel()
     places = torch.arange(min(total, UPDATE_SAMPLE), device=gradient.device) * _LARGE_PRIME % total
     values = float_values(gradient)

@@ -4,11 +4,8 @@ It owns the capture of each step, and so also saves the spikes that `SpikeGuard`
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -19,142 +16,27 @@ from layerscope._errors import NonFiniteError
 from layerscope._frameworks.torch import internals
 from layerscope._frameworks.torch.memory import locate_plain
 from layerscope._frameworks.torch.quantised import quantised
-from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.trees import tensor_leaves
 from layerscope._record.live import first_nan
 from layerscope._record.metrics import as_number
 from layerscope._record.plan import StepPlan
-from layerscope._record.session import Session
 from layerscope._record.spike_detector import Spike
-from layerscope._record.torch.device.summariser import Scale
-from layerscope._record.torch.incidents.capture import CapturedStep, StepCapture
+from layerscope._record.torch.incidents.capture import StepCapture
 from layerscope._record.torch.incidents.finiteness import (
     float_values,
     non_finite,
     non_finite_except_masks,
 )
+from layerscope._record.torch.incidents.recent_steps import MIN_USEFUL_LOSS_SCALE, RecentSteps
 from layerscope._record.torch.incidents.writing import IncidentWriter
 from layerscope._record.torch.layers import CallState, LayerProbe
 from layerscope._record.torch.optimizers import OptimizerProbe
 from layerscope._record.torch.registry import HookRegistry
-from layerscope._stats.rows import Series
 from layerscope._store import incidents
 
 _SMALLEST_FLOAT16 = 2.0**-24
 # A gradient with at most this many elements costs next to nothing to check.
 _CHEAP_ELEMENTS = 1 << 16
-
-# If gradients still overflow at a loss scale below this, the scale is not the cause.
-MIN_USEFUL_LOSS_SCALE = 2.0**-8
-
-# For each non-finite tensor of a step: its kind, its layer, and whether it had a NaN.
-_Reports = set[tuple[str, str, bool]]
-
-
-@dataclass(slots=True)
-class _PendingStep:
-    """A captured step whose results have not yet arrived from the device."""
-
-    step: CapturedStep
-    # The inverse of the loss scale, or None without a scaler.
-    unscale: float | None = None
-
-
-class RecentSteps:
-    """The finished steps that wait for their results from a device, and the faults reported so far.
-
-    On an accelerator a NaN is seen only after its step has ended, so each step's capture is kept
-    until then. Reports are collected only if there is a ``writer``.
-    """
-
-    def __init__(self, session: Session, writer: IncidentWriter | None) -> None:
-        self._session, self._device_rows, self._writer = session, session.device_rows, writer
-        self._held: dict[int, _PendingStep] = {}
-        self._reports: dict[int, _Reports] = defaultdict(set)
-        self._trusts_updates = True
-        self._device_rows.on_non_finite = self._note if writer else None
-
-    def check_gradient(self, values: Tensor) -> None:
-        """Have the device check a gradient, and report later if it is not finite."""
-        step = self._session.step
-
-        def note(finite: float) -> None:
-            if not finite:
-                self._reports[step].add(("grad", "", True))
-
-        self._device_rows.when_known(note, values.isfinite().all())
-
-    @property
-    def size(self) -> int:
-        """The bytes that the held steps take."""
-        return sum(held.step.size for held in self._held.values())
-
-    def hold(self, step: CapturedStep, unscale: Scale | None) -> None:
-        """Keep the step that is ending. ``unscale`` is the inverse of its loss scale, if it has
-        one.
-        """
-        self._held[self._session.step] = held = _PendingStep(step)
-        if unscale is not None:
-            self._device_rows.when_known(partial(setattr, held, "unscale"), unscale)
-
-    def review(self, structure: Structure, capture: StepCapture, wait: bool) -> None:
-        """Release the steps whose results have arrived, and save those that are incidents.
-
-        With ``wait``, this first waits for the device.
-        """
-        if (writer := self._writer) is None:
-            return
-        if wait and self._held:
-            self._device_rows.catch_up()
-        current = self._session.step
-        last = current if wait else self._device_rows.last_step
-        for step in [step for step in self._held if step <= last]:
-            held, reports = self._held.pop(step), self._reports.get(step)
-            is_due = reports and writer.wants_non_finite
-            if is_due and reports and (cause := self._cause(structure, reports, held.unscale)):
-                held.step.note(
-                    "The device reported the fault only after the step, so the weights and "
-                    "buffers were looked at later."
-                )
-                writer.save_non_finite(held.step, structure, cause, step)
-            elif held.step.spikes:
-                writer.save_spikes(held.step, capture.earlier, structure, step, is_late=True)
-            elif not reports:
-                capture.remember(held.step)
-        for step in [step for step in list(self._reports) if step <= min(last, current - 1)]:
-            del self._reports[step]
-
-    def stop(self) -> None:
-        """Drop the held steps, and stop collecting reports."""
-        self._device_rows.on_non_finite = self._writer = None
-        self._held.clear()
-
-    def _note(self, step: int, series: Series, has_nan: bool) -> None:
-        self._reports[step].add((series.kind, series.layer, has_nan))
-
-    def _cause(self, structure: Structure, reports: _Reports, unscale: float | None) -> str | None:
-        """Return what a step's reports show to be at fault, such as "loss", or None if
-        nothing is.
-        """
-        kinds = {kind for kind, _, _ in reports}
-        roots = (layer for layer in structure.layers.values() if layer.module is layer.root)
-        if any(("activation", root.path, True) in reports for root in roots):
-            return "output"
-        if "loss" in kinds:
-            return "loss"
-        # A scaler skips every step whose gradients are not finite.
-        if "grad" in kinds and (unscale is None or unscale * MIN_USEFUL_LOSS_SCALE > 1):
-            return "gradient"
-        if "update" in kinds and self._trusts_updates:
-            slots = structure.parameters.items()
-            if non_finite_except_masks(
-                {key: slot.tensor for key, slot in slots if slot.tensor is not None}
-            ):
-                return "update"
-            # The update of a weight that holds a mask's -inf is always NaN. Checking the weights
-            # for that would mean a wait in every step.
-            self._trusts_updates = False
-        return None
 
 
 class NanGuard:
@@ -174,7 +56,7 @@ class NanGuard:
         undo: ExitStack,
     ) -> None:
         self._session = session = shared.observer.session
-        self._registry, self._optimizers, self._pass = registry, optimizers, shared
+        self._registry, self._optimizers, self._state = registry, optimizers, shared
         options, guard = session.options, session.boundary.guard
         self._raises = options.on_non_finite == "raise"
         self._filtered = bool(options.include or options.exclude or options.include_types)
@@ -232,9 +114,7 @@ class NanGuard:
         return report
 
     def start_step(self) -> None:
-        """In a loop with no optimizer, hook any new parameters, so that ``backward()`` can
-        raise.
-        """
+        """With no optimizer, hook any new parameters, so that ``backward()`` can raise."""
         if self._raises and not self._optimizers:
             for root in self._registry.structure.roots:
                 for parameter in root.parameters():
@@ -245,9 +125,7 @@ class NanGuard:
                         )
 
     def end_step(self) -> None:
-        """Save the incident if this step or a held one proved bad, and otherwise let the
-        step go.
-        """
+        """Save the incident if this step or a held one proved bad, and else drop the capture."""
         self._keep_if_forward_was_bad()
         self._finish_capture()
         self._review_recent_steps(False)
@@ -312,12 +190,10 @@ class NanGuard:
             self.keep_non_finite("gradient")
 
     def after_update(self, optimizer: OptimizerProbe) -> None:
-        """Check the weights just after an optimizer has stepped, or after a scaler skipped the
-        step.
-        """
+        """Check the weights just after an update, or after a scaler has skipped it."""
         backups, self._backups = self._backups, []
         if optimizer.skipped:
-            is_late = self._session.device_rows.holds(self._pass.gradients.unscale)
+            is_late = self._session.device_rows.holds(self._state.gradients.unscale)
             if not is_late and self._loss_scale() < MIN_USEFUL_LOSS_SCALE:
                 self.keep_non_finite("gradient")
             if self._raises and self._is_on_device(optimizer):
@@ -358,9 +234,7 @@ class NanGuard:
                 self._raise_for_update(bad)
 
     def _finish_capture(self) -> None:
-        """End the step's capture. On an accelerator the step is held, since its results come
-        later.
-        """
+        """End the step's capture, and hold it if its results are still on an accelerator."""
         if self._capture is None:
             return
         if not (self._writer.wants_non_finite or self._writer.wants_spikes):
@@ -368,7 +242,7 @@ class NanGuard:
             self._capture = None
             self._recent_steps.stop()
         elif self._session.device_rows.in_use and not self._session.paused:
-            unscale = self._pass.gradients.unscale if self.is_scaled else None
+            unscale = self._state.gradients.unscale if self.is_scaled else None
             self._recent_steps.hold(self._capture.end_step(is_held=True), unscale)
         elif (step := self._capture.end_step()).is_ordinary and not self._session.steps.skips:
             self._capture.remember(step)
@@ -383,7 +257,7 @@ class NanGuard:
         self, roots: Any, retains: bool, accumulates: bool, failed: bool | None
     ) -> None:
         if self._capture is not None and failed is not None:
-            self._capture.end_backward(roots, retains, failed, self._pass.gradients.unscale)
+            self._capture.end_backward(roots, retains, failed, self._state.gradients.unscale)
         elif self._capture is not None and accumulates:
             self._capture.add_losses(roots)
 
@@ -410,7 +284,7 @@ class NanGuard:
         elif self._capture and self._capture.add_call(
             self._registry.structure, probe, args, kwargs
         ):
-            self._pass.on_output = self._on_output
+            self._state.on_output = self._on_output
 
     def _add_output(self, output: Any) -> None:
         if self._capture is not None:
@@ -445,7 +319,7 @@ class NanGuard:
             self._writer.save_spikes(capture.step, capture.earlier, structure, number)
 
     def _loss_scale(self) -> float:
-        return 1 / as_number(self._pass.gradients.unscale)
+        return 1 / as_number(self._state.gradients.unscale)
 
     def _has_bad_gradient(self, optimizer: OptimizerProbe) -> bool:
         """Return whether an optimizer's gradients are non-finite, as cheaply as possible.
@@ -476,9 +350,7 @@ class NanGuard:
         return not (values is None or math.isfinite(values.sum().item()) or values.isfinite().all())
 
     def _check_gradients(self, optimizer: OptimizerProbe) -> None:
-        """Check every gradient before an update, and raise `NonFiniteError` if one is not
-        finite.
-        """
+        """Raise `NonFiniteError` before an update if any gradient is not finite."""
         if self._session.device_rows.holds(getattr(optimizer.optimizer, "found_inf", None)):
             return  # The scaler has checked them, and that was already one wait.
         # Optimizers that have yet to step are checked too, so that a bad step changes no weight.
@@ -501,9 +373,7 @@ class NanGuard:
         self._may_have_stale_gradients.discard(optimizer)
 
     def _check_accumulated(self, parameter: Tensor) -> None:
-        """Raise from inside ``backward()`` if a parameter's gradient is not finite. This is the
-        hook.
-        """
+        """The hook that raises inside ``backward()`` if a parameter's gradient is not finite."""
         if parameter.grad is not None and not self.is_scaled:
             gradients = {parameter: parameter.grad}
             if non_finite(gradients):
@@ -547,7 +417,7 @@ class NanGuard:
 
     def _record(self, gradients: dict[Tensor, Tensor]) -> None:
         """Record these gradients in the run as evidence, even if the options leave them out."""
-        observer = self._pass.observer
+        observer = self._state.observer
         plan = StepPlan(self._session.step, True, frozenset({"grad"}))
         observe = self._session.boundary.guard("gradients", observer.observe)
         for parameter, tensor in gradients.items():

@@ -84,9 +84,7 @@ class NanTracer(internals.DispatchMode):
         self._locations: list[CodeLocation] = []
 
     def declare(self, tensor: Tensor, phase: str, name: str, layer: str | None) -> None:
-        """Register a tensor that exists before the replay, so that it is named if it is already
-        bad.
-        """
+        """Register a tensor from before the replay, so that it is named if it is already bad."""
         if quantised(tensor):
             self._quantised[_memory(tensor)] = worst_value(tensor)
         if (found := worst_value(tensor)) and (values := float_values(tensor)) is not None:
@@ -98,9 +96,7 @@ class NanTracer(internals.DispatchMode):
             self._sources[_memory(tensor)] = source
 
     def blame(self, tensors: Iterable[Tensor]) -> NanSource | None:
-        """Return the likeliest source of these tensors' non-finite values, or None if none
-        has any.
-        """
+        """Return the likeliest source of these tensors' non-finite values, if they have any."""
         ranked = []
         for tensor in tensors:
             known = self._quantised.get(_memory(tensor)) if self._quantised else None
@@ -170,9 +166,7 @@ class NanTracer(internals.DispatchMode):
         return self._locations[place - 1] if place else CodeLocation()
 
     def _location(self) -> CodeLocation:
-        """Return the innermost running layer, and the innermost line outside PyTorch and
-        layerscope.
-        """
+        """Return the innermost running layer, and the innermost line of the user's code."""
         layer = own = builtin = None
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and (file := frame.f_code.co_filename) != _REPLAY:

@@ -158,9 +158,7 @@ class Replayer:
         return [leaf.grad for leaf in leaves]
 
     def run(self, call: Call, loss_fn: LossFunction | None) -> NanSource | None:
-        """Replay one call forward and backward, and return the source of a non-finite value, if
-        any.
-        """
+        """Replay one call forward and backward, and return the source of any non-finite value."""
         tracer, (args, kwargs) = self._tracer, self.prepare(call)
         for suffix, tensor in tensor_leaves(dict(enumerate(args)) | kwargs):
             tracer.declare(tensor, "input", f"the input {call['layer']}{suffix}", call["layer"])
@@ -205,9 +203,7 @@ class Replayer:
         return None
 
     def _without_loss(self, call: Call, outputs: dict[str, Tensor]) -> NanSource | None:
-        """Finish a call's replay without ``loss_fn``, by sending back the saved output
-        gradients.
-        """
+        """Finish a call's replay without ``loss_fn``, from the saved gradients of its outputs."""
         sent = self.saved_gradients(call, outputs)
         loss_was_bad = self._incident.cause == "loss" or any(map(worst_value, sent.values()))
         least = NonFinite.MINUS_INFINITY if loss_was_bad else NonFinite.NAN
@@ -223,9 +219,7 @@ class Replayer:
         return found
 
     def _backward(self, roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> NanSource | None:
-        """Run the backward pass from ``roots``, and return the source of any non-finite
-        gradient.
-        """
+        """Run the backward pass, and return the source of any non-finite gradient."""
         self._tracer.phase = "backward"
         with self._tracer:
             results = self.gradients(roots, gradients)

@@ -19,7 +19,7 @@ from layerscope._frameworks.torch.restoring import refill_later, stored_index
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._record.options import Options
 from layerscope._record.torch.distributed.job import current_job
-from layerscope._record.torch.optimizers import parameters_of
+from layerscope._record.torch.wrappers import parameters_of
 
 # How long a rank waits in `watch` for the others to ask for skipping too.
 _PATIENCE = timedelta(minutes=5)

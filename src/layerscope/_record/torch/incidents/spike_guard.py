@@ -33,7 +33,7 @@ from layerscope._record.torch.signals.clipping import ClippingRecord
 # Stands for the norm of finite gradients that is too large for their format.
 _HUGE_NORM = 1e38
 # So many elements of each gradient tell whether it has been zeroed.
-_GLANCE = 1024
+_ELEMENTS_CHECKED = 1024
 
 
 class _Update(NamedTuple):
@@ -76,7 +76,7 @@ class SpikeGuard:
         incidents: NanGuard,
     ) -> None:
         self._session = session = shared.observer.session
-        self._registry, self._optimizers, self._pass = registry, optimizers, shared
+        self._registry, self._optimizers, self._state = registry, optimizers, shared
         self._clipping, self._incidents = clipping, incidents
         options, guard = session.options, session.boundary.guard
         self._skips, self._in_job = bool(options.skipping), session.writer.world_size > 1
@@ -114,7 +114,7 @@ class SpikeGuard:
 
     def before_backward(self) -> None:
         """Prepare for a backward pass that adds to the gradients."""
-        self._times_reached, self._in_backward = self._pass.passes.times_reached, True
+        self._times_reached, self._in_backward = self._state.passes.times_reached, True
         if self._uncleared:
             # These did not step after a skip, and would add to the bad batch's gradients.
             clear_gradients(probe.optimizer for probe in self._uncleared)
@@ -128,16 +128,16 @@ class SpikeGuard:
             return True
         for gradient in self._gradients(self._optimizers):
             values = float_values(gradient)
-            if values is None or (self._pass.observer.device.holds(values) and not self._skips):
+            if values is None or (self._state.observer.device.holds(values) and not self._skips):
                 return True
             with internals.unseen_by_modes():
-                if values.flatten()[-_GLANCE:].any():
+                if values.flatten()[-_ELEMENTS_CHECKED:].any():
                     return True
         return False
 
     def after_backward(self, roots: Sequence[Any]) -> None:
         """Note the losses of a backward pass, unless it was that of some other model."""
-        passes, device = self._pass.passes, self._pass.observer.device
+        passes, device = self._state.passes, self._state.observer.device
         if passes.times_reached == self._times_reached and passes.times_reached:
             return
         if not self._in_backward:
@@ -150,9 +150,9 @@ class SpikeGuard:
             root = root if type(root) is Tensor else local_values(root)
             if device.holds(root):
                 if not DeviceStream.of(root.device).is_capturing():
-                    self._losses += device.copy_number(root), self._pass.gradients.unscale
+                    self._losses += device.copy_number(root), self._state.gradients.unscale
             elif not root.is_meta:
-                self._losses += root.item(), self._pass.gradients.unscale
+                self._losses += root.item(), self._state.gradients.unscale
         if not self._optimizers:
             self._judge_in_time(None)
             self._start_update()

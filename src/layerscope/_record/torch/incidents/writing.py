@@ -1,6 +1,4 @@
-"""Writes a captured step as an incident: to the user's private folder by default, or into
-the run.
-"""
+"""Writes a captured step as an incident, to the user's private folder or into the run."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -33,7 +31,7 @@ from layerscope._util.text import listed
 
 MOST_SPIKES = 16
 # A spike that follows another within so many steps is taken for its consequence.
-_AFTERMATH = 10
+_CONSEQUENCE_STEPS = 10
 _DEFAULT_WEIGHT_BYTES = 10**9
 # The private folder's space is divided between the ranks, but never more ways than this.
 _RANKS_ON_A_MACHINE = 16
@@ -138,7 +136,7 @@ class IncidentWriter:
     def _admits(self, number: int, spike: Spike, is_skipped: bool) -> bool:
         """Tell whether a spike is a new one, and once there have been several, a far higher one."""
         latest, self._latest = self._latest, (number, spike)
-        if latest is not None and number - latest[0] <= (1 if is_skipped else _AFTERMATH):
+        if latest is not None and number - latest[0] <= (1 if is_skipped else _CONSEQUENCE_STEPS):
             is_higher = spike.of == latest[1].of and spike.height > 2 * latest[1].height
             if number in self._heights or not is_higher:
                 return False

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
@@ -22,8 +22,7 @@ from layerscope._record.torch.global_hooks import listen
 from layerscope._record.torch.optimizers import OptimizerProbe
 from layerscope._record.torch.passes import PassTracker
 from layerscope._record.torch.registry import HookRegistry
-from layerscope._record.torch.wiring.batches import is_plain
-from layerscope._record.torch.wrappers import parameters_of, unwrap_optimizer
+from layerscope._record.torch.wrappers import is_built, parameters_of, unwrap_optimizer
 from layerscope._record.wiring.samples import rounded
 from layerscope._record.wiring.source_lines import calling_line
 
@@ -110,10 +109,8 @@ class LoopRecord:
             self._cycle.append(_Event("new_optimizer", None, created[1]))
 
     def _trains_ours(self, optimizer: Optimizer) -> bool:
-        # One whose constructor raised has no groups.
-        is_built = bool(vars(optimizer).get("param_groups"))
         ours = self._registry.structure.parameters
-        return is_built and any(key in ours for key in parameters_of(optimizer))
+        return is_built(optimizer) and any(key in ours for key in parameters_of(optimizer))
 
     def _name_of(self, module: nn.Module) -> str | None:
         layer = self._registry.structure.layers.get(id(module))
@@ -236,37 +233,3 @@ def _describe(optimizer: Optimizer) -> dict[str, Any]:
     settings = {str(key): value for key, value in first if isinstance(value, int | float)}
     twice = listed - len(parameters_of(optimizer))
     return {"type": type(optimizer).__name__, "listed_twice": twice, **settings}
-
-
-class Directions:
-    """Writes the cosines of one small parameter's update and gradient, and of two gradients."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._chosen: tuple[object, Tensor | None] = None, None
-        self._gradient: Tensor | None = None
-        self._before: Tensor | None = None
-        self._step = -2
-
-    def before_update(self, probe: OptimizerProbe) -> None:
-        if self._chosen[0] is not probe.parameters:
-            trained = [p.parameter for p in probe.parameters if p.parameter.grad is not None]
-            small = [p for p in trained[-8:] if is_plain(p) and 8 <= p.numel() <= 1 << 14]
-            self._chosen = probe.parameters, small[-1] if small else None
-            self._gradient = None
-        parameter, step = self._chosen[1], self._session.steps.number
-        if parameter is None or parameter.grad is None or not is_plain(parameter.grad):
-            return
-        gradient = parameter.grad.detach().flatten().to(torch.float32, copy=True)
-        if self._gradient is not None and self._step == step - 1:
-            self._write("gradient_cosine", gradient, self._gradient)
-        self._gradient, self._before, self._step = gradient, parameter.detach().clone(), step
-
-    def after_update(self) -> None:
-        before, self._before, parameter = self._before, None, self._chosen[1]
-        if before is not None and parameter is not None and self._gradient is not None:
-            update = (parameter.detach() - before).flatten().float()
-            self._write("update_cosine", update, self._gradient)
-
-    def _write(self, name: str, first: Tensor, second: Tensor) -> None:
-        self._session.scalar(name, torch.cosine_similarity(first, second, 0, 1e-30))

@@ -16,7 +16,6 @@ from layerscope._frameworks.torch.rng_autocast import RandomState
 from layerscope._frameworks.torch.structure import Structure
 from layerscope._frameworks.torch.trees import map_tensors, tensor_leaves, tensors_in
 from layerscope._record.boundary import Guarded, QuietBoundary
-from layerscope._record.torch.compiled.internals import hook_tables
 from layerscope._record.torch.function_mode import ReportingMode
 from layerscope._record.torch.trial_runs import off_the_record
 from layerscope._record.torch.wiring.batches import is_plain
@@ -94,7 +93,7 @@ def _obstacle(call: ModelCall) -> str | None:
     for module in call.module.modules():
         if isinstance(module, torch.jit.ScriptModule):
             return "the model is scripted"
-        hooks = [hook for table in hook_tables(module) for hook in table.values()]
+        hooks = [hook for table in internals.hook_tables(module) for hook in table.values()]
         if not all(map(_is_harmless, hooks)):
             return "the model has hooks, which a copy would call too"
         own = vars(module).get("_original_forward", vars(module).get("forward"))
@@ -133,7 +132,7 @@ class ProbedCopy:
         self._modes = [(module, module.training) for module in self.model.modules()]
 
     def prepare_outputs(self) -> None:
-        """Open the paths that weights of zero still close, and shorten a batch that is slow."""
+        """Randomise all-zero weights, which would hide the inputs, and shorten a slow batch."""
         with torch.no_grad():
             for name, parameter in self.model.named_parameters():
                 if "bias" not in name and parameter.is_floating_point() and not parameter.any():

@@ -20,13 +20,15 @@ from layerscope._record.session import Session
 from layerscope._record.steps import OPEN
 from layerscope._record.torch.function_mode import MODES, ReportingMode, would_fuse
 from layerscope._record.torch.layers import CallState, LayerProbe
-from layerscope._record.torch.optimizers import OptimizerProbe, parameters_of
+from layerscope._record.torch.optimizers import OptimizerProbe
 from layerscope._record.torch.registry import HookRegistry
 from layerscope._record.torch.wiring import batches
-from layerscope._record.torch.wiring.loop import Directions, LoopRecord
+from layerscope._record.torch.wiring.directions import Directions
+from layerscope._record.torch.wiring.loop import LoopRecord
 from layerscope._record.torch.wiring.loss_probes import LossReplay
 from layerscope._record.torch.wiring.probed_copy import ModelCall, probe_model
 from layerscope._record.torch.wiring.tracer import Tracer
+from layerscope._record.torch.wrappers import parameters_of
 from layerscope._record.wiring.data import DataRecord
 from layerscope._record.wiring.operations import (
     SAMPLED_ELEMENTS,
