@@ -32,12 +32,16 @@ class RawWriteSearch:
         """Tell whether any code that has not been searched before may make such a write."""
         for module in modules:
             hooks = [hook for table in internals.hook_tables(module) for hook in table.values()]
-            if any(self._search(x, module, _DEEPEST) for x in (_member(module, "forward"), *hooks)):
+            # A `forward` on the instance usually wraps that of the class.
+            forwards = vars(module).get("forward"), _member(type(module), "forward")
+            if any(self._search(start, module, _DEEPEST) for start in (*forwards, *hooks)):
                 return True
         return False
 
     def _search(self, value: Any, owner: Any, depth: int) -> bool:
         """Search a callable, in whose code ``self`` is ``owner`` unless it is bound to another."""
+        if not callable(value):
+            return False
         kind = type(value)
         if kind is partial:
             return self._search(value.func, owner, depth)
