@@ -11,6 +11,7 @@ Without TensorFlow:
 - ``_entry``: `train`.
 - ``_model``: `Model`.
 - ``_settings``: the params file, its overrides, and ``TF_CONFIG``.
+- ``_params_writer``: writes params so that they read back the same.
 - ``_user_code``: imports the model class, and calls its input functions.
 - ``_model_dir``, ``_checkpoints``, ``_predictions``: the files in ``model_dir``, and `Result`.
 
@@ -19,6 +20,7 @@ With TensorFlow:
 - ``_experiment``: the loop of each mode, with resuming and warm starts.
 - ``_built_model``: the user's model, with a name for each variable.
 - ``_trainer``, ``_inference``: a training step; evaluation and prediction.
+- ``_penalties``, ``_summaries``: the layers' regularisers; the scalars of ``tf.summary``.
 - ``_replicas``: several devices and workers.
 - ``_randomness``: random state that a checkpoint can hold.
 - ``_internals``: the private names of TensorFlow and Keras that the runner uses.

@@ -156,7 +156,7 @@ class TorchWatcher(Watcher):
             self.registry = HookRegistry(self.models, self.optimizers, self.call_state)
             undo.callback(self._unhook_models)
             self._validation = ValidationRecorder(
-                self.call_state, self.registry, lambda: self._hook_level
+                self.call_state, self.registry, lambda: self._hook_level, policy.marks_validation
             )
             self.light = LightRecorder(self.call_state, self.registry)
             self._set_hooks(HookLevel.ALL)

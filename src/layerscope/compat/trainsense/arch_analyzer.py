@@ -4,7 +4,12 @@ from typing import TYPE_CHECKING
 
 from layerscope import summarize
 from layerscope.compat._bridge import check_is_torch
-from layerscope.compat.trainsense._advice import ARCHITECTURES, advice_by_topic
+from layerscope.compat.trainsense._advice import (
+    ARCHITECTURES,
+    Analysis,
+    advice_by_topic,
+    bytes_per_sample,
+)
 from layerscope.compat.trainsense._results import Result
 
 if TYPE_CHECKING:
@@ -52,7 +57,7 @@ class ArchitectureAnalyzer:
         """
         found = summarize(self.model)
         advice = advice_by_topic(found)
-        return {
+        facts = {
             "total_parameters": found.parameters,
             "trainable_parameters": found.trainable_parameters,
             "non_trainable_parameters": found.frozen_parameters,
@@ -63,6 +68,9 @@ class ArchitectureAnalyzer:
             "complexity_category": _COMPLEXITIES[found.size_class],
             "recommendation": f"{advice['learning_rate'].message} {advice['optimizer'].reason}",
         }
+        analysis = Analysis(facts)
+        analysis.sample_bytes = {found.input_shape: bytes_per_sample(found)}
+        return analysis
 
     def get_summary(self) -> Result:
         """Describe the model.
