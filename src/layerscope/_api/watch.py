@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from layerscope._errors import UnsupportedError, UsageError
 from layerscope._frameworks.identify import framework_of
+from layerscope._frameworks.keras import keras_2
 from layerscope._record.adapters import Adapter
 from layerscope._record.options import Options, WatchOptions, parse_options, show_options
 from layerscope._record.recorder import Recorder
@@ -138,7 +139,8 @@ def _adapter_for(model: Any, optimizer: Any, options: Options) -> Adapter:
         return JaxAdapter(model, optimizer, options)
     if not models or not all(isinstance(name, str) for name in models):
         raise UsageError("A dict of models needs at least one, and a string as each key.")
-    if frameworks == {"keras"}:
+    # To all else, a model of Keras 2 is a tf.Module.
+    if all(framework_of(each) == "keras" or keras_2.is_layer(each) for each in models.values()):
         from layerscope._record.keras.adapter import KerasAdapter
 
         return KerasAdapter(models, optimizer, options)

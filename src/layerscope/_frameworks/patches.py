@@ -10,13 +10,14 @@ import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
 Undo = Callable[[], None]
 
 _UNDONE, _LISTENING = "_layerscope_undone", "_layerscope_listening"
+_REPLACED = "_layerscope_replaced"
 
 
 def call_before(owner: Any, name: str, listener: Callable[..., object]) -> Undo:
@@ -93,10 +94,11 @@ class Patches:
         self._active = True
         self._undos: dict[tuple[int, str], Undo] = {}
 
-    def wrap(self, owner: Any, name: str, around: Function) -> None:
+    def wrap(self, owner: Any, name: str, around: Function, as_method: bool = False) -> None:
         """Make each call of ``owner.name(...)`` a call of ``around(original, ...)``.
 
-        An earlier wrapper of this set on the same attribute is replaced.
+        An earlier wrapper of this set on the same attribute is replaced. With ``as_method``, the
+        wrapper of an instance's method is a bound method too, for code that tells the two apart.
         """
         if undo_earlier := self._undos.pop((id(owner), name), None):
             undo_earlier()
@@ -109,7 +111,31 @@ class Patches:
         # Keras reads the signature of `call`, and the second mark stops TensorFlow's AutoGraph from
         # rewriting the recorder.
         vars(wrapper).update(__signature__=inspect.signature(original), autograph_info__=None)
-        self._undos[id(owner), name] = substitute(owner, name, wrapper)
+        replaced = vars(owner).get(name)
+        is_method = as_method and (replaced is None or inspect.ismethod(replaced))
+        patched = _bound(wrapper, owner) if is_method else wrapper
+        vars(patched)[_REPLACED] = id(patched), replaced
+        self._undos[id(owner), name] = substitute(owner, name, patched)
+
+    def keep_out_of_copies(self, owner: Any) -> None:
+        """Leave all wrappers out of the pickles and deep copies of an object's attributes.
+
+        A copy that had them would call the methods of the original.
+        """
+
+        def state(original: Function) -> Any:
+            return _unwrapped(found) if isinstance(found := original(), dict) else found
+
+        def deep_copy(original: Function, memo: Any) -> Any:
+            attributes = vars(made := original(memo))
+            kept = _unwrapped(attributes)
+            attributes.clear()
+            attributes.update(kept)
+            return made
+
+        self.wrap(owner, "__getstate__", state)
+        if hasattr(owner, "__deepcopy__"):
+            self.wrap(owner, "__deepcopy__", deep_copy)
 
     def undo(self) -> None:
         """Remove all the wrappers. Any that is still referenced just calls the original from now
@@ -118,6 +144,34 @@ class Patches:
         self._active = False
         while self._undos:
             self._undos.popitem()[1]()
+
+
+def _bound(function: Function, owner: Any) -> Function:
+    """Return a function as a bound method of an object, with the same arguments."""
+
+    @functools.wraps(function)
+    def method(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    signature = inspect.signature(function)
+    given = list(signature.parameters.values())
+    kind = min([inspect.Parameter.POSITIONAL_OR_KEYWORD, *(each.kind for each in given)])
+    vars(method)["__signature__"] = signature.replace(
+        parameters=[inspect.Parameter("self", kind), *given]
+    )
+    return MethodType(method, owner)
+
+
+def _unwrapped(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return an object's attributes as they would be without the wrappers of any `Patches`."""
+    kept = {}
+    for name, given in attributes.items():
+        value = given
+        while inspect.isroutine(value) and getattr(value, _REPLACED, [0])[0] == id(value):
+            value = getattr(value, _REPLACED)[1]
+        if value is not None or given is None:
+            kept[name] = value
+    return kept
 
 
 def when_imported(name: str, action: Callable[[], object]) -> Undo:

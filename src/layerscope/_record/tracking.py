@@ -75,7 +75,7 @@ class Tracking:
         if self._options.hparams is not False:
             listen_to_argparse(self.boundary, self._undo)
         self._mirror.listen(self.guard, self.boundary, self._undo)
-        for framework in ("torch", "keras"):
+        for framework in ("torch", "keras", "tf_keras"):
             action = self.boundary.guard(f"{framework} models", self._discover)
             self._undo.callback(when_imported(framework, functools.partial(action, framework)))
 
@@ -166,8 +166,9 @@ class Tracking:
         self.all_paths[session.writer.path] = None
 
     def _discover(self, framework: str) -> None:
-        home = importlib.import_module(f"layerscope._record.{framework}.discovery")
-        home.discover(self, self._undo)
+        folder = framework.removeprefix("tf_")
+        home = importlib.import_module(f"layerscope._record.{folder}.discovery")
+        home.discover(self, self._undo, *[framework] * (folder == "keras"))
 
 
 def decorate(function: Any, options: Options) -> Any:

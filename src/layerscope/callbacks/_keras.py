@@ -13,7 +13,7 @@ from layerscope._record.session import Session
 from layerscope._util.config import given_options
 
 try:
-    from keras.callbacks import Callback
+    from layerscope._record.keras.callback_base import PortableCallback
 except ModuleNotFoundError as error:
     raise MissingPackageError(
         f"KerasCallback needs Keras 3 and its backend ({error}): pip install 'layerscope[keras]'"
@@ -27,10 +27,11 @@ from layerscope._record.keras.fit import FitErrorListener
 _NEVER = 2**60
 
 
-class KerasCallback(Callback):  # type: ignore[misc]
+class KerasCallback(PortableCallback):
     """A Keras callback that records each ``fit`` that it is passed to, all in one run.
 
-    Keras's logs become scalars of the run. A later ``fit`` goes on from the last step.
+    Keras's logs become scalars of the run. A later ``fit`` goes on from the last step. The model
+    may be one of Keras 3 or of Keras 2 (``tf_keras``).
 
     Args:
         path: A new or empty folder, or a URL. The default is a new folder under

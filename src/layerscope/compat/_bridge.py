@@ -26,9 +26,11 @@ if TYPE_CHECKING:
     # torchember and @paramlake start recordings in ways that `watch` does not offer.
     from layerscope._dashboard.run_index import RunIndex
     from layerscope._frameworks.identify import framework_of, is_a
+    from layerscope._frameworks.keras.internals import is_keras
     from layerscope._frameworks.keras.structure import ModelStructure
     from layerscope._frameworks.patches import substitute, when_imported
     from layerscope._record.keras.adapter import KerasAdapter
+    from layerscope._record.keras.callback_base import PortableCallback
     from layerscope._record.lifetime import watchers_of
     from layerscope._record.options import Options, parse_options
     from layerscope._record.series import storable

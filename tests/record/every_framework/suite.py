@@ -40,6 +40,15 @@ DRIVERS = {
     ),
     "keras-jax": ("keras_fit", {}, {"KERAS_BACKEND": "jax"}),
     "keras-torch": ("keras_fit", {}, {"KERAS_BACKEND": "torch"}),
+    "keras-2-tensorflow": (
+        "keras_2_fit",
+        {"steps_per_execution": 4},
+        {
+            "KERAS_BACKEND": "tensorflow",
+            "TF_USE_LEGACY_KERAS": "1",
+            "XLA_FLAGS": "--xla_backend_optimization_level=0",
+        },
+    ),
     "tape-eager": ("tensorflow_tape", "eager", {"KERAS_BACKEND": "tensorflow"}),
     "tape-function": ("tensorflow_tape", "function", {"KERAS_BACKEND": "tensorflow"}),
 }

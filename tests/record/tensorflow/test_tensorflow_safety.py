@@ -52,19 +52,13 @@ assert losses[0] > losses[1] > losses[2]
 """
 
 
-def test_keras_2_is_refused_untouched_and_left_alone_by_track(tmp_path):
-    tf_keras = pytest.importorskip("tf_keras")
-    model = tf_keras.Sequential([tf_keras.layers.Dense(1, input_shape=(4,))])
-    model.compile("sgd", "mse")
+def test_tensorflows_private_keras_is_refused(tmp_path):
+    private = pytest.importorskip("tensorflow.python.keras.layers")
     holder = Stack()
-    holder.blocks.append({"old": model.layers[0]})
-    for given in (model, holder, {"new": Stack(), "old": model}):
-        with pytest.raises(layerscope.LayerscopeError, match=r"Keras 3.*Keras 2's"):
+    holder.blocks.append({"old": (layer := private.Dense(1))})
+    for given in (layer, holder, {"new": Stack(), "old": layer}):
+        with pytest.raises(layerscope.LayerscopeError, match="private to TensorFlow"):
             layerscope.watch(given, path=tmp_path / "run")
-    tracked = layerscope.track(path=tmp_path / "run")(model.fit)
-    with pytest.warns(LayerscopeWarning, match="found nothing"):
-        losses = tracked(X, X[:, :1], epochs=2, verbose=0).history["loss"]
-    assert losses[1] < losses[0]
     assert not (tmp_path / "run").exists()
 
 

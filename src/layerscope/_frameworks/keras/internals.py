@@ -1,22 +1,27 @@
 """Every use of Keras's private API.
 
 Each `Feature` here lists the private names that one part of recording needs, so a version of Keras
-that lacks one loses only that part.
+that lacks one loses only that part. For an object of Keras 2, the functions turn to `keras_2`.
 """
 
 import inspect
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from operator import attrgetter
 from traceback import walk_stack
 from types import SimpleNamespace
 from typing import Any
 
 import keras
 
+from layerscope._frameworks.keras import keras_2
 from layerscope._frameworks.private_names import Feature, find
 
 _VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+# How the names of Keras's own modules begin.
+OWN_MODULES = "keras.", f"{keras_2.PACKAGE}."
 _COMMON = "keras.src.backend.common"
 _STATELESS_SCOPE = f"{_COMMON}.stateless_scope:get_stateless_scope"
 _SYMBOLIC_SCOPE = f"{_COMMON}.symbolic_scope:in_symbolic_scope"
@@ -129,8 +134,20 @@ _walk_saveable, _Saveable = SAVING.need(_WALK), find(_SAVEABLE, ())
 _in_symbolic_scope = find(_SYMBOLIC_SCOPE, bool)
 
 
+def classes(name: str) -> tuple[Any, ...]:
+    """Return a public class of Keras 3, such as "layers.RNN", and its counterparts in Keras 2."""
+    return attrgetter(name)(keras), *keras_2.classes(name)
+
+
+def is_keras(value: Any, *names: str) -> bool:
+    """Tell whether a value is an instance of one of these public classes, in Keras 3 or 2."""
+    return any(isinstance(value, classes(name)) for name in names)
+
+
 def in_symbolic_scope() -> bool:
     """Return whether Keras is calling layers only to infer their output shapes."""
+    if keras_2.infers_shapes():
+        return True
     if _VERSION >= (3, 5):
         return bool(_in_symbolic_scope())
     return _get_stateless_scope() is not None and any(
@@ -140,18 +157,31 @@ def in_symbolic_scope() -> bool:
 
 def children(layer: Any) -> list[Any]:
     """Return the layers directly inside a layer, apart from input layers."""
-    found = layer.layers if isinstance(layer, keras.Sequential) else layer._layers
-    return [child for child in found if not isinstance(child, keras.layers.InputLayer)]
+    if keras_2.is_layer(layer):
+        found = keras_2.children(layer)
+    else:
+        found = layer.layers if isinstance(layer, keras.Sequential) else layer._layers
+    inputs = classes("layers.InputLayer")
+    return [child for child in found if not isinstance(child, inputs)]
 
 
 def own_weights(layer: Any) -> list[Any]:
     """Return the layer's own weights, including frozen ones but not those of its children."""
+    if keras_2.is_layer(layer):
+        return keras_2.own_variables(layer, trainable=True)
     return list(layer._trainable_variables)
 
 
 def own_buffers(layer: Any) -> list[Any]:
     """Return the layer's own non-trainable variables, such as moving averages."""
+    if keras_2.is_layer(layer):
+        return keras_2.own_variables(layer, trainable=False)
     return list(layer._non_trainable_variables)
+
+
+def variable_name(variable: Any) -> str:
+    """Return a variable's name within its layer, such as "kernel"."""
+    return keras_2.variable_name(variable) if keras_2.is_variable(variable) else variable.name
 
 
 def is_saveable(value: Any) -> bool:
@@ -166,6 +196,8 @@ def saved_attributes(saveable: Any) -> list[tuple[str, Any]]:
 
 def part_counts(layer: Any) -> tuple[int, int, int]:
     """Return the numbers of a layer's children, weights and buffers, which building it changes."""
+    if keras_2.is_layer(layer):
+        return keras_2.part_counts(layer)
     return len(layer._layers), len(layer._trainable_variables), len(layer._non_trainable_variables)
 
 
@@ -175,7 +207,7 @@ def stored_value(variable: Any) -> Any:
     It is None during ``fit`` on JAX, which takes the values out of the variables (see
     ``keras/src/backend/jax/trainer.py``).
     """
-    return variable._value
+    return keras_2.uncast(variable) if keras_2.is_variable(variable) else variable._value
 
 
 def scoped_value(variable: Any) -> Any:
@@ -204,13 +236,15 @@ def has_mask(tensor: Any) -> bool:
 
 def loss_function(loss: Any) -> tuple[Any, dict[str, Any]]:
     """Return the function that computes a loss object's values, and its settings."""
-    if type(loss).call.__module__.startswith("keras.") and hasattr(loss, "fn"):
+    if type(loss).call.__module__.startswith(OWN_MODULES) and hasattr(loss, "fn"):
         return loss.fn, loss._fn_kwargs
     return type(loss).call, {}
 
 
 def rate_of(optimizer: Any) -> Any:
     """Return an optimizer's learning rate as it was given, which may be a schedule."""
+    if keras_2.is_legacy(optimizer):
+        return keras_2.settings_of(optimizer).get("learning_rate")
     return optimizer._learning_rate
 
 
@@ -218,7 +252,8 @@ def functional_uses(layer: Any) -> list[str]:
     """Return the names of the ``keras.ops`` that a functional model applies to the layer's
     output.
     """
-    users = [node.operation for node in layer._outbound_nodes] if FUNCTIONS.works else []
+    has_operations = FUNCTIONS.works and not keras_2.is_layer(layer)
+    users = [node.operation for node in layer._outbound_nodes] if has_operations else []
     return [type(user).__name__ for user in users if not isinstance(user, keras.Layer)]
 
 
@@ -232,12 +267,17 @@ def cross_entropies() -> list[tuple[Any, str]]:
 
     Each takes a target, an output and ``from_logits``.
     """
-    return list(map(_operation, _CROSS_ENTROPIES))
+    return [*map(_operation, _CROSS_ENTROPIES), *_in_keras_2(_CROSS_ENTROPIES)]
 
 
 def attention_operations() -> list[tuple[Any, str]]:
     """Return the module and name of each backend function that attention is made of."""
-    return list(map(_operation, _ATTENTION))
+    return [*map(_operation, _ATTENTION), *_in_keras_2(["nn.softmax"])]
+
+
+def _in_keras_2(paths: Iterable[str]) -> list[tuple[Any, str]]:
+    module, names = keras_2.backend(), [path.partition(".")[2] for path in paths]
+    return [(module, name) for name in names if hasattr(module, name)]
 
 
 def _operation(path: str) -> tuple[Any, str]:
@@ -256,7 +296,16 @@ def trained_by(optimizer: Any) -> list[Any]:
 
 def second_moment(adam: Any, variable: Any) -> Any:
     """Return the variable in which Adam, Nadam or Lamb averages a weight's squared gradients."""
+    if keras_2.is_optimizer(adam):
+        return dict(keras_2.state_of(adam, variable))["velocity"]
     return adam._velocities[adam._get_variable_index(variable)]
+
+
+def updates_with_this(optimizer: Any) -> Any:
+    """Return the count of updates, with the one whose step has just changed the weights."""
+    # Keras 2 counts within that step, and Keras 3 after it.
+    done = keras.ops.convert_to_tensor(optimizer.iterations)
+    return done + (0 if keras_2.is_optimizer(optimizer) else 1)
 
 
 def micro_batches(optimizer: Any) -> Any:

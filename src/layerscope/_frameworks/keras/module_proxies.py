@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from layerscope._frameworks.keras import keras_2
 from layerscope._frameworks.keras.internals import Variable
 from layerscope._frameworks.keras.structure import ModelStructure
 from layerscope._frameworks.tensorflow import internals
@@ -83,7 +84,7 @@ class ModuleProxies:
 
     def of(self, part: Any, name: str) -> Any:
         """Return the proxy of a module or variable, with this name. Keras objects need none."""
-        if isinstance(part, keras.Layer | Variable):
+        if isinstance(part, keras.Layer | Variable) or keras_2.is_layer(part):
             return part
         found: LayerProxy | VariableProxy
         if isinstance(part, tf.Module):
@@ -99,10 +100,10 @@ class ModuleProxies:
         return found
 
 
-def is_keras_2(part: Any) -> bool:
-    """Return whether this is a layer or model of Keras 2 (``tf_keras``), and not of Keras 3."""
-    homes = "tf_keras.", "tensorflow.python.keras."
-    names = {base.__name__ for base in type(part).__mro__ if base.__module__.startswith(homes)}
+def is_private_keras(part: Any) -> bool:
+    """Return whether this is a layer of the copy of Keras 2.6 that is left inside TensorFlow."""
+    home = "tensorflow.python.keras."
+    names = {base.__name__ for base in type(part).__mro__ if base.__module__.startswith(home)}
     return "Layer" in names and "Metric" not in names
 
 

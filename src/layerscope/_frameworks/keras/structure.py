@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-import keras
-
-from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras import internals, keras_2
 from layerscope._frameworks.layer_filter import LayerNames
 
 
@@ -59,6 +57,14 @@ class VariableEntry:
     layer: str
     names: list[str] = field(default_factory=list)
     owners: list[LayerEntry] = field(default_factory=list)
+    # For each of its names, the layers of Keras 2 on that path.
+    holders: list[list[Any]] = field(default_factory=list)
+
+    @property
+    def trainable(self) -> bool:
+        """Whether it is trained at present. Keras 2 freezes layers, and not their variables."""
+        is_reached = any(all(layer.trainable for layer in path) for path in self.holders)
+        return is_reached and bool(self.variable.trainable)
 
 
 class ModelStructure:
@@ -86,12 +92,15 @@ class ModelStructure:
         entry.paths.append(path)
         held = {"weight": internals.own_weights(layer), "buffer": internals.own_buffers(layer)}
         taken: set[str] = set()
+        on_path = (self.layers[identity].layer for identity in (*around, id(layer)))
+        holders = list(filter(keras_2.is_layer, on_path))
         for kind, variables in held.items():
             for variable in variables:
                 known = self.variables.setdefault(
                     id(variable), VariableEntry(variable, kind, entry.path)
                 )
-                known.names.append(_join(path, variable.name, taken))
+                known.names.append(_join(path, internals.variable_name(variable), taken))
+                known.holders.append(holders)
                 known.owners.append(entry)
         taken = set()
         for child in {id(child): child for child in internals.children(layer)}.values():
@@ -110,23 +119,23 @@ def _join(path: str, name: str, taken: set[str]) -> str:
 
 def is_loop(layer: Any) -> bool:
     """Return whether the layer calls its children once for each time step, as an RNN does."""
-    return isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed)
+    return internals.is_keras(layer, "layers.RNN", "layers.TimeDistributed")
 
 
 def mode_matters(layer: Any) -> bool:
     """Return whether the layer's result depends on ``training=True``, as that of dropout does."""
-    if isinstance(layer, keras.layers.BatchNormalization):
+    if internals.is_keras(layer, "layers.BatchNormalization"):
         return bool(layer.trainable)
-    return isinstance(layer, keras.layers.Dropout) and bool(layer.rate > 0)
+    return internals.is_keras(layer, "layers.Dropout") and bool(layer.rate > 0)
 
 
 def optimizers_in(structure: ModelStructure) -> list[Any]:
     """Return the optimizers that the models hold, from ``compile`` or in their own attributes."""
-    found = {}
+    found, kinds = {}, internals.classes("optimizers.Optimizer")
     for entry in structure.layers.values():
-        for value in vars(entry.layer).values() if isinstance(entry.layer, keras.Model) else ():
+        for value in vars(entry.layer).values() if internals.is_keras(entry.layer, "Model") else ():
             members = value.values() if isinstance(value, dict) else value
             for member in members if isinstance(value, dict | list | tuple) else [value]:
-                if isinstance(member, keras.optimizers.Optimizer):
+                if isinstance(member, kinds):
                     found[id(member)] = member
     return list(found.values())

@@ -302,13 +302,16 @@ def left_unconverted(function: Any) -> Any:
     return function
 
 
-def converted(function: Any) -> Any:
-    """Return the function as AutoGraph would convert it if the user's code had called it."""
+def converted(function: Any, by_default: bool = False) -> Any:
+    """Return the function as AutoGraph would convert it if the user's code had called it.
+
+    With ``by_default``, it is also converted where AutoGraph is neither on nor off.
+    """
     if tf.executing_eagerly() or isinstance(function, tf.types.experimental.PolymorphicFunction):
         return function
     autograph = tf.__internal__.autograph
     status = autograph.control_status_ctx()
-    return left_unconverted(autograph.tf_convert(function, status, convert_by_default=False))
+    return left_unconverted(autograph.tf_convert(function, status, convert_by_default=by_default))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ _INSIDE: dict[str | None, tuple[str, ...]] = {
     "optimizer": ("torch.optim", "deepspeed"),
     None: (
         *("keras.src.layers.layer:", "keras.src.optimizers", "jax._src", "torch.autograd"),
+        *("tf_keras.src.engine.base_layer:", "tf_keras.src.optimizers"),
         *("tensorflow.python.eager.execute", "tensorflow.python.eager.context:call_function"),
         *("tensorflow.python.eager.backprop", "tensorflow.python.ops.script_ops"),
     ),
@@ -37,7 +38,8 @@ _COMPILING = (
 )
 _SAVING = ("torch.serialization", "torch.distributed.checkpoint", "safetensors", "orbax")
 _KERAS_ASIDE = (
-    "keras.src.saving",
+    *("keras.src.saving", "tf_keras.src.saving"),
+    *(f"tf_keras.src.engine.training:{method}" for method in ("evaluate", "predict", "test_")),
     *(
         f"keras.src.backend.{backend}.trainer:{method}"
         for backend in ("tensorflow", "jax", "torch")

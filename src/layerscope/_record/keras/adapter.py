@@ -1,12 +1,13 @@
 """The entry point of ``watch`` for Keras models."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
 from layerscope._errors import UnsupportedError
-from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras import internals, keras_2
 from layerscope._frameworks.keras.structure import ModelStructure, optimizers_in
 from layerscope._frameworks.layer_filter import LayerFilter
 from layerscope._frameworks.private_names import Feature
@@ -41,6 +42,10 @@ class KerasAdapter:
             "keras.optimizers.LossScaleOptimizer skips an update whose gradients are not finite",
             "give the optimizer a global_clipnorm, which bounds what one batch can do",
         )
+        self._is_keras_2 = any(map(keras_2.is_layer, models.values()))
+        if self._is_keras_2:
+            require_tensorflow("A model of Keras 2")
+            needs = (*needs, keras_2.PARTS)
         self._models, self._backend = models, current_backend()
         self._given = _as_optimizers(optimizer)
         self.roots: Sequence[object] = list(models.values())
@@ -56,9 +61,10 @@ class KerasAdapter:
 
     def describe(self) -> dict[str, Any]:
         """Return the framework, backend, models and optimizers, for the run's metadata."""
+        package = sys.modules[keras_2.PACKAGE] if self._is_keras_2 else keras
         return {
             "framework": "keras",
-            "framework_version": str(keras.__version__),
+            "framework_version": str(package.__version__),
             "backend": keras.backend.backend(),
             "models": {name: type(model).__name__ for name, model in self._models.items()},
             "grad": "after_clipping",
@@ -76,11 +82,20 @@ class KerasAdapter:
         self._backend.attach(context)
 
 
+def require_tensorflow(model: str) -> None:
+    """Raise unless Keras 3, whose operations the probes use, runs on TensorFlow."""
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise UnsupportedError(
+            f"{model} is watched with the help of Keras, whose backend is {backend!r}. "
+            "Set KERAS_BACKEND=tensorflow."
+        )
+
+
 def _as_optimizers(given: Any) -> list[Any]:
     """Return the ``optimizer`` argument as a list, or raise if it holds anything else."""
     optimizers = optimizer_list(given)
     for item in optimizers:
-        if not isinstance(item, keras.optimizers.Optimizer):
+        if not internals.is_keras(item, "optimizers.Optimizer"):
             raise UnsupportedError(
                 "The optimizer of a Keras model must be a keras.optimizers.Optimizer or a list of "
                 f"them, not {type(item).__module__}.{type(item).__name__}. "

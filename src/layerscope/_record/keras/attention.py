@@ -6,17 +6,16 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import keras
 from keras import ops
 
-from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras import internals, keras_2
 from layerscope._frameworks.patches import Function
 from layerscope._record.keras.context import KerasContext, LayerCall
 from layerscope._record.traced_signals import attention
 
-_WITH_HEADS = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
+_WITH_HEADS = "layers.MultiHeadAttention", "layers.GroupQueryAttention"
 # These only apply the softmax, so the attention is that of the layer around them.
-_APPLIERS = keras.layers.Softmax, keras.layers.Activation
+_APPLIERS = "layers.Softmax", "layers.Activation"
 
 
 class _Nesting(threading.local):
@@ -53,8 +52,9 @@ class AttentionProbes:
 
     def _attach(self, layer: Any) -> None:
         # Over several axes, this layer does without the backend's softmax.
-        if isinstance(layer, keras.layers.Softmax) and _axis_count(layer) > 1:
-            self._context.patches.wrap(layer, "call", partial(self._around_wide_softmax, layer))
+        if internals.is_keras(layer, "layers.Softmax") and _axis_count(layer) > 1:
+            around = partial(self._around_wide_softmax, layer)
+            self._context.patches.wrap(layer, "call", around, as_method=keras_2.is_layer(layer))
 
     def _around_fused(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         was_fused, self._nesting.is_fused = self._nesting.is_fused, True
@@ -83,7 +83,8 @@ class AttentionProbes:
         context, state = self._context, self._context.thread_state
         if not state.calls or self._nesting.is_fused or not context.is_on():
             return
-        call = next((c for c in reversed(state.calls) if not isinstance(c.layer, _APPLIERS)), None)
+        callers = (c for c in reversed(state.calls) if not internals.is_keras(c.layer, *_APPLIERS))
+        call = next(callers, None)
         if call is None or id(call.layer) not in context.chosen or internals.in_symbolic_scope():
             return
         if not state.suppressed:
@@ -118,7 +119,7 @@ class AttentionProbes:
 
     def _on_softmax(self, call: LayerCall, x: Any, axis: Any = -1) -> None:
         shape, product = tuple(getattr(x, "shape", None) or ()), call.product
-        is_builtin = isinstance(call.layer, (*_WITH_HEADS, keras.layers.Attention))
+        is_builtin = internals.is_keras(call.layer, *_WITH_HEADS, "layers.Attention")
         if len(shape) < 3 or not (is_builtin or (product and _agree(product[0], shape))):
             return
         call.product = None
@@ -138,7 +139,7 @@ class AttentionProbes:
             sides = prod(shape[-2 * axes : -axes]), prod(shape[-axes:])
             return attention.of_logits(ops, ops.reshape(logits, (-1, shape[-2 * axes - 1], *sides)))
 
-        if isinstance(call.layer, _WITH_HEADS):
+        if internals.is_keras(call.layer, *_WITH_HEADS):
             self._send(call, compute, inputs, mask)
 
     def _send(self, call: LayerCall, compute: Function, *tensors: Any) -> None:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras import internals, keras_2
 from layerscope._frameworks.keras.structure import (
     LayerEntry,
     ModelStructure,
@@ -69,6 +69,10 @@ class KerasBackend:
     def loss_uses_logits(self, output: Any) -> bool:
         """Return whether a cross-entropy would skip this output and use the logits behind it."""
         return False
+
+    def as_called(self, layer: Any, call: Function) -> Function:
+        """Return a layer's ``call`` in the form in which Keras would run it without a wrapper."""
+        return call
 
     def is_training(self, keywords: Mapping[str, Any]) -> bool:
         """Return whether a model call in a hand-written loop, with these keywords, is for
@@ -222,11 +226,11 @@ class KerasContext:
         self.thread_state = _ThreadState()
         # The wrappers on the models keep this context alive. The outer ones, on anything else,
         # do not.
-        self.patches, self._outer_patches = Patches(), Patches()
+        self.patches, self.outer_patches = Patches(), Patches()
         # Callbacks to run after the wrappers have been removed.
         self.after_undo = ExitStack()
         self.undo = ExitStack()
-        for undo in (self.after_undo.close, self.patches.undo, self._outer_patches.undo):
+        for undo in (self.after_undo.close, self.patches.undo, self.outer_patches.undo):
             self.undo.callback(undo)
         # The thread that last applied an optimizer.
         self.training_thread: threading.Thread | None = None
@@ -264,7 +268,7 @@ class KerasContext:
                 return original(*args, **kwargs)
             return alive(*leading, original, *args, **kwargs)
 
-        self._outer_patches.wrap(owner, name, around)
+        self.outer_patches.wrap(owner, name, around)
 
     def refresh(self) -> None:
         """Scan the models again, and put probes on any new layers and optimizers."""
@@ -339,7 +343,7 @@ class KerasContext:
             if entry.kind == "weight":
                 # Which optimizer trains a weight is known only once that one has been applied.
                 number = self._optimizer_numbers.get(entry.names[0], 0 if self.optimizers else None)
-                frozen, group = not entry.variable.trainable, None if number is None else 0
+                frozen, group = not entry.trainable, None if number is None else 0
                 states[entry.names[0]] = {"frozen": frozen, "optimizer": number, "group": group}
         if states != self._description.states:
             self._description = ModelDescription(self._description.layers, states)
@@ -351,6 +355,8 @@ class KerasContext:
         """Return whether the private names needed for this optimizer exist, and warn if they do
         not.
         """
+        if keras_2.is_optimizer(optimizer):
+            return check_features(self.session, keras_2.OPTIMIZERS)
         scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         return check_features(
             self.session, internals.OPTIMIZERS, *[internals.LOSS_SCALING] * scales

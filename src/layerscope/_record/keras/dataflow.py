@@ -7,8 +7,6 @@ names, which are the ones that its rules know.
 from collections.abc import Iterable
 from typing import Any
 
-import keras
-
 from layerscope._frameworks.keras import internals
 from layerscope._frameworks.keras.structure import LayerEntry, is_loop
 from layerscope._record.dataflow import add_once, new_flow
@@ -82,7 +80,7 @@ def _operation(layer: Any, fused: bool = True) -> str:
     They differ for a layer with a built-in activation function, such as
     ``Dense(activation="relu")``.
     """
-    if _is_builtin_leaf(layer) and (fused or isinstance(layer, keras.layers.Activation)):
+    if _is_builtin_leaf(layer) and (fused or internals.is_keras(layer, "layers.Activation")):
         function = getattr(vars(layer).get("activation"), "__name__", "linear")
         if function != "linear":
             return _torch_name(function)
@@ -91,7 +89,8 @@ def _operation(layer: Any, fused: bool = True) -> str:
 
 def _is_builtin_leaf(layer: Any) -> bool:
     """Return whether this is one of Keras's own layers, with no layers inside it."""
-    return type(layer).call.__module__.startswith("keras.") and not internals.children(layer)
+    is_own = type(layer).call.__module__.startswith(internals.OWN_MODULES)
+    return is_own and not internals.children(layer)
 
 
 def _torch_name(name: str) -> str:

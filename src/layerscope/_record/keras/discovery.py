@@ -7,19 +7,21 @@ from typing import Any
 
 from layerscope._frameworks.patches import call_before
 from layerscope._record import lifetime
-from layerscope._record.keras.adapter import KerasAdapter
 from layerscope._record.session import Session
 from layerscope._record.tracking import Tracking
 
 _OWN_CALLBACK = "layerscope.callbacks._keras"
 
 
-def discover(tracking: Tracking, undo: ExitStack) -> None:
-    """Patch ``Model.fit`` and ``Model.train_on_batch``. Closing ``undo`` removes the patches."""
+def discover(tracking: Tracking, undo: ExitStack, package: str) -> None:
+    """Patch a package's ``Model.fit`` and ``Model.train_on_batch``, until ``undo`` is closed."""
     # By the model's identity, which lasts since an open run holds its model.
     sessions: dict[int, Session] = {}
 
     def on_batch(model: Any, /, *_: Any, **__: Any) -> None:
+        # Not earlier, since it imports Keras 3, for which this module is needed too.
+        from layerscope._record.keras.adapter import KerasAdapter
+
         session = sessions.get(id(model))
         if not ((session and session.is_open) or tracking.is_taken([model])):
             sessions[id(model)] = tracking.begin(partial(KerasAdapter, {"": model}, None))
@@ -31,7 +33,7 @@ def discover(tracking: Tracking, undo: ExitStack) -> None:
         if not _has_own_callback(kwargs.get("callbacks", args[5] if len(args) > 5 else None)):
             on_batch(model)
 
-    model_class = sys.modules["keras"].Model
+    model_class = sys.modules[package].Model
     undo.callback(call_before(model_class, "fit", tracking.guard(on_fit)))
     undo.callback(call_before(model_class, "train_on_batch", tracking.guard(on_batch)))
 

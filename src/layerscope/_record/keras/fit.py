@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras import internals, keras_2
 from layerscope._frameworks.patches import Function, Patches
 from layerscope._record.adapters import check_features
 from layerscope._record.keras.context import KerasContext, KerasPass
@@ -105,7 +105,8 @@ class FitProbe:
         )
         if self._waits or options.stop_on:
             context.patches.wrap(model, "train_function", self._around_execution)
-        return result
+        # Keras 2's `fit` stores what is returned as the train function.
+        return None if result is None else model.train_function
 
     def _around_execution(self, execute: Function, *args: Any) -> Any:
         """Run the train function, and then raise `NonFiniteError` if it met a NaN or infinity.
@@ -172,8 +173,20 @@ class FitProbe:
             context.send_variables(current, lambda variable: values.get(id(variable)))
         else:
             context.send_variables(current)
-        for metric in model.metrics:
-            is_tracker = type(metric) is keras.metrics.Mean and "loss" in metric.name
+        self._wrap_trackers()
+        if keras_2.is_layer(model) and model.compiled_loss is not None:
+            context.wrap_weakly(model.compiled_loss, "build", self._around_loss_build)
+
+    def _around_loss_build(self, build: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Wrap the method in which Keras 2 makes its loss trackers, amid the first step."""
+        result = build(*args, **kwargs)
+        self._context.guard("the loss", self._wrap_trackers)()
+        return result
+
+    def _wrap_trackers(self) -> None:
+        context, means = self._context, internals.classes("metrics.Mean")
+        for metric in self._model.metrics:
+            is_tracker = type(metric) in means and "loss" in metric.name
             if is_tracker and self._trackers.get(metric.name) is not metric:
                 self._trackers[metric.name] = metric
                 context.wrap_weakly(metric, "update_state", self._around_update, metric)
@@ -255,7 +268,7 @@ class FitErrorListener:
             if getattr(model, name) is not None:
                 patches.wrap(model, name, self._around)
         for value in _locals_of_fit(model).values():
-            if isinstance(value, keras.callbacks.CallbackList):
+            if internals.is_keras(value, "callbacks.CallbackList"):
                 for unit in ("epoch", "train_batch"):
                     for event in _EVENTS:
                         patches.wrap(value, f"on_{unit}_{event}", self._around)

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras import internals, keras_2
 from layerscope._frameworks.keras.structure import LayerEntry, is_loop, mode_matters
 from layerscope._frameworks.layer_filter import LayerNames
 from layerscope._frameworks.patches import Function, Undo
@@ -59,6 +59,7 @@ class LayerProbes:
         self._before = context.guard("inputs", self._take_arguments)
         self._after = context.guard("activations", self._take_outputs)
         self._listen = context.guard("activations", self._listen_for_gradient)
+        self._find_parts = context.guard("the model's layout", self._take_new_parts)
         self._add_call = context.guard("the loss", LayerGraph.add_call)
         self._intercepts = check_features(context.session, internals.MASKS)
         # Stands for all passes in threads that apply no optimizer. They are not recorded until a
@@ -69,11 +70,19 @@ class LayerProbes:
                 context.wrap_weakly(module, name, self._around_function, name)
             for module, name in internals.cross_entropies():
                 context.wrap_weakly(module, name, self._around_loss, name)
+        for base in keras_2.classes("layers.Layer"):
+            context.wrap_weakly(base, "__call__", self._around_keras_2_call)
 
     def attach(self, layer: Any) -> None:
         """Wrap a layer's ``call``, and the method that replaces it once the layer is quantized."""
-        for method in ("call", "quantized_call"):
-            self._context.patches.wrap(layer, method, partial(self._around, layer))
+        patches, around = self._context.patches, partial(self._around, layer)
+        if keras_2.is_layer(layer):
+            # Its SavedModel needs a method there, and its copies take the layer's attributes.
+            patches.wrap(layer, "call", around, as_method=True)
+            patches.keep_out_of_copies(layer)
+        else:
+            for method in ("call", "quantized_call"):
+                patches.wrap(layer, method, around)
 
     def listen_for_taps(self) -> Undo:
         """Have `tap` reach these probes, and return the function that ends that."""
@@ -142,9 +151,25 @@ class LayerProbes:
                 session.journal.unobserved(session.step, what, reason)
         return result
 
+    def _around_keras_2_call(self, call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Find a layer that its parent has made within ``call``, as Keras 2's attention does."""
+        context, state = self._context, self._context.thread_state
+        if state.current and state.calls and id(layer) not in context.layers and context.is_on():
+            self._find_parts(state.current, state.calls[-1].layer)
+        return call(layer, *args, **kwargs)
+
+    def _take_new_parts(self, current: KerasPass, layer: Any) -> None:
+        """Put probes on the parts of a layer that has just been built, and send its weights."""
+        context = self._context
+        entry = context.layers.get(id(layer))
+        if entry and entry.part_counts != internals.part_counts(layer):
+            context.refresh()
+            context.send_variables(current)
+
     def _around(self, layer: Any, call: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Run a layer's ``call``: observed, unobserved, or as the start of a new pass."""
         context, thread_state = self._context, self._context.thread_state
+        call = context.backend.as_called(layer, call)
         if not context.is_on() or thread_state.suppressed or internals.in_symbolic_scope():
             return call(*args, **kwargs)
         if thread_state.current is not None:
@@ -185,6 +210,8 @@ class LayerProbes:
         finally:
             thread_state.suppressed, thread_state.traced_pass = False, enclosing
             thread_state.calls.pop()
+        if keras_2.is_layer(layer):  # Its `call` may have made weights.
+            self._find_parts(current, layer)
         observed = self._after(current, layer, traced_pass, is_outermost, outputs)
         observed = outputs if observed is None else observed
         if current.graph and (entry := self._context.layers.get(id(layer))):
@@ -239,9 +266,7 @@ class LayerProbes:
         A loop may do that in order to validate an average of the weights.
         """
         context = self._context
-        trained = [
-            s.variable for s in context.variables if s.kind == "weight" and s.variable.trainable
-        ]
+        trained = [s.variable for s in context.variables if s.kind == "weight" and s.trainable]
         value = context.backend.value_of(trained[-1]) if trained else None
         if value is None or not context.optimizers:
             return 0.0
@@ -270,9 +295,7 @@ class LayerProbes:
         context = self._context
         if id(layer) not in context.layers:
             return None
-        if context.layers[id(layer)].part_counts != internals.part_counts(layer):
-            context.refresh()  # The layer has just been built.
-            context.send_variables(current)
+        self._take_new_parts(current, layer)
         entry = context.layers[id(layer)]
         self.have_run.add(entry.path)
         if entry.is_root or mode_matters(layer):
@@ -414,5 +437,6 @@ def _is_float(tensor: Any) -> bool:
 def _unit_axis(layer: Any, tensor: Any) -> int:
     """Return the axis of a layer's output that holds its features or channels."""
     images = getattr(tensor, "ndim", None) in (4, 5)
-    usual = keras.config.image_data_format() if images else None
+    settings = keras_2.backend() if keras_2.is_layer(layer) else keras.config
+    usual = settings.image_data_format() if images else None
     return 1 if vars(layer).get("data_format", usual) == "channels_first" else -1

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from layerscope._frameworks.keras import internals, keras_2
 from layerscope._frameworks.private_names import Feature
 from layerscope._record.hparams.gatherer import OptimizerSettings
 
@@ -19,21 +20,25 @@ def describe_optimizer(optimizer: Any) -> OptimizerSettings:
     worker = getattr(optimizer, "inner_optimizer", optimizer)
     rate = None
     with _SCHEDULE.attempt():
-        rate = _base_rate(worker._learning_rate)
+        rate = _base_rate(internals.rate_of(worker))
     return OptimizerSettings(type(worker).__name__, [{"lr": rate} | numeric_settings(worker)])
 
 
 def numeric_settings(optimizer: Any) -> dict[str, Any]:
     """Return an optimizer's public attributes that are numbers or booleans."""
+    kept_aside = keras_2.settings_of(optimizer)
+    kept_aside.pop("learning_rate", None)
     return {
         name: value
-        for name, value in vars(optimizer).items()
+        for name, value in (vars(optimizer) | kept_aside).items()
         if isinstance(value, int | float) and not name.startswith("_") and name != "built"
     }
 
 
 def _base_rate(rate: Any) -> Any:
-    if isinstance(rate, keras.Variable):
+    if isinstance(rate, int | float):
+        return rate
+    if isinstance(rate, keras.Variable) or keras_2.is_variable(rate):
         is_traced = keras.backend.backend() == "tensorflow" and (
             not sys.modules["tensorflow"].executing_eagerly()
         )

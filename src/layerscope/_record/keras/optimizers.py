@@ -51,13 +51,49 @@ class OptimizerProbe:
         self._send_gradients = context.guard("gradients", self._send)
         self._signal = context.guard("a step", context.channel.signal)
         self._count = context.guard("a step", context.backend.ends_step)
-        wrap = context.wrap_weakly
+        self._attach()
+
+    def state_ports(self) -> Iterator[tuple[TensorSeries, Any]]:
+        """Yield the series and the variable of each piece of state kept for a recorded weight."""
+        context = self._context
+        for member in nested_optimizers(self._optimizer):
+            weights, own = internals.trained_by(member), {id(v) for v in member.variables}
+            for kept in list(vars(member).values()):
+                if not isinstance(kept, list) or len(kept) != len(weights):
+                    continue
+                for weight, variable in zip(weights, kept, strict=True):
+                    entry = context.entry_of(weight)
+                    if entry and id(variable) in own and (name := _state_name(entry, variable)):
+                        target = context.handler.tensor_series("optimizer_state", name, entry.layer)
+                        yield target, variable
+
+    def _attach(self) -> None:
+        optimizer, wrap = self._optimizer, self._context.wrap_weakly
         wrap(optimizer, "apply", self._around_apply)
         wrap(optimizer, "stateless_apply", self._around_stateless_apply)
         wrap(optimizer, "scale_loss", self._around_scale_loss)
         for method in internals.SKIP_STEP:
             if hasattr(optimizer, method):
                 wrap(optimizer, method, self._around_skip)
+
+    def _attach_worker(self, worker: Any) -> None:
+        """Wrap the stages of the update, in an optimizer that has no other inside it."""
+        context = self._context
+        has_signals = optimizer_signals.has_signals(context, worker)
+        if internals.APPLY_STEP == internals.ALL_REDUCE:
+            context.wrap_weakly(worker, internals.ALL_REDUCE, self._around_all_reduce)
+        if has_signals or internals.APPLY_STEP == internals.UPDATE_STEP:
+            signalling = weakref.ref(worker) if has_signals else None
+            around = self._around_update_step
+            context.wrap_weakly(worker, internals.UPDATE_STEP, around, signalling)
+        if has_signals:
+            context.wrap_weakly(worker, internals.CLIP, self._around_clip, weakref.ref(worker))
+
+    def _due_and_rate(self, worker: Any) -> tuple[Any, Any]:
+        """Return whether the coming call changes the weights, and its learning rate."""
+        steps = worker.gradient_accumulation_steps
+        due = (internals.micro_batches(worker) + 1) % steps == 0 if steps else True
+        return due, getattr(worker, "learning_rate", math.nan)
 
     def _is_on(self) -> bool:
         """Return whether to record this call. Calls made from inside an update are skipped."""
@@ -175,22 +211,11 @@ class OptimizerProbe:
             if len(list(nested_optimizers(member))) == 1
         ]
         for worker in workers:  # The inner optimizers may not all exist before this.
-            has_signals = optimizer_signals.has_signals(context, worker)
-            if internals.APPLY_STEP == internals.ALL_REDUCE:
-                context.wrap_weakly(worker, internals.ALL_REDUCE, self._around_all_reduce)
-            if has_signals or internals.APPLY_STEP == internals.UPDATE_STEP:
-                signalling = weakref.ref(worker) if has_signals else None
-                around = self._around_update_step
-                context.wrap_weakly(worker, internals.UPDATE_STEP, around, signalling)
-            if has_signals:
-                context.wrap_weakly(worker, internals.CLIP, self._around_clip, weakref.ref(worker))
+            self._attach_worker(worker)
         context.training_thread = threading.current_thread()
         listed = [id(optimizer) for optimizer in context.optimizers]
         number = listed.index(id(self._optimizer)) if id(self._optimizer) in listed else 0
-        due, lead = True, workers[0]
-        if lead.gradient_accumulation_steps:
-            due = (internals.micro_batches(lead) + 1) % lead.gradient_accumulation_steps == 0
-        rate, scale = getattr(lead, "learning_rate", math.nan), self._loss_scale()
+        (due, rate), scale = self._due_and_rate(workers[0]), self._loss_scale()
         context.channel.signal(
             partial(context.handler.begin_update, number, len(listed)),
             *map(_scalar, (due, rate, 0.0 if scale is None else scale)),
@@ -198,10 +223,8 @@ class OptimizerProbe:
         entries = {i: entry for i, v in enumerate(variables) if (entry := context.entry_of(v))}
         context.assign_optimizer(number, entries.values())
         if session.may_want("optimizer_state"):
-            targets = state_ports(context, self._optimizer)
-            context.send(
-                [(target, context.backend.value_of(variable)) for target, variable in targets]
-            )
+            value_of = context.backend.value_of
+            context.send([(target, value_of(variable)) for target, variable in self.state_ports()])
         if not session.may_want("update"):
             return {}
         return {index: context.tensor_series("update", entry) for index, entry in entries.items()}
@@ -231,11 +254,14 @@ class OptimizerProbe:
         if self._raw_gradients and internals.APPLY_STEP == internals.UPDATE_STEP:
             self._send_gradients(list(zip(grads, variables, strict=False)))
         result = step(grads, variables, *rest)
+        self._after_update_step(worker)
+        return result
+
+    def _after_update_step(self, worker: Any) -> None:
         if self._context.is_on():
             pairs, self._final_gradients = self._final_gradients, []
             if worker and pairs:
                 self._send_adam(self._context, worker(), pairs)
-        return result
 
     def _around_all_reduce(self, all_reduce: Function, pairs: Any) -> Any:
         reduced = all_reduce(pairs)
@@ -248,9 +274,12 @@ class OptimizerProbe:
         rejects.
         """
         if self._raw_gradients:
-            self._signal(self._context.handler.skip_update)
-            self._send_gradients(self._raw_gradients)
+            self._note_skip(are_scaled=True)
         return skip(*args)
+
+    def _note_skip(self, are_scaled: bool) -> None:
+        self._signal(partial(self._context.handler.skip_update, are_scaled))
+        self._send_gradients(self._raw_gradients)
 
     def _send(self, pairs: list[tuple[Any, Any]]) -> None:
         """Send (gradient, variable) pairs. This is not reached while they are only accumulated."""
@@ -320,25 +349,12 @@ class UpdateRollback:
         return kept, partial(context.channel.signal, check, first)
 
 
-def state_ports(context: KerasContext, optimizer: Any) -> Iterator[tuple[TensorSeries, Any]]:
-    """Yield the series and the variable of each piece of state kept for a recorded weight."""
-    for member in nested_optimizers(optimizer):
-        weights, own = internals.trained_by(member), {id(v) for v in member.variables}
-        for kept in list(vars(member).values()):
-            if not isinstance(kept, list) or len(kept) != len(weights):
-                continue
-            for weight, variable in zip(weights, kept, strict=True):
-                entry = context.entry_of(weight)
-                if entry and id(variable) in own and (name := _state_name(entry, variable)):
-                    target = context.handler.tensor_series("optimizer_state", name, entry.layer)
-                    yield target, variable
-
-
 def _state_name(entry: VariableEntry, variable: Any) -> str | None:
     """Return a name such as ``dense/kernel[momentum]``, or None if the state is not this
     weight's.
     """
-    start, found, part = variable.name.partition(entry.variable.path.replace("/", "_") + "_")
+    path = getattr(entry.variable, "path", None) or entry.variable.name.replace(":", "_")
+    start, found, part = variable.name.partition(path.replace("/", "_") + "_")
     return f"{entry.names[0]}[{part}]" if found and not start else None
 
 

@@ -57,6 +57,8 @@ class KerasStepHandler(Receiver):
         self._only_accumulated: bool | None = None
         self._loss_scale: float | None = None
         self._skipped = False
+        # Whether the gradients of a skipped update still have the loss scale in them.
+        self._skipped_are_scaled = True
         # The optimizers, by number, whose learning rate has been written in this step.
         self._rated: set[int] = set()
         self._tracked: dict[str, float] = {}
@@ -79,7 +81,8 @@ class KerasStepHandler(Receiver):
     ) -> bool:
         """Record a tensor, undoing the loss scale where it has one."""
         kind = target.series.kind
-        if self._loss_scale and (kind in _SCALED_KINDS or (self._skipped and kind == "grad")):
+        is_rejected = self._skipped and self._skipped_are_scaled and kind == "grad"
+        if self._loss_scale and (kind in _SCALED_KINDS or is_rejected):
             unscale = 1 / self._loss_scale
         return super().take(target, value, unscale, shape)
 
@@ -173,8 +176,9 @@ class KerasStepHandler(Receiver):
             if not math.isnan(value):
                 session.journal.scalar(session.steps.number, name, float(value))
 
-    def skip_update(self) -> None:
-        """Note that a loss scaler has withheld the update."""
+    def skip_update(self, are_scaled: bool) -> None:
+        """Note that a loss scaler has withheld the update, and whether its gradients are scaled."""
+        self._skipped_are_scaled = are_scaled
         self._skipped, self._accumulating, self._only_accumulated = True, False, False
         self.session.steps.skip_update()
 

@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from layerscope._frameworks.keras import keras_2
+from layerscope._frameworks.keras.internals import OWN_MODULES
 from layerscope._frameworks.patches import Function, Patches
 from layerscope._frameworks.private_names import Feature
 from layerscope._frameworks.tensorflow import internals
@@ -76,6 +78,11 @@ class TensorFlowBackend(KerasBackend):
         # See `_get_logits` in keras/src/backend/tensorflow/ops/nn.py.
         return hasattr(output, "_keras_logits")
 
+    def as_called(self, layer: Any, call: Function) -> Function:
+        if keras_2.uses_autograph(layer):
+            call = internals.converted(call, by_default=True)
+        return call
+
     def is_training(self, keywords: Mapping[str, Any]) -> bool:
         return internals.is_taped()
 
@@ -110,8 +117,9 @@ class TensorFlowBackend(KerasBackend):
         aside: Callable[..., Any] = tf.function(function, autograph=False)
         return aside
 
-    def expect_steps(self, steps: int) -> None:
-        self._channel.expect_steps(steps)
+    def expect_steps(self, steps: Any) -> None:
+        # In Keras 2 it is a variable.
+        self._channel.expect_steps(int(steps.numpy() if keras_2.is_variable(steps) else steps or 1))
 
     def opens_step(self) -> None:
         self._channel.opens_step()
@@ -144,7 +152,7 @@ def _forget_training_traces(context: KerasContext, event: str | None) -> None:
             if traces:
                 internals.forget_traces(function)
         # `FitProbe` has already warned about Keras's own train function.
-        elif event and not (function.__module__ or "").startswith("keras."):
+        elif event and not (function.__module__ or "").startswith(OWN_MODULES):
             context.warn_of_stale_trace(f"the tf.function {function.name!r}", event)
 
 

@@ -10,7 +10,6 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from layerscope._errors import UnsupportedError
@@ -18,13 +17,13 @@ from layerscope._frameworks.keras.internals import part_counts
 from layerscope._frameworks.keras.module_proxies import (
     LayerProxy,
     ModuleProxies,
-    is_keras_2,
+    is_private_keras,
     modules_in,
 )
 from layerscope._frameworks.tensorflow import internals
 from layerscope._record.adapters import check_features, keep_alive
 from layerscope._record.dataflow import add_once, new_flow
-from layerscope._record.keras.adapter import KerasAdapter
+from layerscope._record.keras.adapter import KerasAdapter, require_tensorflow
 from layerscope._record.keras.context import KerasContext
 from layerscope._record.options import Options
 
@@ -138,9 +137,9 @@ class OpTrace:
         return flows[-1]
 
 
-_KERAS_2 = (
-    "layerscope records Keras 3, and {} is Keras 2's (tf_keras). Build the model with "
-    "`import keras`, and without TF_USE_LEGACY_KERAS."
+_PRIVATE_KERAS = (
+    "layerscope records keras and tf_keras, but {} is from tensorflow.python.keras, which is "
+    "private to TensorFlow. Import the layers from tf_keras instead."
 )
 
 
@@ -149,14 +148,10 @@ class TensorFlowAdapter(KerasAdapter):
 
     def __init__(self, models: Mapping[str, Any], optimizer: Any, options: Options) -> None:
         for model in models.values():
-            if (old := next(filter(is_keras_2, modules_in(model)), None)) is not None:
+            if (old := next(filter(is_private_keras, modules_in(model)), None)) is not None:
                 whose = "this" if old is model else f"this {type(model).__name__}'s"
-                raise UnsupportedError(_KERAS_2.format(f"{whose} {type(old).__name__}"))
-        if (backend := keras.backend.backend()) != "tensorflow":
-            raise UnsupportedError(
-                f"A tf.Module is watched with the help of Keras, whose backend is {backend!r}. "
-                "Set KERAS_BACKEND=tensorflow."
-            )
+                raise UnsupportedError(_PRIVATE_KERAS.format(f"{whose} {type(old).__name__}"))
+        require_tensorflow("A tf.Module")
         self._modules = _ModuleProbes()
         proxies = {name: self._modules.proxies.of(model, name) for name, model in models.items()}
         super().__init__(proxies, optimizer, options, internals.MODULES)
@@ -195,9 +190,10 @@ class _ModuleProbes:
             return
         context, module = self._context, layer.module
         context.undo.callback(keep_alive(module, self))
-        if is_keras_2(module):  # It was created after `watch`, which would have refused it.
+        if is_private_keras(module):  # It was created after `watch`, which would have refused it.
             what = f"the activations of a {type(module).__name__}"
-            context.session.journal.unobserved(context.session.step, what, "it is Keras 2's")
+            reason = "it is from tensorflow.python.keras"
+            context.session.journal.unobserved(context.session.step, what, reason)
         elif callable(module):
             # The class holds the chooser, which must not keep the module or the recorder alive.
             chooser = partial(_choose_weakly, weakref.ref(self), weakref.ref(layer))

@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import keras
 from numpy.typing import NDArray
 
-from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras import internals, keras_2
 from layerscope._frameworks.keras.structure import is_loop
 from layerscope._record.adapters import check_features
 from layerscope._record.glances import LIGHT_KINDS
@@ -18,7 +17,7 @@ from layerscope._record.keras.context import KerasBackend, KerasContext
 from layerscope._record.keras.fit import FitProbe
 from layerscope._record.keras.layers import LayerProbes
 from layerscope._record.keras.optimizer_settings import describe_optimizer
-from layerscope._record.keras.optimizers import OptimizerProbe, state_ports
+from layerscope._record.keras.optimizers import OptimizerProbe
 from layerscope._record.keras.wiring.records import KerasWiring
 from layerscope._record.plan import StepPlan
 from layerscope._record.session import Session
@@ -44,9 +43,9 @@ class KerasWatcher(Watcher):
     ) -> None:
         self._session = session
         self._context = context = KerasContext(session, models, given, backend)
-        self._models = [model for model in models.values() if isinstance(model, keras.Model)]
+        self._models = [model for model in models.values() if internals.is_keras(model, "Model")]
         # The optimizers hold these only weakly.
-        self._optimizers: list[OptimizerProbe] = []
+        self._optimizers: dict[int, OptimizerProbe] = {}
         self._settings: list[OptimizerSettings] = []
         self._attention: AttentionProbes | None = None
         with ExitStack() as on_failure:
@@ -88,7 +87,8 @@ class KerasWatcher(Watcher):
             (context.tensor_series(slot.kind, slot), slot.variable) for slot in context.variables
         ]
         if "optimizer_state" in plan.taps:
-            found += [pair for each in context.optimizers for pair in state_ports(context, each)]
+            probes = [self._optimizers[id(optimizer)] for optimizer in context.optimizers]
+            found += [pair for probe in probes for pair in probe.state_ports()]
         for target, variable in found:
             for tap in plan.taps.get(target.series.kind, ()):
                 tap(plan.step, target.series, 0, internals.stored_value(variable))
@@ -125,7 +125,13 @@ class KerasWatcher(Watcher):
             self._context.backend.trace_again(self._context, event)
 
     def _probe(self, optimizer: Any) -> None:
-        self._optimizers.append(OptimizerProbe(self._context, optimizer))
+        kind = OptimizerProbe
+        if keras_2.is_optimizer(optimizer):
+            # Not earlier, since it imports TensorFlow.
+            from layerscope._record.keras.keras_2_optimizers import Keras2OptimizerProbe
+
+            kind = Keras2OptimizerProbe
+        self._optimizers[id(optimizer)] = kind(self._context, optimizer)
         # Now, since a running step may hold the optimizer's variables.
         if found := self._session.boundary.guard("hyperparameters", describe_optimizer)(optimizer):
             self._settings.append(found)

@@ -75,7 +75,8 @@ class TrackerCalls:
         on_import("tensorflow", lambda tf: self._patch_tf_summary(tf.summary), boundary, undo)
         # To import it by name, as Keras does, makes a second module that replaces the first.
         on_import("tensorflow.summary", self._patch_tf_summary, boundary, undo)
-        on_import("keras", self._patch_keras, boundary, undo)
+        for package in ("keras", "tf_keras"):
+            on_import(package, self._patch_keras, boundary, undo)
         on_import(_WANDB, self._patch_wandb, boundary, undo)
         on_import(_WANDB_DISABLED, self._patch_disabled_wandb, boundary, undo)
         on_import("mlflow.tracking.client", self._patch_mlflow, boundary, undo)

@@ -34,7 +34,8 @@ class TrainerCalls:
         for package in ("lightning.pytorch", "pytorch_lightning"):
             on_import(f"{package}.{_CONNECTOR}", self._patch_lightning, boundary, undo)
         on_import("transformers.trainer_callback", self._patch_transformers, boundary, undo)
-        on_import("keras", self._patch_keras, boundary, undo)
+        for package in ("keras", "tf_keras"):
+            on_import(package, self._patch_keras, boundary, undo)
 
     def is_repeat(self, name: str, value: Any) -> bool:
         """Tell whether a value is one that a trainer is passing on to its trackers just now."""

@@ -7,7 +7,10 @@ from functools import cache, lru_cache
 from pathlib import PurePath
 from types import FrameType
 
-_FRAMEWORKS = {"torch", "keras", "tensorflow", "jax", "jaxlib", "flax", "optax", "contextlib"}
+_FRAMEWORKS = {
+    *("torch", "keras", "tf_keras", "tensorflow"),
+    *("jax", "jaxlib", "flax", "optax", "contextlib"),
+}
 # The demo's model stands for the user's code.
 _DEMO = "layerscope._cli.demo"
 _FIT = os.path.join("layerscope", "_record", "keras", "fit.py")

@@ -37,7 +37,7 @@ class _ConfigSection(BaseModel):
 
 
 class _GradientsSection(_ConfigSection):
-    """The option ``gradients``. Only ``enabled`` has an effect."""
+    """The option ``gradients``. Gradients are captured only automatically, and in one way."""
 
     enabled: bool = True
     auto_tracking: bool = True
@@ -160,7 +160,8 @@ class ParamLakeConfig(_ConfigSection):
 
     def watch_options(self) -> Options:
         """Return the options for ``watch``, apart from the path and the layer filters."""
-        in_step = ["grad"] * (self.capture_gradients and self.gradients.enabled)
+        is_tracked = self.gradients.enabled and self.gradients.auto_tracking
+        in_step = ["grad"] * (self.capture_gradients and is_tracked)
         in_step += ["activation"] * self.capture_activations
         options = {
             "kinds": self.state_kinds + in_step,

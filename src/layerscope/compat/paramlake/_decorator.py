@@ -1,6 +1,7 @@
 """The ``@paramlake`` decorator. It does not load Keras, but waits until the user's code does."""
 
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -83,12 +84,17 @@ def _run_recorded(work: Callable[[], Any], config: ParamLakeConfig) -> Any:
     interceptors: list[FitInterceptor] = []
     with ExitStack() as undo:
 
-        def intercept() -> None:
-            from layerscope.compat.paramlake._recording import FitInterceptor  # Loads Keras.
+        def intercept(package: str) -> None:
+            # Keras 2 is recorded with the help of Keras 3, whose import may call this again.
+            importlib.import_module("keras")
+            from layerscope.compat.paramlake._recording import FitInterceptor
 
-            interceptors.append(undo.enter_context(FitInterceptor(config, store)))
+            if not interceptors:
+                interceptors.append(undo.enter_context(FitInterceptor(config, store)))
+            interceptors[0].intercept(importlib.import_module(package).Model)
 
-        undo.callback(when_imported("keras", intercept))
+        for package in ("keras", "tf_keras"):
+            undo.callback(when_imported(package, functools.partial(intercept, package)))
         result = work()
         if not any(interceptor.have_begun for interceptor in interceptors):
             warnings.warn(_NOTHING_FIT, LayerscopeWarning, stacklevel=3)

@@ -1,6 +1,6 @@
 """Records the ``fit`` calls of a decorated function, with one run for each model.
 
-`FitInterceptor` patches ``keras.Model.fit`` to add an `_EpochCallback`, which takes the snapshots.
+`FitInterceptor` patches ``Model.fit`` to add an `_EpochCallback`, which takes the snapshots.
 """
 
 import functools
@@ -9,6 +9,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -20,8 +21,10 @@ from layerscope.compat._bridge import (
     KerasAdapter,
     ModelStructure,
     Options,
+    PortableCallback,
     Session,
     errors,
+    is_keras,
     matcher,
     start_session,
     storable,
@@ -35,7 +38,7 @@ _CALLBACKS_POSITION = 5
 
 
 class FitInterceptor:
-    """A context in which every call of ``keras.Model.fit`` is recorded.
+    """A context in which the calls of ``fit`` are recorded, for each class given to `intercept`.
 
     A model's first ``fit`` starts its run, and later ones add epochs to it.
     """
@@ -49,27 +52,32 @@ class FitInterceptor:
         # The path and the number of epochs of each run that has been closed.
         self._earlier: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
         self._active = False
+        self._undo = ExitStack()
 
     def __enter__(self) -> Self:
-        original = keras.Model.fit
+        self._active = True
+        return self
+
+    def intercept(self, model_class: Any) -> None:
+        """Patch the ``Model`` class of Keras 3 or of Keras 2."""
+        original = model_class.fit
 
         @functools.wraps(original)
         def fit(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             return self._fit(functools.partial(original, model), model, args, kwargs)
 
-        self._restore, self._active = substitute(keras.Model, "fit", fit), True
-        return self
+        self._undo.callback(substitute(model_class, "fit", fit))
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._active = False
-        self._restore()
+        self._undo.close()
         for model in list(self._open):
             self._close(model, error)
 
     def keep_weights(self, result: Any) -> None:
         """If the function returned a model that it never fit, store its weights as epoch 0."""
         model = result[0] if isinstance(result, list | tuple) and result else result
-        if isinstance(model, keras.Model) and (callback := self._callback_for(model)):
+        if is_keras(model, "Model") and (callback := self._callback_for(model)):
             callback.on_epoch_begin(0)
             callback.on_epoch_end(0)
 
@@ -138,7 +146,7 @@ class FitInterceptor:
         callback.close(error)
 
 
-class _EpochCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class _EpochCallback(PortableCallback):
     """A Keras callback that takes snapshots and commits them by epoch.
 
     A captured epoch has the gradients of its first step, and the weights after its last.
@@ -212,7 +220,7 @@ def _fit_with(callback: _EpochCallback, fit: Callable[..., Any], args: Any, kwar
     """
     by_position = len(args) > _CALLBACKS_POSITION
     given = args[_CALLBACKS_POSITION] if by_position else kwargs.get("callbacks")
-    if not isinstance(given, keras.callbacks.CallbackList):
+    if not is_keras(given, "callbacks.CallbackList"):
         extended = [*keras.tree.flatten(given or []), callback]
         if by_position:
             return fit(

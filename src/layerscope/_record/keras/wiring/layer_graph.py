@@ -18,7 +18,7 @@ _NAMES = {
         ("MultiHeadAttention", "GroupedQueryAttention", "Attention"), "attention_layer"
     ),
     **dict.fromkeys(("Activation", "Identity"), "to"),
-    "BaseConv": "conv",
+    **dict.fromkeys(("BaseConv", "Conv"), "conv"),
     "BatchNormalization": "batch_norm",
     "Concatenate": "cat",
     "Dropout": "dropout",
@@ -45,15 +45,15 @@ def tensors_in(value: Any) -> list[Any]:
 
 def _worker(layer: Any) -> Any:
     """Return the layer that does a wrapper's work, or else the layer itself."""
-    if isinstance(layer, keras.layers.Bidirectional):
+    if internals.is_keras(layer, "layers.Bidirectional"):
         return layer.forward_layer
-    return layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
+    return layer.layer if internals.is_keras(layer, "layers.TimeDistributed") else layer
 
 
 def operation_name(layer: Any) -> str:
     kind = type(_worker(layer))
-    own = kind.__name__.lower() if kind.__module__.startswith("keras.") else "layer"
-    if not kind.call.__module__.startswith("keras."):
+    own = kind.__name__.lower() if kind.__module__.startswith(internals.OWN_MODULES) else "layer"
+    if not kind.call.__module__.startswith(internals.OWN_MODULES):
         return "layer"
     return next((_NAMES[base.__name__] for base in kind.__mro__ if base.__name__ in _NAMES), own)
 
@@ -109,9 +109,10 @@ class LayerGraph:
             return
         layer, path = entry.layer, entry.path
         self._layer = path
+        first = layer.trainable_weights[:1] if is_atomic(layer) else ()
         weights = [
-            Node("parameter", [], (), "float32", name=f"{path}/{weight.name}", owner=path)
-            for weight in (layer.trainable_weights[:1] if is_atomic(layer) else ())
+            Node("parameter", [], (), "float32", name=f"{path}/{name}", owner=path)
+            for name in map(internals.variable_name, first)
         ]
         sources = list(map(self.node_of, tensors_in(arguments)))
         for tensor, later in zip(tensors_in(outputs), tensors_in(passed_on), strict=True):
@@ -154,7 +155,8 @@ def _operation(entry: LayerEntry, inputs: list[Node], output: Any, keywords: Any
     name = getattr(function, "__name__", "linear")
     if name == "linear":
         return node
-    if not str(getattr(function, "__module__", "")).startswith(("keras.", "tensorflow.", "jax.")):
+    home = str(getattr(function, "__module__", ""))
+    if not home.startswith((*internals.OWN_MODULES, "tensorflow.", "jax.")):
         return node.then("activation", layer=entry.path)
     name = name.removesuffix("_v2")
     return node.then(name, layer=entry.path, axis=len(shape) - 1 if "softmax" in name else None)

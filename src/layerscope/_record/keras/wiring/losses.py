@@ -31,7 +31,7 @@ def add_loss(
     """Add the call ``result = loss(*operands)`` to the graph, and its samples to the message."""
     y_true, y_pred, sample_weight = operands
     function, settings = internals.loss_function(loss)
-    is_own = str(getattr(function, "__module__", "")).startswith("keras.")
+    is_own = str(getattr(function, "__module__", "")).startswith(internals.OWN_MODULES)
     name = function.__name__ if is_own else None
     scores = graph.node_of(y_pred)
     # A custom `train_step` may compute its targets with a model.

@@ -15,6 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from layerscope._frameworks.keras import keras_2
 from layerscope._frameworks.keras.structure import LayerEntry
 from layerscope._frameworks.patches import Function, Patches
 from layerscope._record.boundary import QuietBoundary
@@ -87,6 +88,8 @@ class Probes:
 
     def _obstacle(self) -> str | None:
         layers = [entry.layer for entry in self._context.layers.values()]
+        if any(map(keras_2.is_layer, layers)):
+            return "Keras 2 cannot call a model on a copy of its variables"
         if not self._batch.arrays:
             return "the model's inputs are not all dense and numeric"
         if any(layer.compute_dtype not in ("float32", "float64") for layer in layers):

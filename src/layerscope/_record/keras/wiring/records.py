@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
-from layerscope._frameworks.keras import internals
+from layerscope._frameworks.keras import internals, keras_2
+from layerscope._frameworks.keras.structure import VariableEntry
 from layerscope._frameworks.patches import Function
 from layerscope._record.keras.context import KerasContext, KerasPass
 from layerscope._record.keras.optimizers import nested_optimizers
@@ -39,7 +41,8 @@ class KerasWiring:
         self._trainable: dict[int, bool] = {}
         self._on_loss = context.guard("the loss", self._add_loss)
         self._on_validation = context.guard("the data", self._sample_validation)
-        context.wrap_weakly(keras.losses.Loss, "__call__", self._around_loss)
+        for base in internals.classes("losses.Loss"):
+            context.wrap_weakly(base, "__call__", self._around_loss)
 
     def attach(self, model: Any) -> None:
         if "data" in self.records.wanted:
@@ -75,9 +78,9 @@ class KerasWiring:
     def check_trainable(self) -> None:
         """Note the layers that were frozen or unfrozen, as the compiled step is used again."""
         changed = {
-            entry.layer: bool(entry.variable.trainable)
+            entry.layer: entry.trainable
             for entry in (self._context.variables if self._trainable else ())
-            if self._trainable.get(id(entry.variable)) not in (None, entry.variable.trainable)
+            if self._trainable.get(id(entry.variable)) not in (None, entry.trainable)
         }
         if changed:
             self._context.session.catch_up()
@@ -154,15 +157,15 @@ class KerasWiring:
             "penalties": {
                 entry.layer: _describe(penalty)
                 for entry in context.variables
-                if entry.kind == "weight" and (penalty := entry.variable.regularizer) is not None
+                if entry.kind == "weight" and (penalty := _regularizer_of(entry)) is not None
             },
         }
         schedule = internals.rate_of(workers[0]) if workers else None
-        if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        if internals.is_keras(schedule, "optimizers.schedules.LearningRateSchedule"):
             settings["scheduler"] = _describe(schedule)
         self.records.note(**settings)
         if not is_eager:
-            self._trainable = {id(e.variable): e.variable.trainable for e in context.variables}
+            self._trainable = {id(e.variable): e.trainable for e in context.variables}
 
 
 def _unpacked(data: Any) -> tuple[Any, Any]:
@@ -171,13 +174,23 @@ def _unpacked(data: Any) -> tuple[Any, Any]:
     return (data[0], data[1] if len(data) > 1 else None) if is_usual else (data, None)
 
 
+def _regularizer_of(entry: VariableEntry) -> Any:
+    """Return a weight's regularizer or None. Keras 2 keeps it in the layer."""
+    if not keras_2.is_variable(entry.variable):
+        return getattr(entry.variable, "regularizer", None)
+    name = internals.variable_name(entry.variable)
+    return getattr(entry.owners[0].layer, f"{name}_regularizer", None)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
 def _describe(part: Any) -> Figures:
     """Return the type and the numeric settings of an optimizer, a schedule or a regularizer."""
-    own = getattr(part, "__dict__", {}).items()
-    settings = {key: value for key, value in own if _is_number(value) and key[0] != "_"}
+    own = (getattr(part, "__dict__", {}) | keras_2.settings_of(part)).items()
+    # Keras 2's regularizers hold their factors as arrays.
+    plain = ((k, v.item() if isinstance(v, np.ndarray) and not v.ndim else v) for k, v in own)
+    settings = {key: value for key, value in plain if _is_number(value) and key[0] != "_"}
     settings.pop("built", None)
     return settings | {"type": type(part).__name__}
