@@ -1,4 +1,4 @@
-"""What recording must do in Keras 2. `test_shared.py` runs these with that driver's shared cases."""
+"""What recording must do in Keras 2. `test_shared.py` runs these in that driver's process."""
 
 import copy
 import pickle
