@@ -79,10 +79,10 @@ class Keras2OptimizerProbe(OptimizerProbe):
         """Wrap a legacy optimizer's clipping, which returns the final gradients."""
         if not (self._raw_gradients and self._context.is_on()):
             return transform(pairs)
-        pairs = list(pairs)
+        pairs = _repeatable(pairs)
         if worker:
             self._send_norm(self._context, worker(), [gradient for gradient, _ in pairs])
-        final = list(transform(pairs))
+        final = _repeatable(transform(pairs))
         self._send_gradients(final)
         return final
 
@@ -103,3 +103,8 @@ class Keras2OptimizerProbe(OptimizerProbe):
             skip = partial(self._note_skip, are_scaled=False)  # Keras 2 has unscaled them already.
             self._context.guard("a step", tf.cond)(result[1], lambda: None, skip)
         return result
+
+
+def _repeatable(pairs: Any) -> Any:
+    """Return an iterator's items, but a tuple or list as it is: all replicas' types must agree."""
+    return list(pairs) if isinstance(pairs, Iterator) else pairs
