@@ -127,7 +127,8 @@ class Patches:
             return _unwrapped(found) if isinstance(found := original(), dict) else found
 
         def deep_copy(original: Function, memo: Any) -> Any:
-            attributes = vars(made := original(memo))
+            made = original(memo)
+            attributes: dict[str, Any] = made.__dict__
             kept = _unwrapped(attributes)
             attributes.clear()
             attributes.update(kept)
