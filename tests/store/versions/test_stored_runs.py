@@ -177,6 +177,14 @@ def test_validation_is_read_apart_and_may_be_absent(copies):
         assert rows.empty and list(rows) == list(run.stats())
 
 
+def test_marked_validation_is_read_with_the_training(copies):
+    rows = open_run(copies / "format-2/marked").stats("activation", "0")
+    assert dict(zip(rows["phase"], rows["max"], strict=True)) == {
+        "train": START.sum(1).max(),
+        "valid": (START - 1).sum(1).max(),
+    }
+
+
 def test_a_private_incident_leaves_only_its_record(copies):
     run = open_run(copies / "format-2/private")
     assert (run.meta["error"], run.incident.step) == ("NonFiniteError", 2)
@@ -228,7 +236,7 @@ def test_the_manual_and_the_stored_runs_hold_the_same_parts(pytestconfig):
     for table in ("stats", "scalars", "events", "snapshots"):
         assert set(pq.read_schema(next((newest / "zarr" / table).iterdir())).names) <= words
     types = {name for view in views for name in view["events"]["type"]}
-    for name in ("miswired", "spiked", "light", "piped", "hung"):
+    for name in ("miswired", "spiked", "light", "piped", "hung", "marked"):
         types |= set(pq.read_table(newest / name / "events")["type"].to_pylist())
     assert types == set(re.findall(r"^\| `(\w+)` \|", page.split("### events")[1], re.MULTILINE))
 
