@@ -20,6 +20,9 @@ CORE_TESTS := $(addprefix tests/,store query dashboard views api/test_dask.py \
 	floats/test_command.py system/test_gpus.py system/test_monitor.py stats/test_figures.py \
 	record/test_recorder.py record/test_config_file.py record/torch/test_steps.py \
 	record/torch/test_models.py)
+# Only slow tests use a server or Dask.
+SLOW_CORE_TESTS := $(addprefix tests/,store/filesystem/test_remote.py store/filesystem/test_credentials.py \
+	store/snapshots/test_icechunk_s3.py api/test_dask.py) -m slow -k 'not (outage or dead_store)'
 
 .PHONY: demo docs test test-tools test-newest test-oldest test-wheel lint format bench
 
@@ -34,12 +37,15 @@ test: test-tools
 test-tools: $(VENV)/.installed-dev $(addprefix .tools/,$(addsuffix /.installed,triton stacks trackers))
 
 # The newest zarr and icechunk need a newer Python. There is no framework in that environment.
+# The two longest stress tests are left to `make test`.
 test-newest: $(VENV)/.installed-dev $(NEWEST)/.installed
-	LAYERSCOPE_OTHER_PYTHON=$(abspath $(BIN))/python $(NEWEST)/bin/pytest tests/store/snapshots tests/store/versions $(ARGS)
+	LAYERSCOPE_OTHER_PYTHON=$(abspath $(BIN))/python $(NEWEST)/bin/pytest tests/store/snapshots tests/store/versions \
+		-k 'not (fifty_kills or racing and s3)' $(ARGS)
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest $(CORE_TESTS) tests/compare --ignore tests/compare/models \
-		--ignore tests/dashboard/browser $(ARGS)
+		--ignore tests/dashboard/browser -m "not slow" $(ARGS)
+	$(OLDEST)/bin/python -m pytest $(SLOW_CORE_TESTS) $(ARGS)
 
 test-wheel:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/check-install

@@ -63,6 +63,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(marker)
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
     """The frameworks' millions of objects would be walked again by each full collection."""
-    gc.freeze()
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -12,7 +12,10 @@ from tests.support.paths import ROOT
 pytestmark = pytest.mark.slow
 
 # What these trainings have no use for, and so must not be warned about.
-UNUSED = ("LossScaleOptimizer", "stop at a NaN", "MultiSteps", "Adam's RMS", "on an accelerator")
+UNUSED = (
+    *("LossScaleOptimizer", "stop at a NaN", "MultiSteps", "Adam's RMS", "on an accelerator"),
+    "variables in its file",
+)
 
 
 @pytest.mark.parametrize(

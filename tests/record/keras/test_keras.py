@@ -12,4 +12,6 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("case", cases_in(*sorted(Path(__file__).parent.glob("*_cases.py"))))
 @pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
 def test_keras(backend, case, request):
-    report_case(request, {"KERAS_BACKEND": backend})
+    # Optimising would take a third of the time. tests/record/every_framework keeps XLA's defaults.
+    quick = {"XLA_FLAGS": "--xla_backend_optimization_level=0"} if backend == "jax" else {}
+    report_case(request, {"KERAS_BACKEND": backend, **quick})

@@ -283,7 +283,7 @@ def test_the_steps_after_a_live_finding_are_full(path):
             optimizer.step()
             if step == 15:
                 recorder.flush()
-                recorder._session._live._check(bool)
+                recorder._session._live._check()
     assert len(full_steps(path)) == FIRST + 8
 
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from layerscope._frameworks.identify import loaded_class
 from layerscope._frameworks.omegaconf import is_omegaconf, without_resolvers
+from layerscope._record.device_rows import is_device_path_forced
 from layerscope._store.hparams import Hparams
 
 _MOST_VALUES, _MOST_LEVELS = 1000, 10
@@ -107,6 +108,8 @@ def shareable(found: Any) -> Hparams:
     """Return the numbers, booleans and choices in some settings, apart from any secret ones."""
     flat: Hparams = {}
     for path, leaf in islice(_leaves(found, (), is_given=False), _MOST_VISITS):
+        if _is_on_device(leaf):
+            continue
         name, value = ".".join(path), _plain(leaf)
         if not 0 < len(name) <= _LONGEST_NAME or (_is_secret(name) and type(value) is not bool):
             continue
@@ -187,6 +190,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value
+
+
+def _is_on_device(value: Any) -> bool:
+    """Tell whether a value is a PyTorch tensor whose reading would wait for an accelerator."""
+    is_tensor = isinstance(value, loaded_class("torch", "Tensor"))
+    return is_tensor and (not value.is_cpu or is_device_path_forced())
 
 
 def _is_number(value: Any) -> bool:
