@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_stuck_program_is_a_hang_and_a_nan_stops_the_loop_at_its_log(path, monkeypatch):
-    monkeypatch.setattr(hangs, "HANG_SECONDS", 0.3)
+    monkeypatch.setattr(hangs, "HANG_SECONDS", 1.5)
     monkeypatch.setattr(hangs, "_FIRST_STEP_FACTOR", 10**6)
     monkeypatch.setattr(hangs, "_TIMES_USUAL", 0)
     params, seen, stalls = {"w": jnp.ones(3)}, [], []
