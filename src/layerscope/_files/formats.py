@@ -74,11 +74,16 @@ def _unlisted_shards(index: Path, listed: Iterable[str]) -> list[str]:
     return [name for name in beside if name not in names and number.sub("", name) in sets]
 
 
-def _weight_map(index: Path) -> dict[str, str]:
-    """Return the file that the index gives for each tensor."""
+def _unchecked_weight_map(index: Path) -> object:
+    """Return whatever an index holds under ``weight_map``."""
     if index.stat().st_size > MAX_HEADER_BYTES:
         raise FormatError(f"{index} is over {MAX_HEADER_BYTES:,} bytes, too large for an index.")
-    places = parse_json(index.read_bytes(), index).get("weight_map")
+    return parse_json(index.read_bytes(), index).get("weight_map")
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    """Return the file that the index gives for each tensor."""
+    places = _unchecked_weight_map(index)
     if not (isinstance(places, dict) and all(isinstance(file, str) for file in places.values())):
         raise FormatError(
             f"{index} is JSON, but has no weight_map of tensor names to files. Name the model's "
@@ -93,9 +98,7 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 def _read_keras_index(index: Path) -> TensorSource:
     """Open the files that a ``.weights.json`` names: one or several for each layer."""
-    if index.stat().st_size > MAX_HEADER_BYTES:
-        raise FormatError(f"{index} is over {MAX_HEADER_BYTES:,} bytes, too large for an index.")
-    places = parse_json(index.read_bytes(), index).get("weight_map")
+    places = _unchecked_weight_map(index)
     if not isinstance(places, dict) or not places:
         raise damaged(index, "it has no weight_map")
     shards: dict[Path, list[str]] = {}

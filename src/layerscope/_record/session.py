@@ -174,7 +174,8 @@ class Session:
             self._live = LiveDiagnosis(*parts, options.quiet, is_awaited, self.suspicion.notice)
         listener = self._live or self._rank_reporter
         notice = self.boundary.sibling().guard("live findings", listener.notice)
-        # From when a NaN is written at once, and whether one waits for its step to complete.
+        # A NaN is written at once if an alert waits for it. Only rank 0 has the receivers, so
+        # the other ranks go by the options.
         is_wanted = is_awaited or options.webhook or options.on_finding or options.forward
         self._hurry_from = 0.0 if is_wanted else math.inf
         self._has_nan = False
